@@ -1,0 +1,52 @@
+//! The token bucket, which is also the pay-later and the leaky bucket.
+
+/// A bucket's whole state is its *deficit*: the units of time until it is full. It is empty at a
+/// deficit of `burst_units`, and in debt beyond that.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bucket {
+    pub(crate) permit_units: u64,
+    /// What must be stored for each permit before it is released: its cost, or 0 when paying later.
+    pub(crate) upfront_units: u64,
+    pub(crate) burst_units: u64,
+    /// The deficit never settles below this, since handles may be holding that much of the burst.
+    pub(crate) floor_units: u64,
+    /// The size of a lease; 0 if there are none.
+    pub(crate) lease_permits: u64,
+    /// The largest request that can ever be granted. Its cost cannot overflow.
+    pub(crate) max_request: u64,
+}
+
+impl Bucket {
+    /// The deficit now, when the state's time is `ahead_units` in the future.
+    ///
+    /// Leased permits were taken at unknown moments up to now, so they are charged as if taken
+    /// now. Charging them any earlier would let the bucket earn them back before they were used.
+    #[inline]
+    pub(crate) fn settle(&self, ahead_units: u64, lease_left: Option<u64>) -> u64 {
+        let deficit_units = ahead_units.max(self.floor_units);
+        match lease_left {
+            Some(left) => self.charge(deficit_units, self.lease_permits - left),
+            None => deficit_units,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn wait_units(&self, deficit_units: u64, permits: u64) -> u64 {
+        (deficit_units + permits * self.upfront_units).saturating_sub(self.burst_units)
+    }
+
+    #[inline]
+    pub(crate) fn charge(&self, deficit_units: u64, permits: u64) -> u64 {
+        deficit_units + permits * self.permit_units
+    }
+
+    /// Whether a whole lease is stored.
+    #[inline]
+    pub(crate) fn can_lease(&self, deficit_units: u64) -> bool {
+        self.lease_permits > 0 && self.charge(deficit_units, self.lease_permits) <= self.burst_units
+    }
+
+    pub(super) fn stored_units(&self, deficit_units: u64) -> u64 {
+        self.burst_units.saturating_sub(deficit_units)
+    }
+}

@@ -1,0 +1,122 @@
+//! The answer to a request that is not granted.
+
+use std::error::Error;
+use std::fmt;
+use std::time::Duration;
+
+use super::Wait;
+
+/// A refusal, with its reason and the time after which asking again can help.
+///
+/// ```
+/// use std::time::Duration;
+/// use tickbucket::{ManualClock, Quota, RateLimiter, Reason};
+///
+/// let limiter = RateLimiter::with_clock(Quota::per_second(5).with_burst(1), ManualClock::new());
+/// limiter.try_acquire()?;
+///
+/// let denied = limiter.try_acquire().unwrap_err();
+/// assert_eq!(denied.reason(), Reason::NotYet);
+/// assert_eq!(denied.retry_after(), Some(Duration::from_millis(200)));
+/// # Ok::<(), tickbucket::Denied>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Denied(Refusal);
+
+#[derive(Clone, Copy)]
+enum Refusal {
+    /// The common refusal, kept as cheap to make as it can be.
+    NotYet(Wait),
+    Other(Reason, Option<Duration>),
+}
+
+/// Why a request was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The wait is longer than the caller allowed.
+    NotYet,
+    /// The request is more than the token bucket can hold, less what handles have of it.
+    ExceedsBurst,
+    /// The rate is zero.
+    ZeroRate,
+    /// The leaky bucket's queue has no room for the request.
+    QueueFull,
+    /// The request would end further ahead than the limiter can count: at least 84 days at rates
+    /// up to 10⁹ a second and 4 hours at 10¹², less the time that the burst takes to refill.
+    BeyondHorizon,
+    /// A keyed limiter holds as many keys as it may, and this is a new one.
+    TooManyKeys,
+    /// The server that holds the limit did not answer, and the limiter is set to refuse then.
+    Unavailable,
+}
+
+impl Denied {
+    #[inline]
+    pub(crate) fn not_yet(wait: Wait) -> Self {
+        Self(Refusal::NotYet(wait))
+    }
+
+    pub(crate) fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
+        Self(Refusal::Other(reason, retry_after))
+    }
+
+    /// Why the request was refused.
+    #[must_use]
+    pub fn reason(&self) -> Reason {
+        match self.0 {
+            Refusal::NotYet(_) => Reason::NotYet,
+            Refusal::Other(reason, _) => reason,
+        }
+    }
+
+    /// How long after the refusal its reason stops holding, if nobody else takes permits first.
+    /// For [`Reason::NotYet`] that is the whole wait. `None` means that waiting will not help.
+    #[must_use]
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self.0 {
+            Refusal::NotYet(wait) => Some(wait.duration()),
+            Refusal::Other(_, retry_after) => retry_after,
+        }
+    }
+}
+
+impl PartialEq for Denied {
+    fn eq(&self, other: &Self) -> bool {
+        (self.reason(), self.retry_after()) == (other.reason(), other.retry_after())
+    }
+}
+
+impl Eq for Denied {}
+
+impl fmt::Debug for Denied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Denied")
+            .field("reason", &self.reason())
+            .field("retry_after", &self.retry_after())
+            .finish()
+    }
+}
+
+impl fmt::Display for Denied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rate limited: {}", self.reason())?;
+        self.retry_after().map_or(Ok(()), |wait| write!(f, "; retry after {wait:?}"))
+    }
+}
+
+impl Error for Denied {}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NotYet => "not yet",
+            Self::ExceedsBurst => "the request exceeds the burst",
+            Self::ZeroRate => "zero rate",
+            Self::QueueFull => "queue full",
+            Self::BeyondHorizon => "the wait is beyond the horizon",
+            Self::TooManyKeys => "too many keys",
+            Self::Unavailable => "the limit's server is unavailable",
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! Every decision as a pure function of a state and a clock reading: no atomics, clocks or locks.
+//!
+//! Time is counted in *units*. Each quota chooses its unit so that a permit costs a whole number
+//! of them, which is why no interval is ever rounded. `docs/design.md` explains the model.
+
+mod bucket;
+mod carry;
+mod denied;
+mod plan;
+mod reading;
+mod scale;
+mod warm_up;
+
+pub(crate) use bucket::Bucket;
+pub use denied::{Denied, Reason};
+pub(crate) use plan::{BucketRule, Plan, Rule, State};
+pub(crate) use reading::Reading;
+pub use scale::TickLength;
+pub(crate) use scale::{Scale, Wait};
+pub(crate) use warm_up::WarmUp;
+
+/// The room that the arithmetic may use. The word's layout is built from these.
+pub(crate) mod room {
+    /// Bits for a bucket's time.
+    pub(crate) const BUCKET_TIME_BITS: u32 = 54;
+    /// The most permits in a lease.
+    pub(crate) const MAX_LEASE: u64 = 255;
+    /// Bits for a warm-up's time while its store holds anything.
+    pub(crate) const WARM_UP_TIME_BITS: u32 = 32;
+    /// The largest count of a warm-up's store: fifteen sixteenths of 30 bits.
+    pub(crate) const MAX_STORE_COUNT: u64 = (15 << 26) - 1;
+    /// Bits for a warm-up's time once its store is empty, and needs no count.
+    pub(crate) const EMPTY_STORE_TIME_BITS: u32 = 58;
+
+    /// How far a bucket's time may run ahead. The rest of the turn is for the time bound.
+    pub(super) const BUCKET_HORIZON_UNITS: u64 = 13 << (BUCKET_TIME_BITS - 4);
+    /// A warm-up period is at most a quarter of a turn, and a whole store costs 1.5 periods.
+    pub(super) const WARM_UP_HORIZON_UNITS: u64 = 7 << (WARM_UP_TIME_BITS - 4);
+    /// Longer than any warm-up period: after this much idleness the store is full.
+    pub(super) const WARM_UP_REST_UNITS: u64 = 5 << (WARM_UP_TIME_BITS - 4);
+    /// How far a warm-up's time may run ahead once its store is empty.
+    pub(crate) const EMPTY_STORE_HORIZON_UNITS: u64 = 1 << (EMPTY_STORE_TIME_BITS - 1);
+    /// The most that a permit or a burst costs, unless a permit is down to a single unit.
+    pub(super) const MAX_SPAN_UNITS: u64 = 1 << (BUCKET_TIME_BITS - 4);
+}

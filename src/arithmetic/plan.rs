@@ -1,0 +1,202 @@
+//! A quota, worked out in units for one clock.
+
+use std::time::Duration;
+
+use super::room::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, WARM_UP_TIME_BITS};
+use super::{Bucket, Scale, TickLength, WarmUp};
+use crate::quota::{Burst, Policy, Quota};
+
+/// A lease, and all handles together, each get at most one part in this many of the burst.
+const BURST_PARTS: u64 = 4;
+/// At least this many handles can have a batch at once.
+const MIN_BATCHES: u64 = 16;
+/// Enough to make a refill's cost vanish among the grants that it serves.
+const MAX_BATCH_PERMITS: u64 = 1024;
+
+/// Everything that a decision needs, apart from the state and the time.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Plan {
+    pub(crate) rule: Rule,
+    pub(crate) scale: Scale,
+    pub(crate) tick_length: TickLength,
+    /// Nothing is released before this tick, and the state's time stands still until then.
+    pub(crate) resume_tick: u64,
+    /// Counts changes of quota and pauses, after which permits taken earlier cannot be returned.
+    pub(crate) serial: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rule {
+    Bucket(BucketRule),
+    WarmUp(WarmUp),
+    Unlimited,
+    Closed,
+}
+
+/// A bucket, and the limits on it that a plain check does not need.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BucketRule {
+    pub(crate) bucket: Bucket,
+    /// The largest deficit that a request may leave.
+    pub(crate) horizon_units: u64,
+    /// Whether the horizon is a leaky bucket's queue rather than the end of the word's range.
+    pub(crate) is_queue: bool,
+    /// The size of a handle's batch; 0 if handles get none.
+    pub(crate) batch_permits: u64,
+    /// What is left to lend to further handles.
+    pub(crate) lendable_permits: u64,
+}
+
+/// A limiter's whole changing state, at full width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct State {
+    /// When a bucket will be full, or when a warm-up's requests will be paid for.
+    pub(crate) time_units: u128,
+    /// What has been drawn from a warm-up's store.
+    pub(crate) drawn: u64,
+    /// The permits left in a bucket's open lease.
+    pub(crate) lease_left: Option<u64>,
+}
+
+impl State {
+    #[inline]
+    pub(crate) fn at(time_units: u128) -> Self {
+        Self { time_units, drawn: 0, lease_left: None }
+    }
+}
+
+impl Plan {
+    /// The plan for `quota` while handles have `lent_permits` of its burst.
+    pub(crate) fn new(
+        quota: &Quota,
+        tick_length: TickLength,
+        default_slack: Duration,
+        lent_permits: u64,
+    ) -> Self {
+        let interval_nanos = quota.period.as_nanos() as f64 / quota.permits.0;
+        // A unit is a nanosecond or just under, unless `most_units` calls for a longer one.
+        let scaled = |most_units: f64| {
+            let permit_units =
+                (interval_nanos.ceil().min(most_units) as u64).clamp(1, MAX_SPAN_UNITS);
+            (permit_units, Scale::per_nanosecond(quota.permits.0, quota.period, permit_units))
+        };
+        let (rule, per_nanosecond) = match quota.policy {
+            _ if quota.is_unlimited() => (Rule::Unlimited, Scale::ONE),
+            _ if quota.is_closed() => (Rule::Closed, Scale::ONE),
+            Policy::WarmUp { period, cold_factor } => {
+                let quarter_turn_units = (1_u64 << (WARM_UP_TIME_BITS - 2)) as f64;
+                let (permit_units, scale) =
+                    scaled(quarter_turn_units * interval_nanos / period.as_nanos() as f64);
+                (
+                    Rule::WarmUp(WarmUp::new(interval_nanos, permit_units, period, cold_factor.0)),
+                    scale,
+                )
+            }
+            Policy::Leaky { queue } => {
+                let (permit_units, scale) =
+                    scaled(MAX_SPAN_UNITS as f64 / (f64::from(queue) + 1.0));
+                (Rule::Bucket(BucketRule::leaky(permit_units, queue)), scale)
+            }
+            Policy::PayFirst | Policy::PayLater => {
+                let (permit_units, scale) = scaled(MAX_SPAN_UNITS as f64 / quota.burst());
+                let slack = quota.slack.unwrap_or(default_slack);
+                (
+                    Rule::Bucket(BucketRule::storing(
+                        quota,
+                        permit_units,
+                        scale,
+                        slack,
+                        lent_permits,
+                    )),
+                    scale,
+                )
+            }
+        };
+        Self {
+            rule,
+            scale: per_nanosecond.per_tick(tick_length),
+            tick_length,
+            resume_tick: 0,
+            serial: 0,
+        }
+    }
+
+    /// The state of a limiter that is made at `tick`.
+    pub(crate) fn initial_state(&self, quota: &Quota, tick: u64) -> State {
+        let deficit_units = match (self.rule, quota.initial) {
+            (Rule::Bucket(BucketRule { bucket, .. }), Some(permits)) => bucket
+                .burst_units
+                .saturating_sub(bucket.permit_units.saturating_mul(permits.into())),
+            (Rule::Bucket(BucketRule { bucket, .. }), None) if quota.policy == Policy::PayLater => {
+                bucket.burst_units
+            }
+            _ => 0,
+        };
+        State::at(self.scale.at(tick).units + u128::from(deficit_units))
+    }
+}
+
+impl BucketRule {
+    fn storing(
+        quota: &Quota,
+        permit_units: u64,
+        per_nanosecond: Scale,
+        slack: Duration,
+        lent_permits: u64,
+    ) -> Self {
+        let units_in = |span: Duration| {
+            u64::try_from(per_nanosecond.at(span.as_nanos() as u64).units).unwrap_or(u64::MAX)
+        };
+        let pays_first = quota.policy == Policy::PayFirst;
+        let upfront_units = if pays_first { permit_units } else { 0 };
+        let burst_units = match quota.burst {
+            Burst::Permits(permits) => permits * permit_units,
+            Burst::Window(window) => units_in(window).max(upfront_units),
+        };
+
+        // Leases and batches both delay other callers, so they share the slack between them.
+        let slack_permits = units_in(slack) / permit_units;
+        let part_permits = burst_units / permit_units / BURST_PARTS;
+        let lease_permits = slack_permits.min(part_permits).min(MAX_LEASE);
+        let lending_permits = (slack_permits - lease_permits).min(part_permits);
+        // More than a part is out only after the burst has shrunk. Idle handles must not block it.
+        let floor_units = lent_permits.min(part_permits) * permit_units;
+
+        let request_units =
+            if pays_first { burst_units - floor_units } else { BUCKET_HORIZON_UNITS - burst_units };
+        let max_request = request_units / permit_units;
+        Self {
+            bucket: Bucket {
+                permit_units,
+                upfront_units,
+                burst_units,
+                floor_units,
+                lease_permits,
+                max_request,
+            },
+            horizon_units: BUCKET_HORIZON_UNITS,
+            is_queue: false,
+            batch_permits: (lending_permits / MIN_BATCHES).min(MAX_BATCH_PERMITS),
+            lendable_permits: lending_permits.saturating_sub(lent_permits),
+        }
+    }
+
+    /// Pay-later with no burst, and a horizon of the queue plus the permit in service.
+    fn leaky(permit_units: u64, queue: u32) -> Self {
+        let max_request = u64::from(queue) + 1;
+        Self {
+            bucket: Bucket {
+                permit_units,
+                upfront_units: 0,
+                burst_units: 0,
+                floor_units: 0,
+                lease_permits: 0,
+                max_request,
+            },
+            horizon_units: max_request * permit_units,
+            is_queue: true,
+            batch_permits: 0,
+            lendable_permits: 0,
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! A state seen at one tick, and what each verb makes of it.
+
+use std::time::Duration;
+
+use super::room::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
+use super::scale::Moment;
+use super::{BucketRule, Denied, Plan, Reason, Rule, State, Wait};
+
+/// Past every horizon, yet small enough that sums of a few such deficits fit 64 bits.
+const MAX_AHEAD_UNITS: u64 = 2 * EMPTY_STORE_HORIZON_UNITS;
+
+/// A state, settled to the tick at which it was read.
+#[derive(Clone, Copy)]
+pub(crate) struct Reading<'a> {
+    pub(crate) plan: &'a Plan,
+    /// The state as it was stored.
+    pub(crate) found: State,
+    pub(crate) tick: u64,
+    /// `tick`, or the end of a pause.
+    pub(super) now: Moment,
+    /// How far `now` was moved up to keep the deficit in range, after the clock stepped far back.
+    pub(super) lag_units: u64,
+    pub(super) deficit_units: u64,
+    pub(super) drawn: u64,
+}
+
+/// A request that can be granted.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    /// The state with the request charged.
+    pub(crate) state: State,
+    pub(crate) wait: Duration,
+}
+
+impl Plan {
+    #[inline]
+    pub(crate) fn read(&self, found: State, tick: u64) -> Reading<'_> {
+        let mut now = self.scale.at(tick.max(self.resume_tick));
+        let lag_units = found.time_units.saturating_sub(now.units + u128::from(MAX_AHEAD_UNITS));
+        now.units += lag_units;
+        let ahead_units = found.time_units.saturating_sub(now.units) as u64;
+        let (deficit_units, drawn) = match &self.rule {
+            Rule::Bucket(rule) => (rule.bucket.settle(ahead_units, found.lease_left), 0),
+            Rule::WarmUp(warm_up) => {
+                let idle_units = saturate(now.units.saturating_sub(found.time_units));
+                (ahead_units, warm_up.cool(found.drawn, idle_units))
+            }
+            Rule::Unlimited | Rule::Closed => (0, 0),
+        };
+        Reading {
+            plan: self,
+            found,
+            tick,
+            now,
+            lag_units: saturate(lag_units),
+            deficit_units,
+            drawn,
+        }
+    }
+
+    /// The largest request that can ever be granted.
+    #[inline]
+    pub(crate) fn max_request(&self) -> u64 {
+        match &self.rule {
+            Rule::Bucket(rule) => rule.bucket.max_request,
+            Rule::WarmUp(warm_up) => EMPTY_STORE_HORIZON_UNITS / 2 / warm_up.permit_units,
+            Rule::Unlimited => u64::MAX,
+            Rule::Closed => 0,
+        }
+    }
+
+    /// Whether a grant changes the state.
+    #[inline]
+    pub(crate) fn keeps_count(&self) -> bool {
+        matches!(self.rule, Rule::Bucket(_) | Rule::WarmUp(_))
+    }
+
+    /// Refuses a request that no amount of waiting would allow.
+    #[inline]
+    pub(crate) fn admit(&self, permits: u64) -> Result<(), Denied> {
+        if permits <= self.max_request() {
+            return Ok(());
+        }
+        let reason = match &self.rule {
+            Rule::Closed => Reason::ZeroRate,
+            Rule::Bucket(rule) if rule.bucket.upfront_units > 0 => Reason::ExceedsBurst,
+            _ => self.overflow_reason(),
+        };
+        Err(Denied::new(reason, None))
+    }
+
+    fn overflow_reason(&self) -> Reason {
+        match self.rule {
+            Rule::Bucket(BucketRule { is_queue: true, .. }) => Reason::QueueFull,
+            _ => Reason::BeyondHorizon,
+        }
+    }
+}
+
+impl Reading<'_> {
+    /// The state that stands for this reading: idleness accounted for, and no lease open.
+    #[inline]
+    pub(crate) fn settled(&self) -> State {
+        State { drawn: self.drawn, ..State::at(self.now.units + u128::from(self.deficit_units)) }
+    }
+
+    /// The state as found, with its time moved up as far as can be done without changing what
+    /// it means, now or later. However long the idleness, that time is recent.
+    pub(crate) fn caught_up(&self) -> State {
+        let rest_units = match self.plan.rule {
+            Rule::WarmUp(_) => WARM_UP_REST_UNITS,
+            _ => 0,
+        };
+        let rested_since_units = self.now.units.saturating_sub(rest_units.into());
+        State { time_units: self.found.time_units.max(rested_since_units), ..self.found }
+    }
+
+    /// Grants `permits`, at least one, if they are due within `max_wait`.
+    #[inline]
+    pub(crate) fn take(&self, permits: u64, max_wait: Duration) -> Result<Grant, Denied> {
+        self.plan.admit(permits)?;
+        let after = self.charged(permits);
+        let (wait_units, horizon_units) = match &self.plan.rule {
+            Rule::Bucket(rule) => {
+                (rule.bucket.wait_units(self.deficit_units, permits), rule.horizon_units)
+            }
+            Rule::WarmUp(warm_up) => (self.deficit_units, warm_up.horizon_units(after.drawn)),
+            Rule::Unlimited | Rule::Closed => (0, 0),
+        };
+        let wait = match (wait_units, self.held_ticks()) {
+            (0, 0) => Duration::ZERO,
+            (_, 0) if max_wait.is_zero() => return Err(Denied::not_yet(self.wait(wait_units))),
+            _ => self.duration_until(wait_units),
+        };
+        if wait > max_wait {
+            return Err(Denied::new(Reason::NotYet, Some(wait)));
+        }
+        if after.deficit_units > horizon_units {
+            let until_room = self.duration_until(after.deficit_units - horizon_units);
+            return Err(Denied::new(self.plan.overflow_reason(), Some(until_room)));
+        }
+        Ok(Grant { state: after.settled(), wait })
+    }
+
+    /// The whole permits that are stored.
+    #[inline]
+    pub(crate) fn available(&self) -> u64 {
+        match &self.plan.rule {
+            _ if self.held_ticks() > 0 => 0,
+            Rule::Bucket(BucketRule { bucket, .. }) => {
+                bucket.stored_units(self.deficit_units) / bucket.permit_units
+            }
+            Rule::Unlimited => u64::MAX,
+            Rule::WarmUp(_) | Rule::Closed => 0,
+        }
+    }
+
+    /// The state with `permits` given back, as far as there is room for them.
+    pub(crate) fn refunded(&self, permits: u64) -> State {
+        self.credited(permits.saturating_mul(self.permit_units()))
+    }
+
+    /// The state with `permits` given back that were taken at `taken_tick` and never released,
+    /// after others have come in between. Unlike a refund, this cannot lead to an extra grant.
+    pub(crate) fn rolled_back(&self, permits: u64, taken_tick: u64) -> State {
+        match &self.plan.rule {
+            // In debt, someone may hold a place behind ours, which a newcomer would come to share.
+            Rule::Bucket(BucketRule { bucket, .. }) if self.deficit_units <= bucket.burst_units => {
+                // Had we never come, what was earned since might have overflowed a full bucket.
+                let earned_units =
+                    self.now.units.saturating_sub(self.plan.scale.at(taken_tick).units);
+                self.credited(
+                    (permits * bucket.permit_units).saturating_sub(saturate(earned_units)),
+                )
+            }
+            _ => self.settled(),
+        }
+    }
+
+    /// This reading as it will be for a request behind `permits` that are queued elsewhere.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn behind(&self, permits: u64) -> Self {
+        self.charged(permits.min(MAX_AHEAD_UNITS / self.permit_units().max(1)))
+    }
+
+    /// Grants `permits` if they fell due between `since_tick` and now, as of the moment they did.
+    /// A caller who has been waiting that long then loses nothing to a coarse timer.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn take_since(&self, permits: u64, since_tick: u64) -> Result<Grant, Denied> {
+        // Leased permits may have been taken a moment ago, and nothing may be dated before them.
+        if self.found.lease_left.is_none() && since_tick < self.tick {
+            let waited = self.plan.tick_length.duration((self.tick - since_tick).into());
+            if let Ok(grant) = self.plan.read(self.found, since_tick).take(permits, waited) {
+                return Ok(Grant { wait: Duration::ZERO, ..grant });
+            }
+        }
+        self.take(permits, Duration::ZERO)
+    }
+
+    #[inline]
+    fn charged(&self, permits: u64) -> Self {
+        match &self.plan.rule {
+            Rule::Bucket(rule) => {
+                Self { deficit_units: rule.bucket.charge(self.deficit_units, permits), ..*self }
+            }
+            Rule::WarmUp(warm_up) => {
+                let (drawn, cost_units) = warm_up.draw(self.drawn, permits);
+                Self { deficit_units: self.deficit_units + cost_units, drawn, ..*self }
+            }
+            Rule::Unlimited | Rule::Closed => *self,
+        }
+    }
+
+    fn credited(&self, units: u64) -> State {
+        let floor_units = match &self.plan.rule {
+            Rule::Bucket(rule) => rule.bucket.floor_units,
+            _ => 0,
+        };
+        Self { deficit_units: self.deficit_units.saturating_sub(units).max(floor_units), ..*self }
+            .settled()
+    }
+
+    fn permit_units(&self) -> u64 {
+        match &self.plan.rule {
+            Rule::Bucket(rule) => rule.bucket.permit_units,
+            Rule::WarmUp(warm_up) => warm_up.permit_units,
+            Rule::Unlimited | Rule::Closed => 0,
+        }
+    }
+
+    #[inline]
+    fn held_ticks(&self) -> u64 {
+        self.plan.resume_tick.saturating_sub(self.tick)
+    }
+
+    #[inline]
+    pub(super) fn wait(&self, units: u64) -> Wait {
+        let Plan { scale, tick_length, .. } = *self.plan;
+        Wait {
+            units: units.saturating_add(self.lag_units),
+            passed: self.now.fraction,
+            scale,
+            tick_length,
+        }
+    }
+
+    /// The time from the reading until a pause is over and `units` more have passed.
+    pub(super) fn duration_until(&self, units: u64) -> Duration {
+        self.plan.tick_length.duration(self.wait(units).ticks() + u128::from(self.held_ticks()))
+    }
+}
+
+#[inline]
+fn saturate(units: u128) -> u64 {
+    u64::try_from(units).unwrap_or(u64::MAX)
+}

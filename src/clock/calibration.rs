@@ -1,0 +1,120 @@
+//! Whether the CPU's counter can be trusted, and how fast it runs.
+//!
+//! quanta's own calibration stops when its offset is small, which can leave the rate 0.3 % off.
+//! This one stops when the rate's worst-case error is small.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use crate::arithmetic::TickLength;
+
+const KERNEL_CLOCK_SOURCES: &str =
+    "/sys/devices/system/clocksource/clocksource0/available_clocksource";
+const WANTED_ERROR_PPM: u64 = 40;
+const MAX_ERROR_PPM: u64 = 100;
+const ROUND: Duration = Duration::from_millis(1);
+const MAX_ROUNDS: u32 = 50;
+/// Of this many tries at a sample, at least one should escape interrupts and cache misses.
+const TRIES: u32 = 32;
+
+pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
+    // Without the file (another OS, or a bare container) there is only the CPU's word to go by.
+    if cfg!(target_arch = "x86_64")
+        && fs::read_to_string(KERNEL_CLOCK_SOURCES).is_ok_and(|list| !lists_tsc(&list))
+    {
+        return None;
+    }
+    let counter = quanta::Clock::new();
+    // quanta leaves readings unscaled only when it has fallen back to the OS clock itself.
+    if counter.delta_as_nanos(0, 1 << 40) == 1 << 40 {
+        return None;
+    }
+    let tick_length = measure(|| Sample::best(&counter), || thread::sleep(ROUND))?;
+    Some((counter, tick_length))
+}
+
+fn lists_tsc(clock_sources: &str) -> bool {
+    clock_sources.split_whitespace().any(|source| source == "tsc")
+}
+
+/// A reading of the OS clock, and the counter just before and after it.
+#[derive(Clone, Copy)]
+struct Sample {
+    instant: Instant,
+    before_tick: u64,
+    width_ticks: u64,
+}
+
+impl Sample {
+    fn best(counter: &quanta::Clock) -> Self {
+        let take = || {
+            let (before_tick, instant, after_tick) = (counter.raw(), Instant::now(), counter.raw());
+            Self { instant, before_tick, width_ticks: after_tick.wrapping_sub(before_tick) }
+        };
+        (1..TRIES).map(|_| take()).fold(take(), |best, next| {
+            if next.width_ticks < best.width_ticks { next } else { best }
+        })
+    }
+
+    fn middle_tick(&self) -> u64 {
+        self.before_tick.wrapping_add(self.width_ticks / 2)
+    }
+}
+
+fn measure(mut sample: impl FnMut() -> Sample, mut pause: impl FnMut()) -> Option<TickLength> {
+    let first = sample();
+    for round in 1..=MAX_ROUNDS {
+        pause();
+        let last = sample();
+        let ticks = last.middle_tick().checked_sub(first.middle_tick())?;
+        // Each instant lies within half its sample's width of the middle, give or take a tick.
+        let error_ticks = first.width_ticks / 2 + last.width_ticks / 2 + 2;
+        let allowed_ppm = if round < MAX_ROUNDS { WANTED_ERROR_PPM } else { MAX_ERROR_PPM };
+        let elapsed = last.instant - first.instant;
+        if u128::from(error_ticks) * 1_000_000 <= u128::from(ticks) * u128::from(allowed_ppm)
+            && !elapsed.is_zero()
+        {
+            return Some(TickLength::measured(elapsed, ticks));
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Measures a made-up counter, one sample a millisecond. Returns its second and the samples.
+    fn measure_counter(ticks_per_ms: i64, width_ticks: u64) -> (Option<Duration>, u32) {
+        let (start, mut samples) = (Instant::now(), 0);
+        let sample = || {
+            samples += 1;
+            let before_tick = (1_u64 << 40).wrapping_add_signed(ticks_per_ms * i64::from(samples));
+            Sample { instant: start + ROUND * samples, before_tick, width_ticks }
+        };
+        let length = measure(sample, || ());
+        (length.map(|length| length.duration(ticks_per_ms as u128 * 1000)), samples)
+    }
+
+    #[test]
+    fn sharp_samples_take_one_round_and_blurred_ones_more() {
+        let second = Some(Duration::from_secs(1));
+        assert_eq!(measure_counter(2_000_000, 60), (second, 2));
+        assert_eq!(measure_counter(2_000_000, 700), (second, 10));
+        assert_eq!(measure_counter(2_000_000, 9_000), (second, 51));
+    }
+
+    #[test]
+    fn a_counter_that_is_stuck_reversed_or_too_blurred_is_not_used() {
+        assert_eq!(measure_counter(0, 0).0, None);
+        assert_eq!(measure_counter(-2_000_000, 60).0, None);
+        assert_eq!(measure_counter(2_000_000, 11_000).0, None);
+    }
+
+    #[test]
+    fn only_the_kernels_own_name_for_the_tsc_counts() {
+        assert!(lists_tsc("kvm-clock tsc acpi_pm \n"));
+        assert!(!lists_tsc("hpet acpi_pm \n"));
+        assert!(!lists_tsc("hyperv_clocksource_tsc_page tsc-early\n"));
+    }
+}

@@ -1,0 +1,84 @@
+use std::fmt;
+use std::sync::LazyLock;
+
+use super::{Clock, SystemClock, Ticks, calibration};
+use crate::arithmetic::TickLength;
+
+/// The CPU's time-stamp counter, read through quanta, or the OS clock where that is not to be
+/// trusted.
+///
+/// The first one made in a process measures the counter against the OS clock, which takes a few
+/// milliseconds. No check ever does. The OS clock is used if the CPU has no steady counter, if
+/// Linux has rejected it, or if its speed cannot be measured to 100 ppm.
+///
+/// ```
+/// let source = if tickbucket::DefaultClock::new().uses_tsc() { "counter" } else { "OS clock" };
+/// println!("limiters read the {source}");
+/// ```
+#[derive(Clone)]
+pub struct DefaultClock {
+    source: Source,
+    tick_length: TickLength,
+}
+
+#[derive(Clone)]
+enum Source {
+    Counter(quanta::Clock),
+    System(SystemClock),
+}
+
+static PROCESS_CLOCK: LazyLock<DefaultClock> =
+    LazyLock::new(|| match calibration::trusted_counter() {
+        Some((counter, tick_length)) => {
+            DefaultClock { source: Source::Counter(counter), tick_length }
+        }
+        None => DefaultClock {
+            source: Source::System(SystemClock::new()),
+            tick_length: TickLength::NANOSECOND,
+        },
+    });
+
+impl DefaultClock {
+    /// The process's clock. Call this at start-up to get the calibration out of the way.
+    #[must_use]
+    pub fn new() -> Self {
+        PROCESS_CLOCK.clone()
+    }
+
+    /// Whether this reads the CPU's counter (the TSC on x86-64) rather than the OS clock.
+    #[must_use]
+    pub fn uses_tsc(&self) -> bool {
+        matches!(self.source, Source::Counter(_))
+    }
+}
+
+impl Default for DefaultClock {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for DefaultClock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DefaultClock").field("uses_tsc", &self.uses_tsc()).finish_non_exhaustive()
+    }
+}
+
+impl Clock for DefaultClock {}
+
+impl Ticks for DefaultClock {
+    const FOR_TESTS: bool = false;
+
+    #[inline]
+    fn ticks(&self) -> u64 {
+        match &self.source {
+            Source::Counter(counter) => counter.raw(),
+            Source::System(system) => system.ticks(),
+        }
+    }
+
+    #[inline]
+    fn tick_length(&self) -> TickLength {
+        self.tick_length
+    }
+}

@@ -1,0 +1,78 @@
+//! Several limits at once.
+
+use std::time::Duration;
+use std::{array, ptr};
+
+use super::{RateLimiter, Reservation};
+use crate::arithmetic::Denied;
+use crate::clock::Clock;
+
+/// Takes each cost from its limiter if none needs a wait, or else takes nothing.
+///
+/// A limiter that is listed twice is charged the sum.
+///
+/// ```
+/// use tickbucket::{Quota, RateLimiter, try_acquire_all};
+///
+/// let requests = RateLimiter::new(Quota::per_hour(60));
+/// let tokens = RateLimiter::new(Quota::per_hour(1000));
+///
+/// assert!(try_acquire_all([(&requests, 1), (&tokens, 800)]).is_ok());
+/// assert!(try_acquire_all([(&requests, 1), (&tokens, 800)]).is_err());
+/// assert_eq!(requests.available(), 59);
+/// ```
+///
+/// # Under a race
+/// The call looks at every limiter, and only then takes from each in turn. It is lock-free, and so
+/// not atomic across them. If another thread gets to one in between, the call gives back what it
+/// took from the others, and is refused. No limit is ever exceeded, but:
+///
+/// - other callers may be refused during the moment in which it held those permits;
+/// - a limiter that was also used in that moment gets them back less what it earned meanwhile;
+/// - if that limiter is a warm-up, is in debt, or had its quota changed or paused in that moment,
+///   they stay spent.
+///
+/// # Errors
+/// The refusal with the longest `retry_after`, where `None` is the longest.
+pub fn try_acquire_all<C: Clock, const N: usize>(
+    costs: [(&RateLimiter<C>, u64); N],
+) -> Result<(), Denied> {
+    let costs = merge_repeats(costs);
+    longest_refusal(&costs).map_or(Ok(()), Err)?;
+
+    let mut taken: [Option<Reservation>; N] = array::from_fn(|_| None);
+    for (index, (limiter, permits)) in costs.into_iter().enumerate() {
+        match limiter.reserve_within(permits, Duration::ZERO) {
+            Ok(reservation) => taken[index] = Some(reservation),
+            Err(denied) => {
+                for ((limiter, _), reservation) in costs.iter().zip(taken.into_iter().flatten()) {
+                    limiter.roll_back(reservation);
+                }
+                return Err(longest_refusal(&costs).unwrap_or(denied));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn merge_repeats<C, const N: usize>(
+    mut costs: [(&RateLimiter<C>, u64); N],
+) -> [(&RateLimiter<C>, u64); N] {
+    for later in 1..N {
+        if let Some(first) = (0..later).find(|&first| ptr::eq(costs[first].0, costs[later].0)) {
+            costs[first].1 = costs[first].1.saturating_add(costs[later].1);
+            costs[later].1 = 0;
+        }
+    }
+    costs
+}
+
+fn longest_refusal<C: Clock>(costs: &[(&RateLimiter<C>, u64)]) -> Option<Denied> {
+    costs
+        .iter()
+        .filter(|(_, permits)| *permits > 0)
+        .filter_map(|(limiter, permits)| {
+            limiter.inspect(|reading| reading.take(*permits, Duration::ZERO).err())
+        })
+        .max_by_key(|denied| denied.retry_after().unwrap_or(Duration::MAX))
+}

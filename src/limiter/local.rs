@@ -1,0 +1,263 @@
+//! Per-thread handles.
+//!
+//! A handle has a *seat*: a part of the burst that the shared bucket stops refilling into. It
+//! never holds more than its seat, so the bucket and all handles together never hold more than the
+//! burst. Seats are part of the plan, so taking or leaving one is atomic with the permits that go
+//! with it. Refilling a seat is an ordinary lock-free update.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::RateLimiter;
+use super::change::Settings;
+use crate::arithmetic::{Denied, Plan, Reading, Rule, State};
+use crate::clock::{Clock, DefaultClock};
+
+/// How many checks go to the shared word after a failed refill, so that a handle on a saturated
+/// or slow limiter costs little more than the limiter itself.
+const CHECKS_BETWEEN_FAILED_REFILLS: u32 = 64;
+
+/// One thread's handle on a [`RateLimiter`], which spends from a private batch with no atomic and
+/// no clock. Made by [`RateLimiter::local`] or [`RateLimiter::local_owned`].
+///
+/// The rate's bound holds over all handles and direct callers together, because batches come out
+/// of the burst:
+///
+/// - All handles together have at most a quarter of the burst, and at most what the rate earns in
+///   the slack. No more can be stranded in idle ones. Until they are dropped, the bucket's burst,
+///   and so the largest request, is smaller by what they have.
+/// - A batch is a sixteenth of that, and at most 1,024 permits. Without one, a handle makes the
+///   shared check: at the default slack, below about 2.7 million permits a second, with a burst
+///   under 64, or when other handles have all there is to lend.
+/// - A handle follows a change of quota or a pause once its batch is spent, however long that takes.
+/// - Dropping it gives back its batch, unless the quota has changed or paused since it was taken.
+///   That takes the lock that changes of quota use. A check never waits for it.
+///
+/// ```
+/// use tickbucket::{Quota, RateLimiter};
+///
+/// let limiter = RateLimiter::new(Quota::per_second(50_000_000));
+/// std::thread::scope(|scope| {
+///     for _ in 0..2 {
+///         scope.spawn(|| {
+///             let mut local = limiter.local();
+///             assert!((0..1000).all(|_| local.try_acquire().is_ok()));
+///         });
+///     }
+/// });
+/// ```
+pub struct LocalLimiter<'a, C: Clock = DefaultClock> {
+    held_permits: u64,
+    seat_permits: u64,
+    /// The plan's serial when the batch was taken.
+    serial: u64,
+    checks_until_refill: u32,
+    limiter: Shared<'a, C>,
+}
+
+enum Shared<'a, C> {
+    Borrowed(&'a RateLimiter<C>),
+    Owned(Arc<RateLimiter<C>>),
+}
+
+enum Refill {
+    Done,
+    /// The handle's seat is missing, or belongs to an earlier quota.
+    NeedsSeat,
+    NotNow,
+}
+
+impl<C: Clock> RateLimiter<C> {
+    /// A handle for one thread, which scales with the cores where one shared word cannot.
+    #[must_use]
+    pub fn local(&self) -> LocalLimiter<'_, C> {
+        LocalLimiter::new(Shared::Borrowed(self))
+    }
+
+    /// [`local`](Self::local) for a spawned thread or a thread-local: it keeps the limiter alive.
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// let limiter = Arc::new(RateLimiter::new(Quota::per_second(50_000_000)));
+    /// let mut local = limiter.local_owned();
+    /// std::thread::spawn(move || local.try_acquire()).join().unwrap()?;
+    /// # Ok::<(), tickbucket::Denied>(())
+    /// ```
+    #[must_use]
+    pub fn local_owned(self: &Arc<Self>) -> LocalLimiter<'static, C> {
+        LocalLimiter::new(Shared::Owned(Arc::clone(self)))
+    }
+}
+
+impl<'a, C: Clock> LocalLimiter<'a, C> {
+    fn new(limiter: Shared<'a, C>) -> Self {
+        Self { held_permits: 0, seat_permits: 0, serial: 0, checks_until_refill: 0, limiter }
+    }
+
+    /// Takes one permit if that needs no wait.
+    ///
+    /// # Errors
+    /// As for [`RateLimiter::try_acquire`].
+    #[inline]
+    pub fn try_acquire(&mut self) -> Result<(), Denied> {
+        self.try_acquire_n(1)
+    }
+
+    /// Takes all of `permits` if that needs no wait, or else none.
+    ///
+    /// # Errors
+    /// As for [`RateLimiter::try_acquire_n`].
+    #[inline]
+    pub fn try_acquire_n(&mut self, permits: u64) -> Result<(), Denied> {
+        match self.held_permits.checked_sub(permits) {
+            Some(left) => {
+                self.held_permits = left;
+                Ok(())
+            }
+            None => self.acquire_shared(permits),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn acquire_shared(&mut self, permits: u64) -> Result<(), Denied> {
+        if self.checks_until_refill > 0 {
+            self.checks_until_refill -= 1;
+        } else if self.refill(permits) {
+            return Ok(());
+        } else {
+            self.checks_until_refill = CHECKS_BETWEEN_FAILED_REFILLS;
+        }
+        self.limiter.try_acquire_n(permits - self.held_permits)?;
+        self.held_permits = 0;
+        Ok(())
+    }
+
+    /// Takes `permits` and a full batch, if that many are stored.
+    fn refill(&mut self, permits: u64) -> bool {
+        let refill = self.limiter.update(|reading| {
+            if self.seat_permits == 0 {
+                let offered =
+                    offered_seat(reading).and_then(|seat| take_stored(reading, permits, seat));
+                return (None, if offered.is_some() { Refill::NeedsSeat } else { Refill::NotNow });
+            }
+            if reading.plan.serial != self.serial {
+                return (None, Refill::NeedsSeat);
+            }
+            match take_stored(reading, permits - self.held_permits, self.seat_permits) {
+                Some(state) => (Some(state), Refill::Done),
+                None => (None, Refill::NotNow),
+            }
+        });
+        let refilled = match refill {
+            Refill::Done => true,
+            Refill::NeedsSeat => self.change_seat(permits),
+            Refill::NotNow => false,
+        };
+        if refilled {
+            self.held_permits = self.seat_permits;
+        }
+        refilled
+    }
+
+    /// Leaves the seat, if any, and takes a new one along with `permits` and a batch.
+    fn change_seat(&mut self, permits: u64) -> bool {
+        let limiter = &*self.limiter;
+        // A check must not wait. If a change is under way, the shared word will do for now.
+        let Ok(mut settings) = limiter.settings.try_lock() else { return false };
+        self.leave_seat(&mut settings);
+        (self.held_permits, self.seat_permits) = (0, 0);
+
+        let Some((seat, serial)) =
+            limiter.inspect(|reading| Some((offered_seat(reading)?, reading.plan.serial)))
+        else {
+            return false;
+        };
+        let lent_permits = settings.lent_permits + seat;
+        let seated = limiter
+            .lend(&mut settings, lent_permits, |reading, _| take_stored(reading, permits, seat));
+        if seated {
+            (self.seat_permits, self.serial) = (seat, serial);
+        }
+        seated
+    }
+
+    fn leave_seat(&self, settings: &mut Settings) {
+        if self.seat_permits > 0 {
+            let lent_permits = settings.lent_permits - self.seat_permits;
+            self.limiter.lend(settings, lent_permits, |reading, plan| {
+                let unspent =
+                    if reading.plan.serial == self.serial { self.held_permits } else { 0 };
+                // Settled under the old plan first: while the seat stood, nothing refilled it.
+                Some(plan.read(reading.settled(), reading.tick).refunded(unspent))
+            });
+        }
+    }
+}
+
+impl<C: Clock> RateLimiter<C> {
+    /// Sets how much of the burst is lent, together with the state that `convert` gives, if any.
+    fn lend(
+        &self,
+        settings: &mut Settings,
+        lent_permits: u64,
+        convert: impl Fn(&Reading<'_>, &Plan) -> Option<State>,
+    ) -> bool {
+        let rule = self.plan(&settings.quota, lent_permits).rule;
+        let lent = self.shell.replan(&mut settings.planner, &self.clock, |reading| {
+            let plan = Plan { rule, ..*reading.plan };
+            convert(reading, &plan).map(|state| (plan, state)).ok_or(())
+        });
+        if lent.is_ok() {
+            settings.lent_permits = lent_permits;
+        }
+        lent.is_ok()
+    }
+}
+
+fn offered_seat(reading: &Reading<'_>) -> Option<u64> {
+    match reading.plan.rule {
+        Rule::Bucket(rule) if (1..=rule.lendable_permits).contains(&rule.batch_permits) => {
+            Some(rule.batch_permits)
+        }
+        _ => None,
+    }
+}
+
+/// The state after taking `permits` and a batch, if all of them are stored.
+fn take_stored(reading: &Reading<'_>, permits: u64, batch_permits: u64) -> Option<State> {
+    let total = permits.checked_add(batch_permits).filter(|total| *total <= reading.available())?;
+    reading.take(total, Duration::ZERO).ok().map(|grant| grant.state)
+}
+
+impl<C: Clock> Drop for LocalLimiter<'_, C> {
+    fn drop(&mut self) {
+        if self.seat_permits > 0 {
+            self.leave_seat(&mut self.limiter.settings());
+            self.limiter.permits_returned();
+        }
+    }
+}
+
+impl<C: Clock> fmt::Debug for LocalLimiter<'_, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalLimiter")
+            .field("held", &self.held_permits)
+            .field("limiter", &*self.limiter)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<C> Deref for Shared<'_, C> {
+    type Target = RateLimiter<C>;
+
+    fn deref(&self) -> &RateLimiter<C> {
+        match self {
+            Self::Borrowed(limiter) => limiter,
+            Self::Owned(limiter) => limiter,
+        }
+    }
+}

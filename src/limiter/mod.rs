@@ -1,0 +1,248 @@
+//! The limiter, and its verbs.
+
+mod all;
+mod change;
+mod local;
+mod reservation;
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::arithmetic::{Denied, Plan, Reading, State};
+use crate::clock::{Clock, DefaultClock, default_slack};
+#[cfg(feature = "tokio")]
+use crate::queue::Queue;
+use crate::quota::Quota;
+use crate::shell::Shell;
+use crate::sync::Mutex;
+pub use all::try_acquire_all;
+use change::Settings;
+pub use local::LocalLimiter;
+pub use reservation::Reservation;
+
+/// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`](std::sync::Arc).
+///
+/// | To | Call |
+/// |---|---|
+/// | refuse what is over the limit | [`try_acquire`](Self::try_acquire), [`try_acquire_n`](Self::try_acquire_n) |
+/// | take what is there | [`try_acquire_up_to`](Self::try_acquire_up_to) |
+/// | block until it is time | [`acquire`](Self::acquire), [`acquire_n`](Self::acquire_n), [`acquire_within`](Self::acquire_within) |
+/// | wait in some other way | [`reserve`](Self::reserve), [`reserve_within`](Self::reserve_within), or `acquire_async` with the `tokio` feature |
+/// | give permits back | [`cancel`](Self::cancel), [`refund`](Self::refund) |
+/// | change the limit | [`set_rate`](Self::set_rate), [`set_quota`](Self::set_quota), [`pause_for`](Self::pause_for) |
+/// | check from many cores at once | [`local`](Self::local) |
+///
+/// A request for no permits always passes, and changes nothing. No argument causes a panic.
+///
+/// ```
+/// use tickbucket::{Quota, RateLimiter};
+///
+/// let limiter = RateLimiter::new(Quota::per_second(100).with_burst(20));
+/// match limiter.try_acquire() {
+///     Ok(()) => println!("go"),
+///     Err(denied) => println!("{denied}"),
+/// }
+/// ```
+pub struct RateLimiter<C = DefaultClock> {
+    shell: Shell,
+    clock: C,
+    /// Tells this limiter's reservations from those of others.
+    id: u64,
+    settings: Mutex<Settings>,
+    #[cfg(feature = "tokio")]
+    pub(crate) queue: Queue,
+}
+
+impl RateLimiter {
+    /// A limiter on the [`DefaultClock`].
+    #[must_use]
+    pub fn new(quota: Quota) -> Self {
+        Self::with_clock(quota, DefaultClock::new())
+    }
+}
+
+impl<C: Clock> RateLimiter<C> {
+    /// A limiter on `clock`.
+    #[must_use]
+    pub fn with_clock(quota: Quota, clock: C) -> Self {
+        static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+
+        let plan = Plan::new(&quota, clock.tick_length(), default_slack::<C>(), 0);
+        let (shell, planner) = Shell::new(&plan, &plan.initial_state(&quota, clock.ticks()));
+        Self {
+            shell,
+            clock,
+            // Relaxed: the ids need only differ.
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            settings: Mutex::new(Settings::new(quota, planner)),
+            #[cfg(feature = "tokio")]
+            queue: Queue::default(),
+        }
+    }
+
+    /// Takes one permit if that needs no wait.
+    ///
+    /// ```
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// let limiter = RateLimiter::new(Quota::per_hour(1));
+    /// assert!(limiter.try_acquire().is_ok());
+    /// assert!(limiter.try_acquire().is_err());
+    /// ```
+    ///
+    /// # Errors
+    /// It would need a wait, or the quota can never grant it.
+    #[inline]
+    pub fn try_acquire(&self) -> Result<(), Denied> {
+        self.try_acquire_n(1)
+    }
+
+    /// Takes all of `permits` if that needs no wait, or else none.
+    ///
+    /// ```
+    /// # use tickbucket::{Quota, RateLimiter, Reason};
+    /// let limiter = RateLimiter::new(Quota::per_hour(10));
+    /// assert!(limiter.try_acquire_n(7).is_ok());
+    /// assert_eq!(limiter.try_acquire_n(7).unwrap_err().reason(), Reason::NotYet);
+    /// assert_eq!(limiter.try_acquire_n(11).unwrap_err().reason(), Reason::ExceedsBurst);
+    /// ```
+    ///
+    /// # Errors
+    /// They would need a wait, or the quota can never grant that many.
+    #[inline]
+    pub fn try_acquire_n(&self, permits: u64) -> Result<(), Denied> {
+        self.shell.check(&self.clock, permits)
+    }
+
+    /// Takes as many as are stored, up to `permits`, and returns how many that was. Warm-up and
+    /// leaky quotas store none.
+    ///
+    /// ```
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// let limiter = RateLimiter::new(Quota::per_hour(10));
+    /// assert_eq!(limiter.try_acquire_up_to(7), 7);
+    /// assert_eq!(limiter.try_acquire_up_to(7), 3);
+    /// ```
+    #[must_use = "the permits are taken, and this is how many"]
+    pub fn try_acquire_up_to(&self, permits: u64) -> u64 {
+        self.update(|reading| {
+            let stored = reading.available().min(permits);
+            match reading.take(stored, Duration::ZERO) {
+                Ok(grant) if stored > 0 => (Some(grant.state), stored),
+                _ => (None, 0),
+            }
+        })
+    }
+
+    /// Blocks the thread until one permit is due, and returns the wait.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{ManualClock, Quota, RateLimiter};
+    /// let limiter = RateLimiter::with_clock(Quota::smooth(2.0)?, ManualClock::new());
+    /// assert_eq!(limiter.acquire()?, Duration::ZERO);
+    /// assert_eq!(limiter.acquire()?, Duration::from_millis(500));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`reserve`](Self::reserve), and at once.
+    pub fn acquire(&self) -> Result<Duration, Denied> {
+        self.acquire_n(1)
+    }
+
+    /// Blocks the thread until `permits` are due, and returns the wait.
+    ///
+    /// # Errors
+    /// As for [`reserve`](Self::reserve), and at once.
+    pub fn acquire_n(&self, permits: u64) -> Result<Duration, Denied> {
+        self.acquire_within(permits, Duration::MAX)
+    }
+
+    /// Blocks the thread until `permits` are due, if that is within `max_wait`, and returns the wait.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// let limiter = RateLimiter::new(Quota::per_hour(1));
+    /// assert!(limiter.acquire_within(1, Duration::from_secs(1)).is_ok());
+    /// assert!(limiter.acquire_within(1, Duration::from_secs(1)).is_err()); // without waiting
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`reserve_within`](Self::reserve_within), and at once.
+    pub fn acquire_within(&self, permits: u64, max_wait: Duration) -> Result<Duration, Denied> {
+        if self.try_acquire_n(permits).is_ok() {
+            return Ok(Duration::ZERO);
+        }
+        Ok(self.reserve_within(permits, max_wait)?.sleep(&self.clock))
+    }
+
+    /// Gives back permits that were taken and not used, as far as the burst has room. In debt, it
+    /// shortens the next caller's wait. It does not shorten a pause, or cool a warm-up.
+    ///
+    /// The limiter takes the caller's word for it: refunded permits are outside the rate's bound.
+    ///
+    /// ```
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// let tokens = RateLimiter::new(Quota::per_day(1000));
+    /// tokens.try_acquire_n(800)?; // an estimate
+    /// tokens.refund(300); // only 500 were used
+    /// assert_eq!(tokens.available(), 500);
+    /// # Ok::<(), tickbucket::Denied>(())
+    /// ```
+    pub fn refund(&self, permits: u64) {
+        if permits > 0 {
+            self.update(|reading| (Some(reading.refunded(permits)), ()));
+            self.permits_returned();
+        }
+    }
+
+    /// The whole permits stored now, without taking any; `u64::MAX` when unlimited.
+    ///
+    /// The policies that pay later can grant a request while this is 0.
+    ///
+    /// ```
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// let limiter = RateLimiter::new(Quota::per_hour(5));
+    /// limiter.try_acquire_n(2)?;
+    /// assert_eq!(limiter.available(), 3);
+    /// # Ok::<(), tickbucket::Denied>(())
+    /// ```
+    #[must_use]
+    pub fn available(&self) -> u64 {
+        self.inspect(|reading| reading.available())
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn clock(&self) -> &C {
+        &self.clock
+    }
+
+    #[inline]
+    pub(crate) fn update<T>(
+        &self,
+        mut decide: impl FnMut(&Reading<'_>) -> (Option<State>, T),
+    ) -> T {
+        self.shell.update(&self.clock, |reading, _| decide(reading))
+    }
+
+    pub(crate) fn inspect<T>(&self, look: impl Fn(&Reading<'_>) -> T) -> T {
+        self.update(|reading| (None, look(reading)))
+    }
+
+    fn permits_returned(&self) {
+        #[cfg(feature = "tokio")]
+        self.queue.wake_if_waiting();
+    }
+}
+
+impl<C: Clock> fmt::Debug for RateLimiter<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimiter")
+            .field("quota", &self.quota())
+            .field("available", &self.available())
+            .field("clock", &self.clock)
+            .finish_non_exhaustive()
+    }
+}

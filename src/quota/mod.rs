@@ -1,0 +1,382 @@
+//! What a limiter allows: a rate, a policy and their settings.
+
+mod display;
+mod error;
+mod parse;
+#[cfg(feature = "serde")]
+mod serde;
+
+use std::hash::{Hash, Hasher};
+use std::time::Duration;
+
+pub use error::QuotaError;
+
+const SECOND: Duration = Duration::from_secs(1);
+/// The longest period, window, slack or pause.
+pub(crate) const CENTURY: Duration = Duration::from_secs(36_525 * 86_400);
+const MIN_PER_SECOND: f64 = 1e-8;
+const MAX_PER_SECOND: f64 = 1e12;
+/// A quarter of the word's time field, when a permit is a single unit of time.
+const MAX_BURST: u64 = 1 << 52;
+/// A burst that takes longer to refill leaves too few digits to hold the rate to 1 ppm.
+const MAX_REFILL_SECONDS: f64 = (1_u64 << 59) as f64;
+/// The store holds up to 1.5 times this many permits, and has 30 bits of the word.
+const MAX_WARM_UP_PERMITS: f64 = (1_u64 << 29) as f64;
+const DEFAULT_COLD_FACTOR: f64 = 3.0;
+const MAX_COLD_FACTOR: f64 = 1000.0;
+
+/// A rate, a policy and their settings.
+///
+/// The constructor chooses the policy:
+///
+/// | Policy | Constructors | A request is released |
+/// |---|---|---|
+/// | Token bucket | [`per_second`](Self::per_second) and its kin, [`new`](Self::new), [`from_rate`](Self::from_rate), [`at_most`](Self::at_most) | once its own permits are there |
+/// | Pay-later | [`smooth`](Self::smooth) | once earlier requests are paid for |
+/// | Warm-up | [`warming_up`](Self::warming_up) | as pay-later, but more slowly after idleness |
+/// | Leaky bucket | [`leaky`](Self::leaky) | evenly spaced, from a bounded queue |
+///
+/// Rates run from 10⁻⁸ to 10¹² permits a second, and a rate of zero refuses everything.
+/// Modifiers give the same quota in any order. A quota can also be read from text, and its
+/// `Display` form reads back as an equal quota.
+///
+/// ```
+/// use tickbucket::Quota;
+///
+/// let quota = Quota::per_second(100).with_burst(20);
+/// assert_eq!("100/s burst 20".parse(), Ok(quota));
+/// assert_eq!(quota.to_string(), "100/s burst 20");
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Quota {
+    /// Permits in each `period`; infinite when unlimited.
+    pub(crate) permits: Real,
+    pub(crate) period: Duration,
+    pub(crate) policy: Policy,
+    pub(crate) burst: Burst,
+    pub(crate) initial: Option<u32>,
+    pub(crate) slack: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Policy {
+    PayFirst,
+    PayLater,
+    Leaky { queue: u32 },
+    WarmUp { period: Duration, cold_factor: Real },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Burst {
+    Permits(u64),
+    /// As many permits as the rate earns in this time.
+    Window(Duration),
+}
+
+/// A float that is neither NaN nor negative zero, so that equal values have equal bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Real(pub(crate) f64);
+
+impl Eq for Real {}
+
+impl Hash for Real {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.to_bits().hash(state);
+    }
+}
+
+impl Quota {
+    /// A token bucket of `permits` a second, which starts with that many stored.
+    pub const fn per_second(permits: u32) -> Self {
+        Self::token_bucket(permits as f64, SECOND)
+    }
+
+    /// A token bucket of `permits` a minute, which starts with that many stored.
+    ///
+    /// The stored permits come on top of the rate, so a greedy caller gets almost twice `permits`
+    /// in the first minute. [`at_most`](Self::at_most) caps every window instead.
+    pub const fn per_minute(permits: u32) -> Self {
+        Self::token_bucket(permits as f64, Duration::from_secs(60))
+    }
+
+    /// A token bucket of `permits` an hour, which starts with that many stored.
+    pub const fn per_hour(permits: u32) -> Self {
+        Self::token_bucket(permits as f64, Duration::from_secs(3_600))
+    }
+
+    /// A token bucket of `permits` a day, which starts with that many stored.
+    pub const fn per_day(permits: u32) -> Self {
+        Self::token_bucket(permits as f64, Duration::from_secs(86_400))
+    }
+
+    /// Grants everything at once.
+    pub const fn unlimited() -> Self {
+        Self::token_bucket(f64::INFINITY, SECOND)
+    }
+
+    /// A token bucket of `permits` each `period`, which starts with that many stored.
+    ///
+    /// # Errors
+    /// The period is zero or over a century, or the rate or the burst is out of range.
+    pub fn new(permits: u64, period: Duration) -> Result<Self, QuotaError> {
+        Self::limited(permits as f64, period)?.checked()
+    }
+
+    /// A token bucket that stores one second of permits, and at least one.
+    ///
+    /// # Errors
+    /// The rate is out of range.
+    pub fn from_rate(per_second: f64) -> Result<Self, QuotaError> {
+        Self::limited(per_second, SECOND)
+    }
+
+    /// A token bucket that releases at most `permits` in *any* window of `period`, and up to
+    /// `burst` of them at once.
+    ///
+    /// The burst comes out of the rate, which is just under `permits - burst + 1` each period.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tickbucket::Quota;
+    ///
+    /// let quota = Quota::at_most(60, Duration::from_secs(60), 10)?;
+    /// assert!((quota.rate() * 60.0 - 51.0).abs() < 0.001);
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The burst is not from 1 to `permits`, or the period or the rate is out of range.
+    pub fn at_most(permits: u64, period: Duration, burst: u64) -> Result<Self, QuotaError> {
+        check_period(period)?;
+        if permits == 0 && burst == 0 {
+            return Self::new(0, period);
+        }
+        if !(1..=permits).contains(&burst) {
+            let range = format_args!("from 1 to the {permits} permits of a window");
+            return Err(QuotaError::out_of_range("burst", burst, range));
+        }
+        // Stretched, so that the last permit of the refill falls just outside the window.
+        let stretched = period + period / 1_000_000 + Duration::from_nanos(2);
+        Self::limited((permits - burst + 1) as f64, stretched)?.try_with_burst(burst)
+    }
+
+    /// Guava's `RateLimiter.create(rate)`: a request of any size passes as soon as the earlier
+    /// ones are paid for. It starts empty and stores one second of permits.
+    ///
+    /// # Errors
+    /// The rate is out of range.
+    pub fn smooth(per_second: f64) -> Result<Self, QuotaError> {
+        Self::from_rate(per_second)?.with_policy(Policy::PayLater)
+    }
+
+    /// Guava's `RateLimiter.create(rate, warmup)`: it starts at a third of the rate, reaches the
+    /// full rate after `period` of steady demand, and cools down over `period` of idleness.
+    ///
+    /// Idleness cools it faster than grants warm it, so callers that only try, and leave gaps,
+    /// can keep it cold for good. It suits callers that wait.
+    ///
+    /// # Errors
+    /// The rate is out of range, or it earns more than 2²⁹ permits in `period`.
+    pub fn warming_up(per_second: f64, period: Duration) -> Result<Self, QuotaError> {
+        Self::from_rate(per_second)?.with_policy(Policy::warm_up(period))
+    }
+
+    /// A leaky bucket: permits are evenly spaced, none is stored, and at most `queue` wait.
+    ///
+    /// # Errors
+    /// The rate is out of range.
+    pub fn leaky(per_second: f64, queue: u32) -> Result<Self, QuotaError> {
+        Self::from_rate(per_second)?.with_policy(Policy::Leaky { queue })
+    }
+
+    /// Stores up to `permits`, also after a change of rate.
+    ///
+    /// Warm-up and leaky quotas store nothing, and come back unchanged.
+    pub const fn with_burst(mut self, permits: u32) -> Self {
+        if self.policy.stores_permits() {
+            self.burst = Burst::Permits(permits as u64);
+        }
+        self
+    }
+
+    /// [`with_burst`](Self::with_burst) for bursts of up to 2⁵².
+    ///
+    /// # Errors
+    /// The burst is out of range, or the policy stores nothing.
+    pub fn try_with_burst(self, permits: u64) -> Result<Self, QuotaError> {
+        self.storing(Burst::Permits(permits))
+    }
+
+    /// Stores what the rate earns in `window`, so that the burst follows a change of rate.
+    /// A token bucket stores at least one permit.
+    ///
+    /// # Errors
+    /// The window is over a century, the burst is out of range, or the policy stores nothing.
+    pub fn with_burst_window(self, window: Duration) -> Result<Self, QuotaError> {
+        check_span("burst window", window)?;
+        self.storing(Burst::Window(window))
+    }
+
+    /// Sets how many times slower a cold limiter is than a warm one. The default is 3.
+    ///
+    /// # Errors
+    /// The factor is not from 1 to 1,000, or this is no warm-up quota.
+    pub fn with_cold_factor(self, factor: f64) -> Result<Self, QuotaError> {
+        if !(1.0..=MAX_COLD_FACTOR).contains(&factor) {
+            let range = format_args!("from 1 to {MAX_COLD_FACTOR}");
+            return Err(QuotaError::out_of_range("cold factor", factor, range));
+        }
+        let Policy::WarmUp { period, .. } = self.policy else {
+            return Err(QuotaError::new("a cold factor needs a warm-up quota"));
+        };
+        let cold_factor = Real(factor);
+        self.with_policy(Policy::WarmUp { period, cold_factor })
+    }
+
+    /// Starts a new limiter with `permits` stored, or with its burst if that is less.
+    ///
+    /// Warm-up and leaky quotas store nothing, and come back unchanged.
+    pub const fn with_initial(mut self, permits: u32) -> Self {
+        if self.policy.stores_permits() {
+            self.initial = Some(permits);
+        }
+        self
+    }
+
+    /// Sets how late a permit may be, so that grants can skip the clock. No permit is ever early.
+    ///
+    /// The default is 100 µs on the real clocks, and zero, which is exact, on the test clocks.
+    /// More than a century counts as a century.
+    pub const fn with_slack(mut self, slack: Duration) -> Self {
+        self.slack = Some(if slack.as_secs() < CENTURY.as_secs() { slack } else { CENTURY });
+        self
+    }
+
+    /// The refill rate in permits a second; infinite when unlimited.
+    #[must_use]
+    pub fn rate(&self) -> f64 {
+        self.permits.0 / self.period.as_secs_f64()
+    }
+
+    /// The most permits that can be stored, which may be a fraction; infinite when unlimited.
+    #[must_use]
+    pub fn burst(&self) -> f64 {
+        match self.burst {
+            _ if self.is_unlimited() => f64::INFINITY,
+            _ if self.is_closed() || !self.policy.stores_permits() => 0.0,
+            Burst::Permits(permits) => permits as f64,
+            Burst::Window(window) => {
+                let earned = self.permits.0 * window.div_duration_f64(self.period);
+                if self.policy == Policy::PayFirst { earned.max(1.0) } else { earned }
+            }
+        }
+    }
+
+    /// The same policy and settings at another rate.
+    pub(crate) fn with_rate(self, per_second: f64) -> Result<Self, QuotaError> {
+        let Self { permits, period, .. } = Self::from_rate(per_second)?;
+        Self { permits, period, ..self }.checked()
+    }
+
+    pub(crate) fn is_unlimited(&self) -> bool {
+        self.permits.0.is_infinite()
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.permits.0 == 0.0
+    }
+
+    const fn token_bucket(permits: f64, period: Duration) -> Self {
+        Self {
+            permits: Real(permits),
+            period,
+            policy: Policy::PayFirst,
+            burst: Burst::Window(period),
+            initial: None,
+            slack: None,
+        }
+    }
+
+    /// A token bucket whose rate is in range. Its burst is left for [`Self::checked`], since a
+    /// modifier may yet replace it.
+    fn limited(permits: f64, period: Duration) -> Result<Self, QuotaError> {
+        check_period(period)?;
+        let rate = permits / period.as_secs_f64();
+        if permits != 0.0 && !(MIN_PER_SECOND..=MAX_PER_SECOND).contains(&rate) {
+            let range = format_args!(
+                "0, or from {MIN_PER_SECOND:e} to {MAX_PER_SECOND:e} permits a second"
+            );
+            return Err(QuotaError::out_of_range("rate", rate, range));
+        }
+        Ok(Self::token_bucket(permits.abs(), period))
+    }
+
+    fn with_policy(mut self, policy: Policy) -> Result<Self, QuotaError> {
+        self.policy = policy;
+        if !policy.stores_permits() {
+            self.burst = Burst::Permits(0);
+        }
+        self.checked()
+    }
+
+    fn storing(self, burst: Burst) -> Result<Self, QuotaError> {
+        if !self.policy.stores_permits() {
+            return Err(QuotaError::new("warm-up and leaky quotas have no burst"));
+        }
+        Self { burst, ..self }.checked()
+    }
+
+    /// Checks the limits that depend on more than one setting.
+    fn checked(self) -> Result<Self, QuotaError> {
+        let refills = !self.is_closed() && !self.is_unlimited();
+        let refillable = if refills { self.rate() * MAX_REFILL_SECONDS } else { f64::INFINITY };
+        let most = MAX_BURST.min(refillable as u64);
+        let burst = match self.burst {
+            Burst::Permits(permits) => permits,
+            Burst::Window(_) if refills => self.burst() as u64,
+            Burst::Window(_) => 0,
+        };
+        if burst > most {
+            return Err(QuotaError::out_of_range(
+                "burst",
+                burst,
+                format_args!("at most {most} permits"),
+            ));
+        }
+        if let Policy::WarmUp { period, .. } = self.policy {
+            check_span("warm-up period", period)?;
+            if self.rate() * period.as_secs_f64() > MAX_WARM_UP_PERMITS {
+                let (rate, most) = (self.rate(), MAX_WARM_UP_PERMITS / self.rate());
+                let range =
+                    format_args!("at most {most} s at {rate} permits a second (2^29 permits)");
+                return Err(QuotaError::out_of_range("warm-up period", period, range));
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl Policy {
+    const fn warm_up(period: Duration) -> Self {
+        Self::WarmUp { period, cold_factor: Real(DEFAULT_COLD_FACTOR) }
+    }
+
+    const fn stores_permits(&self) -> bool {
+        matches!(self, Self::PayFirst | Self::PayLater)
+    }
+}
+
+fn check_period(period: Duration) -> Result<(), QuotaError> {
+    if period.is_zero() || period > CENTURY {
+        return Err(QuotaError::out_of_range("period", period, "from 1 ns to 100 years"));
+    }
+    Ok(())
+}
+
+fn check_span(setting: &str, span: Duration) -> Result<(), QuotaError> {
+    if span > CENTURY {
+        return Err(QuotaError::out_of_range(setting, span, "at most 100 years"));
+    }
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! The check that never waits, with its common cases cut short.
+//!
+//! This is [`Shell::update`] for one verb and one rule. It reads only a bucket's own parameters,
+//! stays in 64 bits, and is the only place that opens or spends a lease. Whatever is rare goes to
+//! `update`.
+
+use std::time::Duration;
+
+use crossbeam_utils::Backoff;
+
+use super::Shell;
+use super::word::Word;
+use crate::arithmetic::{Denied, Wait};
+use crate::clock::Clock;
+
+enum Attempt {
+    Granted,
+    NotYet(Wait),
+    /// Another thread changed the word.
+    Lost,
+    /// A pause, a warm-up, a time near the bound, or anything else that needs the whole plan.
+    Rare,
+}
+
+impl Shell {
+    #[inline]
+    pub(crate) fn check(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
+        if permits == 0 {
+            return Ok(());
+        }
+        match self.attempt(clock, permits) {
+            Attempt::Granted => Ok(()),
+            Attempt::NotYet(wait) => Err(Denied::not_yet(wait)),
+            Attempt::Lost => self.check_contended(clock, permits),
+            Attempt::Rare => self.check_in_full(clock, permits),
+        }
+    }
+
+    #[inline(always)]
+    fn attempt(&self, clock: &impl Clock, permits: u64) -> Attempt {
+        let word = self.load();
+        match word.spend_lease(permits) {
+            Some(next) => self.grant(word, next),
+            None => self.attempt_by_clock(word, clock, permits),
+        }
+    }
+
+    #[inline(always)]
+    fn attempt_by_clock(&self, word: Word, clock: &impl Clock, permits: u64) -> Attempt {
+        let slot = &self.slots[word.generation()];
+        if !slot.is_bucket() {
+            return Attempt::Rare;
+        }
+        let tick = clock.ticks();
+        let (scale, frame, bucket) = (slot.scale(), slot.frame(word.generation()), slot.bucket());
+        if tick < slot.resume_tick() || permits > bucket.max_request {
+            return Attempt::Rare;
+        }
+        if !self.still_is(word) {
+            return Attempt::Lost;
+        }
+
+        let now = scale.at(tick);
+        let Some(room_units) = frame.bucket_room_units(now.units) else { return Attempt::Rare };
+        let ahead_units = room_units.saturating_sub(frame.bucket_below_bound_units(word));
+        let deficit_units = bucket.settle(ahead_units, word.lease_left());
+        let wait_units = bucket.wait_units(deficit_units, permits);
+        if wait_units > 0 {
+            if word.lease_left().is_some() {
+                return Attempt::Rare;
+            }
+            return Attempt::NotYet(Wait {
+                units: wait_units,
+                passed: now.fraction,
+                scale,
+                tick_length: clock.tick_length(),
+            });
+        }
+
+        let deficit_units = bucket.charge(deficit_units, permits);
+        if deficit_units > room_units {
+            return Attempt::Rare;
+        }
+        let lease = bucket.can_lease(deficit_units).then_some(bucket.lease_permits);
+        self.grant(word, frame.pack_bucket((now.units as u64).wrapping_add(deficit_units), lease))
+    }
+
+    #[inline(always)]
+    fn grant(&self, seen: Word, next: Word) -> Attempt {
+        if self.commit(seen, next) { Attempt::Granted } else { Attempt::Lost }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_contended(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
+        let backoff = Backoff::new();
+        loop {
+            backoff.spin();
+            match self.attempt(clock, permits) {
+                Attempt::Granted => return Ok(()),
+                Attempt::NotYet(wait) => return Err(Denied::not_yet(wait)),
+                Attempt::Lost => {}
+                Attempt::Rare => return self.check_in_full(clock, permits),
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_in_full(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
+        let word = self.load();
+        if self.slots[word.generation()].is_wide_open() && self.still_is(word) {
+            return Ok(());
+        }
+        self.update(clock, |reading, _| match reading.take(permits, Duration::ZERO) {
+            Ok(grant) => (Some(grant.state), Ok(())),
+            Err(denied) => (None, Err(denied)),
+        })
+    }
+}

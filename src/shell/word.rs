@@ -1,0 +1,193 @@
+//! The packed word, and the frame that gives its wrapping time field a full-width meaning.
+//!
+//! ```text
+//!                63                                     10 9        2    1       0
+//! bucket         [ time, 54 bits                          | lease left | lease | generation ]
+//!                63             32 31                               2
+//! warm-up        [ time, 32 bits  | drawn, 30 bits                     |   0   | generation ]
+//! empty store    [ time, low 32   | 1111 | time, high 26               |   0   | generation ]
+//! ```
+
+use crate::arithmetic::room::{
+    BUCKET_TIME_BITS, EMPTY_STORE_HORIZON_UNITS, EMPTY_STORE_TIME_BITS, MAX_LEASE, MAX_STORE_COUNT,
+    WARM_UP_TIME_BITS,
+};
+use crate::arithmetic::{Rule, State};
+
+const GENERATION: u64 = 0b01;
+const LEASE_OPEN: u64 = 0b10;
+const COUNT_SHIFT: u32 = 2;
+const BUCKET_TIME_SHIFT: u32 = u64::BITS - BUCKET_TIME_BITS;
+const WARM_UP_TIME_SHIFT: u32 = u64::BITS - WARM_UP_TIME_BITS;
+/// Counts from here up mean that the store is empty, and hold the high bits of the time.
+const EMPTY_STORE: u64 = MAX_STORE_COUNT + 1;
+/// A bound is a whole number of *epochs*, and a turn of the time field is 2⁴ of them.
+const EPOCHS_PER_TURN_LOG2: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Word(pub(super) u64);
+
+impl Word {
+    /// Which slot holds this word's plan.
+    #[inline]
+    pub(super) fn generation(self) -> usize {
+        (self.0 & GENERATION) as usize
+    }
+
+    #[inline]
+    pub(super) fn lease_left(self) -> Option<u64> {
+        (self.0 & LEASE_OPEN != 0).then_some((self.0 >> COUNT_SHIFT) & MAX_LEASE)
+    }
+
+    /// The word after taking `permits` from its lease, if it has that many. This needs no plan.
+    #[inline]
+    pub(super) fn spend_lease(self, permits: u64) -> Option<Self> {
+        (self.lease_left()? >= permits).then(|| Self(self.0 - (permits << COUNT_SHIFT)))
+    }
+}
+
+/// What it takes to read and write the words of one generation.
+///
+/// The time field keeps only the low bits of the time. It stands for the latest time with those
+/// bits that is not past the *bound*.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Frame {
+    pub(super) generation: usize,
+    /// Added to the time field, and different for each plan. Without it the word could come back
+    /// two changes later, and a stalled check would commit a decision made under the old plan.
+    pub(super) salt: u64,
+    pub(super) bound_epoch: u64,
+}
+
+impl Frame {
+    /// This frame with a bound that covers `state`, and one or two epochs to spare.
+    pub(super) fn covering(self, rule: &Rule, state: &State) -> Self {
+        let field = Field::of(rule, state);
+        let needed_units = state.time_units.saturating_sub(field.reach_units.into());
+        Self { bound_epoch: (needed_units >> field.epoch_bits) as u64 + 2, ..self }
+    }
+
+    pub(super) fn covers(&self, rule: &Rule, state: &State) -> bool {
+        matches!(rule, Rule::Unlimited | Rule::Closed)
+            || state.time_units <= self.top_units(Field::of(rule, state))
+    }
+
+    pub(super) fn unpack(&self, rule: &Rule, word: Word) -> State {
+        let time_units =
+            |field, bits| self.top_units(field).saturating_sub(self.below_top(field, bits).into());
+        match rule {
+            Rule::Bucket(_) => State {
+                lease_left: word.lease_left(),
+                ..State::at(time_units(Field::BUCKET, word.0 >> BUCKET_TIME_SHIFT))
+            },
+            Rule::WarmUp(warm_up) => {
+                let (low, count) = (
+                    word.0 >> WARM_UP_TIME_SHIFT,
+                    (word.0 & mask(WARM_UP_TIME_SHIFT)) >> COUNT_SHIFT,
+                );
+                match count.checked_sub(EMPTY_STORE) {
+                    None => State { drawn: count, ..State::at(time_units(Field::WARM_UP, low)) },
+                    Some(high) => State {
+                        drawn: warm_up.store_count,
+                        ..State::at(time_units(
+                            Field::EMPTY_STORE,
+                            (high << WARM_UP_TIME_BITS) + low,
+                        ))
+                    },
+                }
+            }
+            Rule::Unlimited | Rule::Closed => State::at(0),
+        }
+    }
+
+    /// A time past the bound will read as whole turns earlier, until the bound is raised.
+    pub(super) fn pack(&self, rule: &Rule, state: &State) -> Word {
+        let field = Field::of(rule, state);
+        // A refund on a clock that has stepped far back could otherwise wrap round into debt.
+        let earliest_units = self.top_units(field).saturating_sub(mask(field.bits).into());
+        let time_low = state.time_units.max(earliest_units) as u64;
+        match rule {
+            Rule::Bucket(_) => self.pack_bucket(time_low, state.lease_left),
+            Rule::WarmUp(warm_up) => {
+                let bits = time_low.wrapping_add(self.salt) & mask(field.bits);
+                let is_empty = state.drawn == warm_up.store_count;
+                let count =
+                    if is_empty { EMPTY_STORE + (bits >> WARM_UP_TIME_BITS) } else { state.drawn };
+                Word((bits << WARM_UP_TIME_SHIFT) + (count << COUNT_SHIFT) + self.generation as u64)
+            }
+            Rule::Unlimited | Rule::Closed => self.pack_bucket(0, None),
+        }
+    }
+
+    /// `time_low` is the low 64 bits of the time.
+    #[inline]
+    pub(super) fn pack_bucket(&self, time_low: u64, lease_left: Option<u64>) -> Word {
+        let lease = lease_left.map_or(0, |left| (left << COUNT_SHIFT) + LEASE_OPEN);
+        Word(
+            (time_low.wrapping_add(self.salt) << BUCKET_TIME_SHIFT)
+                + lease
+                + self.generation as u64,
+        )
+    }
+
+    /// How far a bucket's bound lies past `now_units`, if it does, and by no more than a turn.
+    #[inline]
+    pub(super) fn bucket_room_units(&self, now_units: u128) -> Option<u64> {
+        let room_units = self.top_units(Field::BUCKET).wrapping_sub(now_units);
+        (room_units >> BUCKET_TIME_BITS == 0).then_some(room_units as u64)
+    }
+
+    /// How far a bucket's bound lies past the time in `word`.
+    #[inline]
+    pub(super) fn bucket_below_bound_units(&self, word: Word) -> u64 {
+        self.below_top(Field::BUCKET, word.0 >> BUCKET_TIME_SHIFT)
+    }
+
+    /// The latest time that `field` can stand for.
+    #[inline]
+    fn top_units(&self, field: Field) -> u128 {
+        (u128::from(self.bound_epoch) << field.epoch_bits) + u128::from(field.reach_units)
+    }
+
+    #[inline]
+    fn below_top(&self, field: Field, bits: u64) -> u64 {
+        (self.top_units(field) as u64).wrapping_add(self.salt).wrapping_sub(bits) & mask(field.bits)
+    }
+}
+
+/// The shape of a time field.
+#[derive(Clone, Copy)]
+struct Field {
+    bits: u32,
+    epoch_bits: u32,
+    /// How far past the bound it reaches.
+    reach_units: u64,
+}
+
+impl Field {
+    const BUCKET: Self = Self::plain(BUCKET_TIME_BITS);
+    const WARM_UP: Self = Self::plain(WARM_UP_TIME_BITS);
+    /// Shares the warm-up's bound, and is wide enough to reach far to both sides of it.
+    const EMPTY_STORE: Self = Self {
+        bits: EMPTY_STORE_TIME_BITS,
+        reach_units: EMPTY_STORE_HORIZON_UNITS,
+        ..Self::WARM_UP
+    };
+
+    const fn plain(bits: u32) -> Self {
+        Self { bits, epoch_bits: bits - EPOCHS_PER_TURN_LOG2, reach_units: 0 }
+    }
+
+    fn of(rule: &Rule, state: &State) -> Self {
+        match rule {
+            Rule::WarmUp(warm_up) if state.drawn == warm_up.store_count => Self::EMPTY_STORE,
+            Rule::WarmUp(_) => Self::WARM_UP,
+            _ => Self::BUCKET,
+        }
+    }
+}
+
+#[inline]
+const fn mask(bits: u32) -> u64 {
+    (1 << bits) - 1
+}
