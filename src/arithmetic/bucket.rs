@@ -12,18 +12,16 @@ pub(crate) struct Bucket {
     pub(crate) floor_units: u64,
     /// The size of a lease; 0 if there are none.
     pub(crate) lease_permits: u64,
-    /// The largest request that can ever be granted. Its cost cannot overflow.
-    pub(crate) max_request: u64,
 }
 
 impl Bucket {
-    /// The deficit now, when the state's time is `ahead_units` in the future.
+    /// The deficit now, when the state's time is `ahead_units` in the future, or the past.
     ///
     /// Leased permits were taken at unknown moments up to now, so they are charged as if taken
     /// now. Charging them any earlier would let the bucket earn them back before they were used.
     #[inline]
-    pub(crate) fn settle(&self, ahead_units: u64, lease_left: Option<u64>) -> u64 {
-        let deficit_units = ahead_units.max(self.floor_units);
+    pub(crate) fn settle(&self, ahead_units: i64, lease_left: Option<u64>) -> u64 {
+        let deficit_units = ahead_units.max(self.floor_units as i64) as u64;
         match lease_left {
             Some(left) => self.charge(deficit_units, self.lease_permits - left),
             None => deficit_units,

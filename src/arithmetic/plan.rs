@@ -37,6 +37,8 @@ pub(crate) enum Rule {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BucketRule {
     pub(crate) bucket: Bucket,
+    /// The largest request that can ever be granted. Its cost cannot overflow.
+    pub(crate) max_request: u64,
     /// The largest deficit that a request may leave.
     pub(crate) horizon_units: u64,
     /// Whether the horizon is a leaky bucket's queue rather than the end of the word's range.
@@ -155,10 +157,11 @@ impl BucketRule {
         };
 
         // Leases and batches both delay other callers, so they share the slack between them.
+        // A batch counts twice: its seat is not refilled, and it is drawn before it is used.
         let slack_permits = units_in(slack) / permit_units;
         let part_permits = burst_units / permit_units / BURST_PARTS;
         let lease_permits = slack_permits.min(part_permits).min(MAX_LEASE);
-        let lending_permits = (slack_permits - lease_permits).min(part_permits);
+        let lending_permits = ((slack_permits - lease_permits) / 2).min(part_permits);
         // More than a part is out only after the burst has shrunk. Idle handles must not block it.
         let floor_units = lent_permits.min(part_permits) * permit_units;
 
@@ -166,14 +169,8 @@ impl BucketRule {
             if pays_first { burst_units - floor_units } else { BUCKET_HORIZON_UNITS - burst_units };
         let max_request = request_units / permit_units;
         Self {
-            bucket: Bucket {
-                permit_units,
-                upfront_units,
-                burst_units,
-                floor_units,
-                lease_permits,
-                max_request,
-            },
+            bucket: Bucket { permit_units, upfront_units, burst_units, floor_units, lease_permits },
+            max_request,
             horizon_units: BUCKET_HORIZON_UNITS,
             is_queue: false,
             batch_permits: (lending_permits / MIN_BATCHES).min(MAX_BATCH_PERMITS),
@@ -191,8 +188,8 @@ impl BucketRule {
                 burst_units: 0,
                 floor_units: 0,
                 lease_permits: 0,
-                max_request,
             },
+            max_request,
             horizon_units: max_request * permit_units,
             is_queue: true,
             batch_permits: 0,

@@ -40,7 +40,7 @@ impl Plan {
         now.units += lag_units;
         let ahead_units = found.time_units.saturating_sub(now.units) as u64;
         let (deficit_units, drawn) = match &self.rule {
-            Rule::Bucket(rule) => (rule.bucket.settle(ahead_units, found.lease_left), 0),
+            Rule::Bucket(rule) => (rule.bucket.settle(ahead_units as i64, found.lease_left), 0),
             Rule::WarmUp(warm_up) => {
                 let idle_units = saturate(now.units.saturating_sub(found.time_units));
                 (ahead_units, warm_up.cool(found.drawn, idle_units))
@@ -62,7 +62,7 @@ impl Plan {
     #[inline]
     pub(crate) fn max_request(&self) -> u64 {
         match &self.rule {
-            Rule::Bucket(rule) => rule.bucket.max_request,
+            Rule::Bucket(rule) => rule.max_request,
             Rule::WarmUp(warm_up) => EMPTY_STORE_HORIZON_UNITS / 2 / warm_up.permit_units,
             Rule::Unlimited => u64::MAX,
             Rule::Closed => 0,

@@ -26,10 +26,10 @@ const CHECKS_BETWEEN_FAILED_REFILLS: u32 = 64;
 /// of the burst:
 ///
 /// - All handles together have at most a quarter of the burst, and at most what the rate earns in
-///   the slack. No more can be stranded in idle ones. Until they are dropped, the bucket's burst,
+///   half the slack. No more can be stranded in idle ones. Until they are dropped, the bucket's burst,
 ///   and so the largest request, is smaller by what they have.
 /// - A batch is a sixteenth of that, and at most 1,024 permits. Without one, a handle makes the
-///   shared check: at the default slack, below about 2.7 million permits a second, with a burst
+///   shared check: at the default slack, below about 2.9 million permits a second, with a burst
 ///   under 64, or when other handles have all there is to lend.
 /// - A handle follows a change of quota or a pause once its batch is spent, however long that takes.
 /// - Dropping it gives back its batch, unless the quota has changed or paused since it was taken.

@@ -92,7 +92,7 @@ impl<C: Clock> RateLimiter<C> {
     ///
     /// # Errors
     /// It would need a wait, or the quota can never grant it.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self) -> Result<(), Denied> {
         self.try_acquire_n(1)
     }
@@ -109,7 +109,7 @@ impl<C: Clock> RateLimiter<C> {
     ///
     /// # Errors
     /// They would need a wait, or the quota can never grant that many.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire_n(&self, permits: u64) -> Result<(), Denied> {
         self.shell.check(&self.clock, permits)
     }

@@ -13,6 +13,10 @@ use super::word::Word;
 use crate::arithmetic::{Denied, Wait};
 use crate::clock::Clock;
 
+/// The first steps of a backoff are shorter than a cache line's trip between cores, so a retry
+/// after one of them only pulls the line away from the winner. A loser sits these out in one go.
+const SHORT_BACKOFF_STEPS: u32 = 4;
+
 enum Attempt {
     Granted,
     NotYet(Wait),
@@ -23,7 +27,8 @@ enum Attempt {
 }
 
 impl Shell {
-    #[inline]
+    // Always inlined: saving registers for a call would cost as much as the arithmetic does.
+    #[inline(always)]
     pub(crate) fn check(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
         if permits == 0 {
             return Ok(());
@@ -48,21 +53,23 @@ impl Shell {
     #[inline(always)]
     fn attempt_by_clock(&self, word: Word, clock: &impl Clock, permits: u64) -> Attempt {
         let slot = &self.slots[word.generation()];
-        if !slot.is_bucket() {
+        if permits > slot.max_bucket_request() {
             return Attempt::Rare;
         }
         let tick = clock.ticks();
-        let (scale, frame, bucket) = (slot.scale(), slot.frame(word.generation()), slot.bucket());
-        if tick < slot.resume_tick() || permits > bucket.max_request {
+        if tick < slot.resume_tick() {
             return Attempt::Rare;
         }
+        let (scale, frame) = (slot.scale(), slot.frame(word.generation()));
+        let now = scale.at(tick);
+        let Some(room_units) = frame.bucket_room_units(now.units) else { return Attempt::Rare };
+        let ahead_units = room_units as i64 - frame.bucket_below_bound_units(word) as i64;
+        // Loaded this late to keep registers free. Nothing above can overflow on a torn slot.
+        let bucket = slot.bucket();
         if !self.still_is(word) {
             return Attempt::Lost;
         }
 
-        let now = scale.at(tick);
-        let Some(room_units) = frame.bucket_room_units(now.units) else { return Attempt::Rare };
-        let ahead_units = room_units.saturating_sub(frame.bucket_below_bound_units(word));
         let deficit_units = bucket.settle(ahead_units, word.lease_left());
         let wait_units = bucket.wait_units(deficit_units, permits);
         if wait_units > 0 {
@@ -94,6 +101,9 @@ impl Shell {
     #[inline(never)]
     fn check_contended(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
         let backoff = Backoff::new();
+        for _ in 0..SHORT_BACKOFF_STEPS {
+            backoff.spin();
+        }
         loop {
             backoff.spin();
             match self.attempt(clock, permits) {

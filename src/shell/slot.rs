@@ -14,13 +14,14 @@ const BUCKET: u64 = 0;
 const WARM_UP: u64 = 1;
 const UNLIMITED: u64 = 2;
 const CLOSED: u64 = 3;
-const RULE_CELLS: usize = 10;
+const RULE_CELLS: usize = 9;
 
 /// In the order of use, so that a bucket's check touches two cache lines of it.
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Slot {
-    kind: AtomicU64,
+    /// 0 unless the rule is a bucket, so that one comparison tests for both.
+    max_bucket_request: AtomicU64,
     resume_tick: AtomicU64,
     scale_whole: AtomicU64,
     scale_fraction: AtomicU64,
@@ -28,6 +29,7 @@ pub(super) struct Slot {
     /// Salted, so that a raise which stalled across two changes cannot move another plan's bound.
     salted_bound_epoch: AtomicU64,
     rule: [AtomicU64; RULE_CELLS],
+    kind: AtomicU64,
     tick_length: AtomicU64,
     serial: AtomicU64,
 }
@@ -43,7 +45,6 @@ impl Slot {
                     rule.bucket.burst_units,
                     rule.bucket.floor_units,
                     rule.bucket.lease_permits,
-                    rule.bucket.max_request,
                     rule.horizon_units,
                     rule.is_queue.into(),
                     rule.batch_permits,
@@ -65,6 +66,7 @@ impl Slot {
             Rule::Closed => (CLOSED, &[]),
         };
         self.kind.store(kind, Relaxed);
+        self.max_bucket_request.store(if kind == BUCKET { plan.max_request() } else { 0 }, Relaxed);
         self.resume_tick.store(plan.resume_tick, Relaxed);
         self.scale_whole.store(plan.scale.whole, Relaxed);
         self.scale_fraction.store(plan.scale.fraction, Relaxed);
@@ -81,10 +83,11 @@ impl Slot {
     pub(super) fn plan(&self) -> Plan {
         let rule = match self.kind.load(Relaxed) {
             BUCKET => {
-                let [horizon_units, is_queue, batch_permits, lendable_permits] = self.cells(6);
+                let [horizon_units, is_queue, batch_permits, lendable_permits] = self.cells(5);
                 let (bucket, is_queue) = (self.bucket(), is_queue != 0);
                 Rule::Bucket(BucketRule {
                     bucket,
+                    max_request: self.max_bucket_request(),
                     horizon_units,
                     is_queue,
                     batch_permits,
@@ -117,8 +120,8 @@ impl Slot {
     }
 
     #[inline]
-    pub(super) fn is_bucket(&self) -> bool {
-        self.kind.load(Relaxed) == BUCKET
+    pub(super) fn max_bucket_request(&self) -> u64 {
+        self.max_bucket_request.load(Relaxed)
     }
 
     /// Whether this grants everything, whatever the time.
@@ -129,9 +132,8 @@ impl Slot {
 
     #[inline]
     pub(super) fn bucket(&self) -> Bucket {
-        let [permit_units, upfront_units, burst_units, floor_units, lease_permits, max_request] =
-            self.cells(0);
-        Bucket { permit_units, upfront_units, burst_units, floor_units, lease_permits, max_request }
+        let [permit_units, upfront_units, burst_units, floor_units, lease_permits] = self.cells(0);
+        Bucket { permit_units, upfront_units, burst_units, floor_units, lease_permits }
     }
 
     #[inline]

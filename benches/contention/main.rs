@@ -1,0 +1,148 @@
+//! Every path of a check, beside other limiters, at each number of cores.
+//!
+//! `cargo bench --bench contention` writes a table and a chart to `target/tmp/contention`.
+//! `THREADS=1,8,64` chooses the counts, and `-- leased` only the cases with that in their name.
+
+mod contenders;
+mod report;
+#[path = "../support/mod.rs"]
+mod support;
+
+use contenders::{BARE_CAS, Contender, GOVERNOR, Limit, PEERS, TSC_READ};
+use report::Row;
+use support::{Load, Run, Subject, median, paired, ratio};
+
+const AMPLE: Limit = Limit { per_second: 1e9, burst: 1_000_000_000 };
+/// Too slow for a lease, as most quotas are. The burst is what keeps it granting.
+const ORDINARY: Limit = Limit { per_second: 1000.0, burst: 4_000_000_000 };
+const DRAINED: Limit = Limit { per_second: 1.0 / 3600.0, burst: 1 };
+const SATURATED_BURST: u32 = 100;
+
+#[derive(Clone, Copy)]
+enum Expect {
+    Grants(Limit),
+    Refusals,
+    OneGrantInTen,
+}
+
+struct Case {
+    name: &'static str,
+    expect: Expect,
+    ours: Contender,
+    others: &'static [Contender],
+}
+
+const OURS: Contender = ("tickbucket", contenders::tickbucket);
+const CASES: [Case; 6] = [
+    Case {
+        name: "leased grant",
+        expect: Expect::Grants(AMPLE),
+        ours: OURS,
+        others: &[PEERS[0], PEERS[1], PEERS[2], PEERS[3], BARE_CAS],
+    },
+    Case {
+        name: "clocked grant",
+        expect: Expect::Grants(AMPLE),
+        ours: ("tickbucket", contenders::tickbucket_without_slack),
+        others: &[GOVERNOR],
+    },
+    Case { name: "ordinary grant", expect: Expect::Grants(ORDINARY), ours: OURS, others: &PEERS },
+    Case {
+        name: "refusal",
+        expect: Expect::Refusals,
+        ours: OURS,
+        others: &[PEERS[0], PEERS[1], PEERS[2], PEERS[3], TSC_READ],
+    },
+    Case { name: "saturated", expect: Expect::OneGrantInTen, ours: OURS, others: &PEERS },
+    Case {
+        name: "handles",
+        expect: Expect::Grants(AMPLE),
+        ours: ("tickbucket", contenders::tickbucket_handles),
+        others: &[GOVERNOR],
+    },
+];
+
+/// A subject that is made afresh for each run, and asserts that it is timing what `expect` says.
+fn subject((name, make): Contender, expect: Expect, threads: usize) -> Subject {
+    let pilot = Load { threads, calls: 300_000, times_calls: false };
+    match expect {
+        Expect::Grants(limit) => Box::new(move |load| {
+            let run = make(limit)(load);
+            assert_eq!(run.grants, run.calls(), "{name} refused where it should grant");
+            run
+        }),
+        Expect::Refusals => {
+            let mut drained = make(DRAINED);
+            drained(pilot);
+            Box::new(move |load| {
+                let run = drained(load);
+                assert!(
+                    run.grants == 0 || name == TSC_READ.0,
+                    "{name} granted where it should refuse"
+                );
+                run
+            })
+        }
+        Expect::OneGrantInTen => {
+            // The rate follows the contender's own speed, which in turn depends on the rate.
+            let limit = |per_second| Limit { per_second, burst: SATURATED_BURST };
+            let mut per_second = 1e6;
+            for _ in 0..8 {
+                let tenth =
+                    median((0..3).map(|_| make(limit(per_second))(pilot).calls_per_second()))
+                        / 10.0;
+                // Half a step at a time, or it swings between all grants and all refusals.
+                per_second = f64::sqrt(per_second * tenth);
+            }
+            Box::new(move |load| make(limit(per_second))(load))
+        }
+    }
+}
+
+fn row(
+    case: &Case,
+    name: &'static str,
+    threads: usize,
+    pairs: &[(Run, Run)],
+    subject: &mut Subject,
+) -> Row {
+    let runs = || pairs.iter().map(|(run, _)| run);
+    let calls_per_second = median(runs().map(Run::calls_per_second));
+    let calls = (calls_per_second * 0.2) as u64 / threads as u64;
+    let mut latencies = subject(Load { threads, calls, times_calls: true }).latencies_nanos;
+    latencies.sort_unstable();
+    let share = |run: &Run, calls: Option<&u64>| {
+        calls.map_or(0.0, |calls| *calls as f64 / run.calls() as f64)
+    };
+    Row {
+        case: case.name,
+        contender: name,
+        threads,
+        calls_per_second,
+        times_governor: ratio(pairs),
+        latency_nanos: [500, 990, 999]
+            .map(|per_mille| latencies[latencies.len() * per_mille / 1000]),
+        least_share: median(runs().map(|run| share(run, run.calls_by_thread.iter().min()))),
+        most_share: median(runs().map(|run| share(run, run.calls_by_thread.iter().max()))),
+        granted_share: median(runs().map(Run::granted_share)),
+    }
+}
+
+fn main() {
+    let (mut criterion, thread_counts, mut rows) =
+        (support::criterion(), support::thread_counts(), Vec::new());
+    for case in &CASES {
+        let mut group = criterion.benchmark_group(case.name);
+        for &threads in &thread_counts {
+            let mut governor = subject(GOVERNOR, case.expect, threads);
+            for &contender in [case.ours].iter().chain(case.others) {
+                let mut subject = subject(contender, case.expect, threads);
+                let pairs = paired(&mut group, contender.0, threads, &mut subject, &mut governor);
+                if !pairs.is_empty() {
+                    rows.push(row(case, contender.0, threads, &pairs, &mut subject));
+                }
+            }
+        }
+    }
+    report::write(&rows).expect("writing the table and the chart");
+}

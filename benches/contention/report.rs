@@ -1,0 +1,105 @@
+//! The table and the chart.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::{fs, io};
+
+pub struct Row {
+    pub case: &'static str,
+    pub contender: &'static str,
+    pub threads: usize,
+    pub calls_per_second: f64,
+    pub times_governor: f64,
+    /// The 50th, 99th and 99.9th percentiles.
+    pub latency_nanos: [u64; 3],
+    /// Of all calls, the share of the thread that made the fewest, and the most.
+    pub least_share: f64,
+    pub most_share: f64,
+    pub granted_share: f64,
+}
+
+pub fn write(rows: &[Row]) -> io::Result<()> {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("contention");
+    fs::create_dir_all(&folder)?;
+    let table = table(rows);
+    fs::write(folder.join("table.md"), &table)?;
+    fs::write(folder.join("contention.svg"), chart(rows))?;
+    println!("\n{table}\nThe table and its chart are in {}", folder.display());
+    Ok(())
+}
+
+fn table(rows: &[Row]) -> String {
+    let mut table = String::from(
+        "| Case | Limiter | Threads | M calls/s | × governor | p50 ns | p99 ns | p99.9 ns | Thread shares | Granted |\n\
+         |---|---|--:|--:|--:|--:|--:|--:|--:|--:|\n",
+    );
+    for row in rows {
+        let Row {
+            case, contender, threads, times_governor, latency_nanos: [p50, p99, p999], ..
+        } = row;
+        let [least, most, granted] =
+            [row.least_share, row.most_share, row.granted_share].map(|share| share * 100.0);
+        let shares = if *threads > 1 { format!("{least:.0}–{most:.0} %") } else { String::new() };
+        let millions = row.calls_per_second / 1e6;
+        writeln!(
+            table,
+            "| {case} | {contender} | {threads} | {millions:.1} | {times_governor:.2} | {p50} | {p99} | {p999} | {shares} | {granted:.0} % |"
+        )
+        .unwrap();
+    }
+    table
+}
+
+/// One panel of bars for each case, each on a scale of its own that starts at zero.
+fn chart(rows: &[Row]) -> String {
+    const COLUMNS: usize = 2;
+    const PANEL_WIDTH: usize = 430;
+    const LINE_HEIGHT: usize = 17;
+    const BAR_LEFT: usize = 175;
+    const BAR_WIDTH: f64 = 195.0;
+
+    let panels: Vec<&[Row]> = rows.chunk_by(|a, b| a.case == b.case).collect();
+    let (mut body, mut bottoms) = (String::new(), [44; COLUMNS]);
+    for panel in panels {
+        let column = (0..COLUMNS).min_by_key(|column| bottoms[*column]).unwrap();
+        let (left, y) = (16 + column * PANEL_WIDTH, &mut bottoms[column]);
+        let fastest = panel.iter().map(|row| row.calls_per_second).fold(0.0, f64::max);
+        *y += LINE_HEIGHT;
+        writeln!(
+            body,
+            r#"<text x="{left}" y="{y}" font-weight="bold" font-size="13">{}</text>"#,
+            panel[0].case
+        )
+        .unwrap();
+        for same_threads in panel.chunk_by(|a, b| a.threads == b.threads) {
+            *y += 6;
+            let threads = same_threads[0].threads;
+            let plural = if threads == 1 { "" } else { "s" };
+            writeln!(body, r#"<text x="{left}" y="{}">{threads} thread{plural}</text>"#, *y + 12)
+                .unwrap();
+            for row in same_threads {
+                let (x, text_y, width) =
+                    (left + BAR_LEFT, *y + 12, BAR_WIDTH * row.calls_per_second / fastest);
+                let colour = if row.contender == "tickbucket" { "#0969da" } else { "#9aa4af" };
+                let (label_x, value_x, millions) =
+                    (x - 6, x as f64 + width + 5.0, row.calls_per_second / 1e6);
+                writeln!(
+                    body,
+                    r#"<text x="{label_x}" y="{text_y}" text-anchor="end">{}</text><rect x="{x}" y="{y}" width="{width:.1}" height="14" fill="{colour}"/><text x="{value_x:.1}" y="{text_y}">{millions:.0}</text>"#,
+                    row.contender
+                )
+                .unwrap();
+                *y += LINE_HEIGHT;
+            }
+        }
+        *y += 12;
+    }
+    let (width, height) = (COLUMNS * PANEL_WIDTH + 16, bottoms.into_iter().max().unwrap_or(0) + 4);
+    format!(
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
+<rect width="{width}" height="{height}" rx="6" fill="#fff"/>
+<text x="16" y="28" font-size="15">Millions of checks a second, all threads together. Each panel has its own scale.</text>
+{body}</svg>
+"##
+    )
+}
