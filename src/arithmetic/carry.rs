@@ -9,7 +9,8 @@ pub(crate) struct Carry {
     share: Share,
     /// When the change takes effect: now, or at the end of a pause.
     tick: u64,
-    /// When the waits already promised are over. Not before `tick`.
+    /// When the waits already promised are over: not before `tick`, and `u64::MAX` if that is past
+    /// the end of the clock's range.
     pub(crate) free_tick: u64,
     resume_tick: u64,
 }
@@ -71,7 +72,9 @@ impl Carry {
     pub(crate) fn apply(&self, plan: &Plan) -> Option<(Plan, State)> {
         let debt_units = plan.scale.at(self.free_tick).units - plan.scale.at(self.tick).units;
         let within = |horizon_units: u64| {
-            u64::try_from(debt_units).ok().filter(|units| *units <= horizon_units)
+            u64::try_from(debt_units)
+                .ok()
+                .filter(|units| *units <= horizon_units && self.free_tick < u64::MAX)
         };
         let (unstored_units, drawn, state_holds_debt) = match &plan.rule {
             Rule::Bucket(BucketRule { bucket, .. }) => {

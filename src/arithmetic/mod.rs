@@ -34,7 +34,10 @@ pub(crate) mod room {
 
     /// How far a bucket's time may run ahead. The rest of the turn is for the time bound.
     pub(super) const BUCKET_HORIZON_UNITS: u64 = 13 << (BUCKET_TIME_BITS - 4);
-    /// A warm-up period is at most a quarter of a turn, and a whole store costs 1.5 periods.
+    /// Just under a quarter of a turn, and prime. If a turn were a round number of periods, round
+    /// spells of idleness would bring the same word back, and a racing CAS could not tell.
+    pub(super) const MAX_WARM_UP_PERIOD_UNITS: u64 = (1 << (WARM_UP_TIME_BITS - 2)) - 35;
+    /// Over the 1.5 periods that a whole store costs.
     pub(super) const WARM_UP_HORIZON_UNITS: u64 = 7 << (WARM_UP_TIME_BITS - 4);
     /// Longer than any warm-up period: after this much idleness the store is full.
     pub(super) const WARM_UP_REST_UNITS: u64 = 5 << (WARM_UP_TIME_BITS - 4);

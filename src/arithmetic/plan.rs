@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::room::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, WARM_UP_TIME_BITS};
+use super::room::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
 use super::{Bucket, Scale, TickLength, WarmUp};
 use crate::quota::{Burst, Policy, Quota};
 
@@ -86,9 +86,9 @@ impl Plan {
             _ if quota.is_unlimited() => (Rule::Unlimited, Scale::ONE),
             _ if quota.is_closed() => (Rule::Closed, Scale::ONE),
             Policy::WarmUp { period, cold_factor } => {
-                let quarter_turn_units = (1_u64 << (WARM_UP_TIME_BITS - 2)) as f64;
-                let (permit_units, scale) =
-                    scaled(quarter_turn_units * interval_nanos / period.as_nanos() as f64);
+                let (permit_units, scale) = scaled(
+                    MAX_WARM_UP_PERIOD_UNITS as f64 * interval_nanos / period.as_nanos() as f64,
+                );
                 (
                     Rule::WarmUp(WarmUp::new(interval_nanos, permit_units, period, cold_factor.0)),
                     scale,

@@ -177,10 +177,18 @@ impl Reading<'_> {
         }
     }
 
+    /// How much of a transfer of `wanted` permits to ask for at once: what is stored, or else what
+    /// `span` earns. At least one, so that a quota which can grant nothing says so.
+    pub(crate) fn instalment(&self, wanted: u64, span: Duration) -> u64 {
+        let span_units = saturate(self.plan.scale.at(self.plan.tick_length.ticks(span)).units);
+        let earned = span_units / self.permit_units().max(1);
+        wanted.min(self.available().max(earned)).min(self.plan.max_request()).max(1)
+    }
+
     /// This reading as it will be for a request behind `permits` that are queued elsewhere.
     #[cfg(feature = "tokio")]
-    pub(crate) fn behind(&self, permits: u64) -> Self {
-        self.charged(permits.min(MAX_AHEAD_UNITS / self.permit_units().max(1)))
+    pub(crate) fn behind(&self, permits: u128) -> Self {
+        self.charged(saturate(permits).min(MAX_AHEAD_UNITS / self.permit_units().max(1)))
     }
 
     /// Grants `permits` if they fell due between `since_tick` and now, as of the moment they did.

@@ -13,6 +13,8 @@ use std::time::Duration;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::TokioClock;
+#[cfg(feature = "tokio")]
+pub(crate) use self::tokio::sleep_async;
 use crate::arithmetic::TickLength;
 pub use default::DefaultClock;
 pub use manual::ManualClock;

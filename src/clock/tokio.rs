@@ -52,3 +52,16 @@ impl Ticks for TokioClock {
         thread::sleep(wait);
     }
 }
+
+/// Ends once `wait` has passed since `from_tick` by `clock`, which may run slower than the timer.
+pub(crate) async fn sleep_async(clock: &impl Clock, from_tick: u64, wait: Duration) {
+    if clock.jumps() {
+        // Other tasks get to run at the old time first, as they would on any other clock.
+        tokio::task::yield_now().await;
+        return clock.sleep(from_tick, wait);
+    }
+    let due_tick = from_tick.saturating_add(clock.tick_length().ticks(wait));
+    while let left_ticks @ 1.. = due_tick.saturating_sub(clock.ticks()) {
+        tokio::time::sleep(clock.tick_length().duration(left_ticks.into())).await;
+    }
+}

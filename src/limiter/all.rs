@@ -46,7 +46,7 @@ pub fn try_acquire_all<C: Clock, const N: usize>(
             Ok(reservation) => taken[index] = Some(reservation),
             Err(denied) => {
                 for ((limiter, _), reservation) in costs.iter().zip(taken.into_iter().flatten()) {
-                    limiter.roll_back(reservation);
+                    reservation.roll_back(*limiter);
                 }
                 return Err(longest_refusal(&costs).unwrap_or(denied));
             }

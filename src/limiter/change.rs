@@ -5,7 +5,7 @@ use std::ops::DerefMut;
 use std::sync::PoisonError;
 use std::time::Duration;
 
-use super::RateLimiter;
+use super::{Gate, RateLimiter};
 use crate::arithmetic::{Denied, Plan, Reason};
 use crate::clock::{Clock, default_slack};
 use crate::quota::{CENTURY, Quota, QuotaError};
@@ -104,7 +104,7 @@ impl<C: Clock> RateLimiter<C> {
                     Ok((Plan { serial: plan.serial + 1, ..plan }, state))
                 },
             );
-            self.plan_changed();
+            self.wake_waiters();
         }
         Ok(())
     }
@@ -132,7 +132,7 @@ impl<C: Clock> RateLimiter<C> {
         (settings.quota, settings.free_tick) = (quota, free_tick);
         // Waking a task runs foreign code, which must not find the lock held.
         drop(settings);
-        self.plan_changed();
+        self.wake_waiters();
         Ok(())
     }
 
@@ -143,10 +143,5 @@ impl<C: Clock> RateLimiter<C> {
     pub(super) fn settings(&self) -> impl DerefMut<Target = Settings> {
         // No user code runs under this lock, so poison cannot mean a half-made change.
         self.settings.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn plan_changed(&self) {
-        #[cfg(feature = "tokio")]
-        self.queue.wake();
     }
 }

@@ -10,8 +10,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::RateLimiter;
 use super::change::Settings;
+use super::{Gate, RateLimiter};
 use crate::arithmetic::{Denied, Plan, Reading, Rule, State};
 use crate::clock::{Clock, DefaultClock};
 
@@ -237,7 +237,7 @@ impl<C: Clock> Drop for LocalLimiter<'_, C> {
     fn drop(&mut self) {
         if self.seat_permits > 0 {
             self.leave_seat(&mut self.limiter.settings());
-            self.limiter.permits_returned();
+            self.limiter.wake_waiters();
         }
     }
 }

@@ -2,8 +2,13 @@
 
 mod all;
 mod change;
+mod gate;
 mod local;
+#[cfg(feature = "tokio")]
+pub(crate) mod queue;
 mod reservation;
+#[cfg(feature = "tokio")]
+mod waiting;
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,13 +16,12 @@ use std::time::Duration;
 
 use crate::arithmetic::{Denied, Plan, Reading, State};
 use crate::clock::{Clock, DefaultClock, default_slack};
-#[cfg(feature = "tokio")]
-use crate::queue::Queue;
 use crate::quota::Quota;
-use crate::shell::Shell;
+use crate::shell::{PlanId, Shell};
 use crate::sync::Mutex;
 pub use all::try_acquire_all;
 use change::Settings;
+pub(crate) use gate::Gate;
 pub use local::LocalLimiter;
 pub use reservation::Reservation;
 
@@ -51,7 +55,7 @@ pub struct RateLimiter<C = DefaultClock> {
     id: u64,
     settings: Mutex<Settings>,
     #[cfg(feature = "tokio")]
-    pub(crate) queue: Queue,
+    queue: queue::Queue,
 }
 
 impl RateLimiter {
@@ -77,7 +81,7 @@ impl<C: Clock> RateLimiter<C> {
             id: NEXT_ID.fetch_add(1, Relaxed),
             settings: Mutex::new(Settings::new(quota, planner)),
             #[cfg(feature = "tokio")]
-            queue: Queue::default(),
+            queue: queue::Queue::default(),
         }
     }
 
@@ -194,7 +198,7 @@ impl<C: Clock> RateLimiter<C> {
     pub fn refund(&self, permits: u64) {
         if permits > 0 {
             self.update(|reading| (Some(reading.refunded(permits)), ()));
-            self.permits_returned();
+            self.wake_waiters();
         }
     }
 
@@ -214,11 +218,6 @@ impl<C: Clock> RateLimiter<C> {
         self.inspect(|reading| reading.available())
     }
 
-    #[cfg(feature = "tokio")]
-    pub(crate) fn clock(&self) -> &C {
-        &self.clock
-    }
-
     #[inline]
     pub(crate) fn update<T>(
         &self,
@@ -230,10 +229,29 @@ impl<C: Clock> RateLimiter<C> {
     pub(crate) fn inspect<T>(&self, look: impl Fn(&Reading<'_>) -> T) -> T {
         self.update(|reading| (None, look(reading)))
     }
+}
 
-    fn permits_returned(&self) {
+impl<C: Clock> Gate for RateLimiter<C> {
+    type Clock = C;
+
+    fn clock(&self) -> &C {
+        &self.clock
+    }
+
+    #[inline]
+    fn transact<T>(
+        &self,
+        mut decide: impl FnMut(&Reading<'_>, PlanId) -> Result<(Option<State>, T), Denied>,
+    ) -> Result<T, Denied> {
+        self.shell.update(&self.clock, |reading, plan_id| match decide(reading, plan_id) {
+            Ok((next, outcome)) => (next, Ok(outcome)),
+            Err(denied) => (None, Err(denied)),
+        })
+    }
+
+    fn wake_waiters(&self) {
         #[cfg(feature = "tokio")]
-        self.queue.wake_if_waiting();
+        self.queue.wake();
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::RateLimiter;
+use super::{Gate, RateLimiter};
 use crate::arithmetic::{Denied, State};
 use crate::clock::Clock;
 use crate::shell::PlanId;
@@ -16,12 +16,13 @@ pub struct Reservation {
     permits: u64,
     delay: Duration,
     tick: u64,
+    /// The limiter that handed it to a user, and so may be asked to cancel it.
+    limiter_id: Option<u64>,
     /// `None` if nothing was charged.
     receipt: Option<Receipt>,
 }
 
 struct Receipt {
-    limiter_id: u64,
     plan_id: PlanId,
     serial: u64,
     before: State,
@@ -35,12 +36,70 @@ impl Reservation {
         self.delay
     }
 
+    pub(crate) fn make(gate: &impl Gate, permits: u64, max_wait: Duration) -> Result<Self, Denied> {
+        let nothing =
+            || Self { permits, delay: Duration::ZERO, tick: 0, limiter_id: None, receipt: None };
+        if permits == 0 {
+            return Ok(nothing());
+        }
+        gate.transact(|reading, plan_id| {
+            let grant = reading.take(permits, max_wait)?;
+            let receipt = reading.plan.keeps_count().then(|| Receipt {
+                plan_id,
+                serial: reading.plan.serial,
+                before: reading.settled(),
+                after: grant.state,
+            });
+            Ok((
+                Some(grant.state),
+                Self { delay: grant.wait, tick: reading.tick, receipt, ..nothing() },
+            ))
+        })
+    }
+
     /// Blocks until the permits are due, and returns the delay.
     pub(crate) fn sleep(&self, clock: &impl Clock) -> Duration {
         if !self.delay.is_zero() {
             clock.sleep(self.tick, self.delay);
         }
         self.delay
+    }
+
+    /// Ends when the permits are due.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn sleep_async<C: Clock>(&self, clock: &C) -> impl Future<Output = ()> + use<C> {
+        let (clock, tick, delay) = (clock.clone(), self.tick, self.delay);
+        async move { crate::clock::sleep_async(&clock, tick, delay).await }
+    }
+
+    /// [`RateLimiter::cancel`], or else as much of it as is safe. The permits must not have been
+    /// released to anyone.
+    pub(crate) fn roll_back(self, gate: &impl Gate) {
+        self.undo(gate, true);
+    }
+
+    fn undo(self, gate: &impl Gate, in_part: bool) -> bool {
+        let Some(receipt) = self.receipt else { return true };
+        let mut was_last = false;
+        let outcome = gate.transact(|reading, plan_id| {
+            let read = |state| reading.plan.read(state, reading.tick);
+            // After long idleness our own first try catches the word up, which is no other caller.
+            let is_last = reading.found == receipt.after
+                || (was_last && reading.caught_up() == read(receipt.after).caught_up());
+            was_last = is_last && plan_id == receipt.plan_id;
+            let state = if was_last {
+                Some(read(receipt.before).settled())
+            } else {
+                (in_part && reading.plan.serial == receipt.serial)
+                    .then(|| reading.rolled_back(self.permits, self.tick))
+            };
+            Ok((state, state.is_some()))
+        });
+        let undone = outcome == Ok(true);
+        if undone {
+            gate.wake_waiters();
+        }
+        undone
     }
 }
 
@@ -77,26 +136,8 @@ impl<C: Clock> RateLimiter<C> {
     /// # Errors
     /// The delay would be longer, or as for [`reserve`](Self::reserve).
     pub fn reserve_within(&self, permits: u64, max_wait: Duration) -> Result<Reservation, Denied> {
-        if permits == 0 {
-            return Ok(Reservation { permits, delay: Duration::ZERO, tick: 0, receipt: None });
-        }
-        self.shell.update(&self.clock, |reading, plan_id| match reading.take(permits, max_wait) {
-            Ok(grant) => {
-                let receipt = Receipt {
-                    limiter_id: self.id,
-                    plan_id,
-                    serial: reading.plan.serial,
-                    before: reading.settled(),
-                    after: grant.state,
-                };
-                let receipt = reading.plan.keeps_count().then_some(receipt);
-                (
-                    Some(grant.state),
-                    Ok(Reservation { permits, delay: grant.wait, tick: reading.tick, receipt }),
-                )
-            }
-            Err(denied) => (None, Err(denied)),
-        })
+        let reservation = Reservation::make(self, permits, max_wait)?;
+        Ok(Reservation { limiter_id: Some(self.id), ..reservation })
     }
 
     /// Undoes a reservation whose permits were not used, and says whether it could.
@@ -115,32 +156,7 @@ impl<C: Clock> RateLimiter<C> {
     /// # Ok::<(), tickbucket::Denied>(())
     /// ```
     pub fn cancel(&self, reservation: Reservation) -> bool {
-        self.undo(reservation, false)
-    }
-
-    /// [`cancel`](Self::cancel), or else as much of it as is safe. The permits must not have been
-    /// released to anyone.
-    pub(crate) fn roll_back(&self, reservation: Reservation) {
-        self.undo(reservation, true);
-    }
-
-    fn undo(&self, reservation: Reservation, in_part: bool) -> bool {
-        let Some(receipt) = reservation.receipt else { return true };
-        if receipt.limiter_id != self.id {
-            return false;
-        }
-        let undone = self.shell.update(&self.clock, |reading, plan_id| {
-            if plan_id == receipt.plan_id && reading.found == receipt.after {
-                (Some(reading.plan.read(receipt.before, reading.tick).settled()), true)
-            } else if in_part && reading.plan.serial == receipt.serial {
-                (Some(reading.rolled_back(reservation.permits, reservation.tick)), true)
-            } else {
-                (None, false)
-            }
-        });
-        if undone {
-            self.permits_returned();
-        }
-        undone
+        (reservation.receipt.is_none() || reservation.limiter_id == Some(self.id))
+            && reservation.undo(self, false)
     }
 }

@@ -38,7 +38,7 @@ pub(crate) struct Planner {
 
 /// Names one of the plans that a shell has had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PlanId(u64);
+pub(crate) struct PlanId(pub(crate) u64);
 
 /// One consistent look at the shell.
 struct Snapshot {

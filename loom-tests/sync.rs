@@ -1,0 +1,66 @@
+//! Loom's primitives, in the place of `src/sync.rs`.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{self, Relaxed};
+
+pub use loom::sync::Mutex;
+pub use loom::sync::atomic::fence;
+
+thread_local! {
+    /// A bit for each coming weak CAS, lowest first: whether it fails for no reason. Loom never
+    /// does that itself. All the threads of a model run on one OS thread, and so share this.
+    pub static SPURIOUS_FAILURES: Cell<u32> = const { Cell::new(0) };
+}
+
+#[derive(Default)]
+pub struct AtomicU64 {
+    atomic: loom::sync::atomic::AtomicU64,
+    /// The value last written, out of loom's sight.
+    latest: std::sync::atomic::AtomicU64,
+}
+
+impl AtomicU64 {
+    pub fn new(value: u64) -> Self {
+        Self { atomic: loom::sync::atomic::AtomicU64::new(value), latest: value.into() }
+    }
+
+    pub fn load(&self, order: Ordering) -> u64 {
+        self.atomic.load(order)
+    }
+
+    /// Skips a relaxed store of the value that is already there. Loom would try every mix of old
+    /// and new among a slot's cells, and most of them do not change.
+    pub fn store(&self, value: u64, order: Ordering) {
+        if order != Relaxed || self.latest.load(Relaxed) != value {
+            // Loom does not order a plain store against a racing CAS, and lets the CAS's value
+            // outlive it. A swap is ordered.
+            self.atomic.swap(value, order);
+            self.latest.store(value, Relaxed);
+        }
+    }
+
+    pub fn compare_exchange(
+        &self,
+        seen: u64,
+        next: u64,
+        success: Ordering,
+        failure: Ordering,
+    ) -> Result<u64, u64> {
+        self.atomic
+            .compare_exchange(seen, next, success, failure)
+            .inspect(|_| self.latest.store(next, Relaxed))
+    }
+
+    pub fn compare_exchange_weak(
+        &self,
+        seen: u64,
+        next: u64,
+        success: Ordering,
+        failure: Ordering,
+    ) -> Result<u64, u64> {
+        match SPURIOUS_FAILURES.replace(SPURIOUS_FAILURES.get() >> 1) & 1 {
+            0 => self.compare_exchange(seen, next, success, failure),
+            _ => Err(self.atomic.load(failure)),
+        }
+    }
+}

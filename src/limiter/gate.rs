@@ -1,0 +1,22 @@
+//! What reserving and queueing need of a limit, so that each is written once for every limiter.
+
+use crate::arithmetic::{Denied, Reading, State};
+use crate::clock::Clock;
+use crate::shell::PlanId;
+
+/// One bucket: a limiter's own, or a key's.
+pub(crate) trait Gate {
+    type Clock: Clock;
+
+    fn clock(&self) -> &Self::Clock;
+
+    /// Runs `decide` on the current state, perhaps more than once, and stores the state that it
+    /// returns, if any. Fails if `decide` does, or if there is nowhere to store that state.
+    fn transact<T>(
+        &self,
+        decide: impl FnMut(&Reading<'_>, PlanId) -> Result<(Option<State>, T), Denied>,
+    ) -> Result<T, Denied>;
+
+    /// Tells whoever is waiting to look again.
+    fn wake_waiters(&self);
+}

@@ -1,0 +1,199 @@
+//! A fair queue of async waiters in front of a bucket.
+//!
+//! Waiters owe the bucket nothing, which is why they can leave at no cost and follow a change.
+//! Only the head looks at the bucket: it sleeps until its permits are there, and then takes them.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, fence};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::task::coop;
+
+use super::{Gate, Reservation};
+use crate::arithmetic::{Denied, Reason};
+use crate::clock::{Ticks, sleep_async};
+
+/// How late tokio's timer may wake the head without costing the queue any of its rate. The waiters
+/// that fell due meanwhile are charged as of their due times, and released together.
+const TIMER_LATENESS: Duration = Duration::from_millis(3);
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    waiters: AtomicUsize,
+    /// What the waiters have asked for and the bucket has not yet been charged.
+    uncharged_permits: Mutex<u128>,
+    /// Held by the head. tokio hands it on in order of arrival.
+    turn: tokio::sync::Mutex<()>,
+    changed: Notify,
+}
+
+/// A waiter's place in the queue, given up on drop.
+struct Place<'a> {
+    queue: &'a Queue,
+    uncharged_permits: u64,
+}
+
+/// A reservation that is rolled back if its future is dropped.
+struct Held<'a, G: Gate> {
+    gate: &'a G,
+    reservation: Option<Reservation>,
+}
+
+impl Queue {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        // Relaxed: a waiter that this misses is one whose arrival nothing ordered before ours.
+        self.waiters.load(Relaxed) == 0
+    }
+
+    /// Has the head look at the bucket again, after the caller has changed it.
+    pub(crate) fn wake(&self) {
+        // SeqCst, paired with `join`: either we see the waiter, or it sees the change.
+        fence(SeqCst);
+        if !self.is_empty() {
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// Waits behind all earlier arrivals for `permits`, at least one, and returns the wait.
+    pub(crate) async fn wait(
+        &self,
+        gate: &impl Gate,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Result<Duration, Denied> {
+        let (clock, tick_length) = (gate.clock(), gate.clock().tick_length());
+        let arrival_tick = clock.ticks();
+        let waited = || tick_length.duration(clock.ticks().saturating_sub(arrival_tick).into());
+
+        let mut place = self.join(gate, permits, max_wait)?;
+        // Out of budget, tokio would put off joining the line, and let later arrivals pass.
+        let turn = coop::unconstrained(self.turn.lock());
+        let _turn = if max_wait == Duration::MAX || clock.jumps() {
+            turn.await
+        } else {
+            let overdue = sleep_async(clock, arrival_tick, max_wait.saturating_add(TIMER_LATENESS));
+            first_or_none(turn, overdue).await.ok_or_else(|| self.overdue(gate))?
+        };
+
+        let mut overtaken = false;
+        loop {
+            // Made before the look at the bucket, so that no later change is missed.
+            let changed = self.changed.notified();
+            let late_tick = clock.ticks().saturating_sub(tick_length.ticks(TIMER_LATENESS));
+            let taken = gate.transact(|reading, _| {
+                Ok((Some(reading.take_since(permits, late_tick.max(arrival_tick))?.state), ()))
+            });
+            let Err(denied) = taken else { return Ok(waited()) };
+            let wait_left = max_wait.saturating_sub(waited());
+            let wait = denied.retry_after().filter(|wait| *wait <= wait_left).ok_or(denied)?;
+
+            // Callers that do not queue have taken what we slept for, and might do so for ever.
+            if overtaken && let Ok(reservation) = Reservation::make(gate, permits, wait_left) {
+                place.charged();
+                let due = reservation.sleep_async(clock);
+                hold_while(gate, reservation, due).await;
+                return Ok(waited());
+            }
+            overtaken =
+                first_or_none(changed, sleep_async(clock, clock.ticks(), wait)).await.is_none();
+        }
+    }
+
+    /// Refuses at once if the wait behind those already here would be too long.
+    fn join(
+        &self,
+        gate: &impl Gate,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Result<Place<'_>, Denied> {
+        let mut uncharged_permits = self.uncharged_permits();
+        gate.transact(|reading, _| {
+            reading.behind(*uncharged_permits).take(permits, max_wait).map(|_| (None, ()))
+        })?;
+        *uncharged_permits += u128::from(permits);
+        // Relaxed, then a SeqCst fence that is paired with `wake`.
+        self.waiters.fetch_add(1, Relaxed);
+        fence(SeqCst);
+        Ok(Place { queue: self, uncharged_permits: permits })
+    }
+
+    /// The refusal for a waiter whose time ran out before its turn: retry when the queue is through.
+    fn overdue(&self, gate: &impl Gate) -> Denied {
+        let others = self.uncharged_permits().saturating_sub(1);
+        let forecast = gate
+            .transact(|reading, _| Ok((None, reading.behind(others).take(1, Duration::MAX)?.wait)));
+        forecast.map_or_else(|denied| denied, |wait| Denied::new(Reason::NotYet, Some(wait)))
+    }
+
+    fn uncharged_permits(&self) -> MutexGuard<'_, u128> {
+        // A panic under this lock leaves the sum as it was.
+        self.uncharged_permits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Place<'_> {
+    fn charged(&mut self) {
+        *self.queue.uncharged_permits() -= u128::from(std::mem::take(&mut self.uncharged_permits));
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.charged();
+        // Relaxed: as in `is_empty`.
+        self.queue.waiters.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Takes `permits` if they are stored, for a caller that has found the queue empty. `try_now` is
+/// the gate's fastest way to do that.
+///
+/// A task that has used up its budget yields here, so that a loop of grants cannot starve the
+/// runtime. It takes its permits first, or later arrivals would pass it.
+#[inline]
+pub(crate) async fn take_stored(
+    gate: &impl Gate,
+    permits: u64,
+    try_now: impl FnOnce() -> bool,
+) -> bool {
+    if coop::has_budget_remaining() {
+        coop::consume_budget().await;
+        return try_now();
+    }
+    let Ok(reservation) = Reservation::make(gate, permits, Duration::ZERO) else { return false };
+    hold_while(gate, reservation, coop::consume_budget()).await;
+    true
+}
+
+async fn hold_while(gate: &impl Gate, reservation: Reservation, wait: impl Future<Output = ()>) {
+    let mut held = Held { gate, reservation: Some(reservation) };
+    wait.await;
+    held.reservation = None;
+}
+
+impl<G: Gate> Drop for Held<'_, G> {
+    fn drop(&mut self) {
+        if let Some(reservation) = self.reservation.take() {
+            reservation.roll_back(self.gate);
+        }
+    }
+}
+
+/// The output of `wanted`, unless `deadline` ends first.
+async fn first_or_none<T>(
+    wanted: impl Future<Output = T>,
+    deadline: impl Future<Output = ()>,
+) -> Option<T> {
+    let (mut wanted, mut deadline) = (pin!(wanted), pin!(deadline));
+    poll_fn(|context| match wanted.as_mut().poll(context) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => deadline.as_mut().poll(context).map(|()| None),
+    })
+    .await
+}

@@ -1,0 +1,81 @@
+//! The limiter's async verbs.
+
+use std::time::Duration;
+
+use super::RateLimiter;
+use super::queue::take_stored;
+use crate::arithmetic::Denied;
+use crate::clock::Clock;
+
+impl<C: Clock> RateLimiter<C> {
+    /// Waits for `permits` behind all earlier async callers, and returns the wait.
+    ///
+    /// - With permits stored and nobody waiting, it takes no lock and allocates nothing.
+    /// - Waiters are served in the order of their first polls. One that is kept but no longer
+    ///   polled holds up those behind it.
+    /// - Dropping the future costs nobody anything, and waiters follow a change of quota, a pause
+    ///   or a refund at once.
+    /// - The synchronous verbs do not queue, and may take permits ahead of a waiter. The first
+    ///   waiter then makes an ordinary reservation, so that it cannot starve. That stands through a
+    ///   change or a pause, and is given back on drop as far as no limit is exceeded by it.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tickbucket::{Quota, RateLimiter, TokioClock};
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), tickbucket::Denied> {
+    /// let limiter = RateLimiter::with_clock(Quota::per_second(10), TokioClock::new());
+    /// assert_eq!(limiter.acquire_async(10).await?, Duration::ZERO);
+    /// assert_eq!(limiter.acquire_async(5).await?, Duration::from_millis(500));
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`reserve`](Self::reserve): at once, or when a new quota can never grant the request.
+    ///
+    /// # Panics
+    /// If it has to wait outside a tokio runtime with time enabled.
+    #[inline]
+    pub fn acquire_async(
+        &self,
+        permits: u64,
+    ) -> impl Future<Output = Result<Duration, Denied>> + Send + '_ {
+        self.acquire_async_within(permits, Duration::MAX)
+    }
+
+    /// [`acquire_async`](Self::acquire_async), if the wait behind those already queued would be no
+    /// more than `max_wait`.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() {
+    /// let limiter = RateLimiter::new(Quota::per_hour(1));
+    /// assert!(limiter.acquire_async_within(1, Duration::from_secs(1)).await.is_ok());
+    /// assert!(limiter.acquire_async_within(1, Duration::from_secs(1)).await.is_err()); // at once
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// At once if the wait would be longer. If it grows longer later, then no more than a few
+    /// milliseconds after `max_wait`. Otherwise as for `acquire_async`.
+    ///
+    /// # Panics
+    /// As for `acquire_async`.
+    #[inline]
+    pub async fn acquire_async_within(
+        &self,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Result<Duration, Denied> {
+        if (self.queue.is_empty() || permits == 0)
+            && take_stored(self, permits, || self.try_acquire_n(permits).is_ok()).await
+        {
+            return Ok(Duration::ZERO);
+        }
+        self.queue.wait(self, permits, max_wait).await
+    }
+}

@@ -1,0 +1,90 @@
+//! A stream whose items wait for their permits.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures_core::Stream;
+
+use super::toll::Toll;
+use crate::arithmetic::Denied;
+use crate::clock::{Clock, DefaultClock};
+use crate::limiter::RateLimiter;
+
+/// A stream that takes permits for each item before it yields it.
+///
+/// An idle stream holds no permits, and a cost larger than the burst is paid in parts. If the quota
+/// can grant nothing, the stream yields the [`Denied`] and keeps the item for the next poll.
+///
+/// ```
+/// use futures_util::{TryStreamExt, stream};
+/// use tickbucket::{Quota, RateLimiter, ThrottledStream};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tickbucket::Denied> {
+/// let limiter = RateLimiter::new(Quota::per_second(1000));
+/// let lines = ThrottledStream::new(stream::iter(["one", "two"]), limiter)
+///     .with_cost(|line| line.len() as u64);
+/// assert_eq!(lines.try_collect::<Vec<_>>().await?, ["one", "two"]);
+/// # Ok(())
+/// # }
+/// ```
+#[must_use = "streams do nothing unless polled"]
+pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {
+    inner: Pin<Box<S>>,
+    cost: Box<Cost<S::Item>>,
+    /// Taken from `inner` and not yet paid for, with its cost.
+    unpaid: Option<(S::Item, u64)>,
+    toll: Toll<C>,
+}
+
+type Cost<Item> = dyn FnMut(&Item) -> u64 + Send + Sync;
+
+// The inner stream is boxed, and an item is never pinned.
+impl<S: Stream, C: Clock> Unpin for ThrottledStream<S, C> {}
+
+impl<S: Stream, C: Clock> ThrottledStream<S, C> {
+    /// Takes one permit an item, from a limiter of its own or one that is shared in an [`Arc`].
+    pub fn new(inner: S, limiter: impl Into<Arc<RateLimiter<C>>>) -> Self {
+        Self {
+            inner: Box::pin(inner),
+            cost: Box::new(|_| 1),
+            unpaid: None,
+            toll: Toll::new(limiter.into()),
+        }
+    }
+
+    /// Takes `cost(&item)` permits an item.
+    pub fn with_cost(self, cost: impl FnMut(&S::Item) -> u64 + Send + Sync + 'static) -> Self {
+        Self { cost: Box::new(cost), ..self }
+    }
+}
+
+impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
+    type Item = Result<S::Item, Denied>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        let cost = match &this.unpaid {
+            Some((_, cost)) => *cost,
+            None => {
+                let Some(item) = ready!(this.inner.as_mut().poll_next(context)) else {
+                    return Poll::Ready(None);
+                };
+                let cost = (this.cost)(&item);
+                this.unpaid = Some((item, cost));
+                cost
+            }
+        };
+        ready!(this.toll.poll_pay(context, cost, cost))?;
+        this.toll.settle(cost);
+        Poll::Ready(this.unpaid.take().map(|(item, _)| Ok(item)))
+    }
+}
+
+impl<S: Stream + fmt::Debug, C: Clock> fmt::Debug for ThrottledStream<S, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ThrottledStream").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,64 @@
+//! The limiter's verbs on the manual clock, with the cases that other limiters get wrong.
+
+mod buckets;
+mod changes;
+mod handles;
+mod quotas;
+mod reservations;
+mod several;
+mod text;
+mod throttle;
+mod warm_up;
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use tickbucket::{Denied, ManualClock, Quota, RateLimiter, Reason};
+
+type Limiter = RateLimiter<ManualClock>;
+
+const SECOND: Duration = Duration::from_secs(1);
+const DAY: Duration = Duration::from_secs(86_400);
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+fn quota(text: &str) -> Quota {
+    text.parse().unwrap()
+}
+
+fn limiter(text: &str) -> (Limiter, ManualClock) {
+    let clock = ManualClock::new();
+    (RateLimiter::with_clock(quota(text), clock.clone()), clock)
+}
+
+/// How many of `tries` single tries pass.
+fn passes(limiter: &Limiter, tries: usize) -> usize {
+    (0..tries).filter(|_| limiter.try_acquire().is_ok()).count()
+}
+
+fn delay(limiter: &Limiter, permits: u64) -> Duration {
+    limiter.reserve(permits).unwrap().delay()
+}
+
+#[track_caller]
+fn refusal<T: Debug>(answer: Result<T, Denied>) -> (Reason, Option<Duration>) {
+    let denied = answer.unwrap_err();
+    (denied.reason(), denied.retry_after())
+}
+
+/// The permits that a caller gets in `span`, taking `request` at a time and sleeping as told.
+fn greedy(limiter: &Limiter, clock: &ManualClock, request: u64, span: Duration) -> u64 {
+    let (end, mut granted) = (clock.elapsed() + span, 0);
+    while limiter.acquire_within(request, end - clock.elapsed()).is_ok() {
+        granted += request;
+    }
+    granted
+}
+
+#[track_caller]
+fn assert_close(actual: Duration, expected: Duration, tolerance: Duration) {
+    assert!(actual.abs_diff(expected) <= tolerance, "{actual:?} is not {expected:?}");
+}

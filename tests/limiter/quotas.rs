@@ -1,0 +1,94 @@
+use tickbucket::QuotaError;
+
+use super::*;
+
+#[track_caller]
+fn assert_names(result: Result<Quota, QuotaError>, parts: &[&str]) {
+    let message = result.unwrap_err().to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message}");
+}
+
+#[test]
+fn a_bad_rate_is_named_with_its_range() {
+    for rate in [f64::NAN, -1.0, f64::INFINITY, 1e-13, 1.1e12] {
+        for result in [
+            Quota::from_rate(rate),
+            Quota::smooth(rate),
+            Quota::leaky(rate, 1),
+            Quota::warming_up(rate, SECOND),
+        ] {
+            assert_names(result, &["rate", &format!("{rate:?}"), "from 1e-8 to 1e12"]);
+        }
+    }
+    assert_names(Quota::new(u64::MAX, SECOND), &["rate", "1e12"]);
+}
+
+#[test]
+fn other_bad_settings_are_named_with_their_ranges() {
+    let (bucket, warm_up) = (Quota::per_second(1), Quota::warming_up(1.0, SECOND).unwrap());
+    assert_names(Quota::new(1, Duration::ZERO), &["period 0ns", "from 1 ns to 100 years"]);
+    assert_names(Quota::at_most(1, Duration::MAX, 1), &["period", "100 years"]);
+    assert_names(Quota::at_most(5, SECOND, 6), &["burst 6", "from 1 to the 5"]);
+    assert_names(Quota::at_most(5, SECOND, 0), &["burst 0", "from 1 to the 5"]);
+    assert_names(Quota::new(1 << 60, YEAR), &["burst", "at most 4503599627370496"]);
+    assert_names(
+        bucket.try_with_burst(u64::MAX),
+        &["burst 18446744073709551615", "at most 4503599627370496"],
+    );
+    assert_names(quota("1e-8/s").try_with_burst(1 << 40), &["burst", "at most 5764607523"]);
+    assert_names(bucket.with_burst_window(Duration::MAX), &["burst window", "100 years"]);
+    assert_names(
+        Quota::warming_up(1e6, SECOND * 600),
+        &["warm-up period 600s", "at most 536.870912 s"],
+    );
+    assert_names(Quota::warming_up(0.0, Duration::MAX), &["warm-up period", "100 years"]);
+    for factor in [f64::NAN, 0.5, f64::INFINITY] {
+        assert_names(warm_up.with_cold_factor(factor), &["cold factor", "from 1 to 1000"]);
+    }
+    assert_names(bucket.with_cold_factor(2.0), &["needs a warm-up"]);
+    assert_names(warm_up.try_with_burst(2), &["no burst"]);
+}
+
+#[test]
+fn modifiers_commute() {
+    for base in
+        ["7/min", "7/s smooth", "7/s leaky queue 2", "7/s warmup 1s", "unlimited"].map(quota)
+    {
+        assert_eq!(
+            base.with_burst(3).with_initial(9).with_slack(ms(1)),
+            base.with_slack(ms(1)).with_initial(9).with_burst(3)
+        );
+    }
+    assert_eq!(limiter("1/s initial 9 burst 3").0.available(), 3);
+}
+
+#[test]
+fn the_rate_and_the_burst_can_be_read_back() {
+    let cases = [
+        ("90/min", 1.5, 90.0),
+        ("0.5/s", 0.5, 1.0),
+        ("0.5/s smooth", 0.5, 0.5),
+        ("2/s leaky queue 5", 2.0, 0.0),
+        ("0/s burst 3", 0.0, 0.0),
+    ];
+    for (text, rate, burst) in
+        cases.into_iter().chain([("unlimited", f64::INFINITY, f64::INFINITY)])
+    {
+        assert_eq!((quota(text).rate(), quota(text).burst()), (rate, burst), "{text}");
+    }
+}
+
+#[test]
+fn the_rate_holds_to_a_part_in_a_million_at_the_ends_of_the_range() {
+    for text in [
+        "1/365d",
+        "1e-8/s burst 4294967295",
+        "1/day burst 4294967295",
+        "1e12/s burst 4503599627370496",
+    ] {
+        let (limiter, _) = limiter(&format!("{text} initial 0"));
+        let burst = limiter.quota().burst();
+        let seconds = refusal(limiter.try_acquire_n(burst as u64)).1.unwrap().as_secs_f64();
+        assert!((burst / seconds / limiter.quota().rate() - 1.0).abs() < 1e-6, "{text}");
+    }
+}

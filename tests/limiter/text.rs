@@ -1,0 +1,132 @@
+use super::*;
+
+fn per_second(permits: u64) -> Quota {
+    Quota::new(permits, SECOND).unwrap()
+}
+
+#[test]
+fn text_reads_the_same_in_any_case_and_spacing() {
+    let cases = [
+        ("100/s", Quota::per_second(100)),
+        ("100 requests per second", Quota::per_second(100)),
+        ("100 req/sec, burst=20", Quota::per_second(100).with_burst(20)),
+        ("100rps", Quota::per_second(100)),
+        ("2.5/s burst 5", Quota::from_rate(2.5).unwrap().with_burst(5)),
+        ("90 per minute", Quota::per_minute(90)),
+        ("10/5m", Quota::new(10, SECOND * 300).unwrap()),
+        ("10 every 1.5 hours", Quota::new(10, SECOND * 5400).unwrap()),
+        ("1_000/h", Quota::per_hour(1000)),
+        ("1e3 a day", Quota::per_day(1000)),
+        ("5/100ms", Quota::new(5, ms(100)).unwrap()),
+        ("10k/s", Quota::per_second(10_000)),
+        ("150MB/s", per_second(150_000_000)),
+        ("1.1MB/s burst 64KiB", per_second(1_100_000).with_burst(65_536)),
+        ("10MiB/s", per_second(10 << 20)),
+        ("2 GB / s", per_second(2_000_000_000)),
+        ("500 bytes/s", per_second(500)),
+        ("-0/s", Quota::per_second(0)),
+        ("unlimited", Quota::unlimited()),
+        ("5/s burst 3 smooth", Quota::smooth(5.0).unwrap().with_burst(3)),
+        ("5/s leaky queue 10", Quota::leaky(5.0, 10).unwrap()),
+        (
+            "5/s cold 4 warm-up 2s",
+            Quota::warming_up(5.0, SECOND * 2).unwrap().with_cold_factor(4.0).unwrap(),
+        ),
+        (
+            "5/s window 2s initial 1 slack 50us",
+            per_second(5)
+                .with_burst_window(SECOND * 2)
+                .unwrap()
+                .with_initial(1)
+                .with_slack(ms(1) / 20),
+        ),
+    ];
+    for (text, expected) in cases {
+        let spaced = format!("\t {} \r\n", text.replace('/', " / ").replace(' ', "\u{a0} "));
+        for typed in [text.to_owned(), text.to_lowercase(), text.to_uppercase(), spaced] {
+            assert_eq!(typed.parse(), Ok(expected), "{typed:?}");
+        }
+    }
+}
+
+#[test]
+fn unreadable_text_gets_a_message_that_names_the_cause() {
+    let too_long = "1".repeat(1 << 20);
+    let cases = [
+        ("", "expected a rate"),
+        ("fast", "found \"fast\""),
+        ("100", "expected a period"),
+        ("1,5/s", "comma"),
+        ("1,000/s", "comma"),
+        ("5/s burst 1,000", "comma"),
+        ("1.2.3/s", "not a number"),
+        ("150Mb/s", "bits"),
+        ("150Mib/s", "bits"),
+        ("150 mbit/s", "bits"),
+        ("150Mbps", "bits"),
+        ("-5/s", "rate -5.0"),
+        ("1e999/s", "rate inf"),
+        ("5/0s", "period 0ns"),
+        ("5/-1s", "period -1s"),
+        ("5/month", "no fixed length"),
+        ("5/fortnight", "unit of time"),
+        ("5/s burst", "number after \"burst\""),
+        ("5/s burst 2.5", "whole number"),
+        ("5/s burst 1 burst 2", "twice"),
+        ("5/s burst 1 window 1s", "choose one"),
+        ("5/s smooth warmup 1s", "choose one"),
+        ("5/s leaky", "needs a queue"),
+        ("5/s leaky queue 5000000000", "to 4294967295"),
+        ("5/s warmup 1s burst 2", "no burst"),
+        ("5/s cold 2", "needs a warm-up"),
+        ("5/s brust 2", "found \"brust 2\""),
+        ("unlimited smooth", "no policy"),
+        (&too_long, "at most 256 bytes"),
+    ];
+    for (text, cause) in cases {
+        let message = text.parse::<Quota>().unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+/// Users store this text, so it must never change.
+#[test]
+fn display_writes_the_canonical_form() {
+    let texts = [
+        "100/s",
+        "10/5min",
+        "2.5/s burst 5",
+        "1/1500ms window 2h initial 0 slack 0s",
+        "5/s smooth burst 0",
+        "5/s leaky queue 10",
+        "5/s warmup 0s",
+        "5/day warmup 2week cold 2.5 slack 1ns",
+        "unlimited burst 3",
+    ];
+    assert_eq!(texts.map(|text| quota(text).to_string()), texts);
+}
+
+#[test]
+fn display_round_trips_awkward_quotas() {
+    let (changed, _) = limiter("60/min");
+    changed.set_rate(1.0 / 3.0).unwrap();
+    let quotas = [
+        changed.quota(),
+        Quota::at_most(60, SECOND * 60, 10).unwrap(),
+        Quota::at_most(0, SECOND, 0).unwrap(),
+        Quota::at_most(1 << 60, YEAR, 1).unwrap(),
+        Quota::new(7, YEAR * 20 + Duration::from_nanos(1)).unwrap().with_slack(Duration::MAX),
+        Quota::from_rate(1e-8).unwrap().with_burst(u32::MAX),
+        Quota::leaky(1e12, u32::MAX).unwrap().with_burst(5).with_initial(5),
+        Quota::unlimited().with_burst_window(DAY).unwrap(),
+    ];
+    assert_eq!(quotas.map(|original| quota(&original.to_string())), quotas);
+}
+
+#[cfg(feature = "serde")]
+#[test]
+fn serde_reads_and_writes_the_text() {
+    let quota: Quota = serde_json::from_str(r#"" 100 Per Second burst 20\n""#).unwrap();
+    assert_eq!(serde_json::to_string(&quota).unwrap(), r#""100/s burst 20""#);
+    assert!(serde_json::from_str::<Quota>(r#""1,5/s""#).unwrap_err().to_string().contains("comma"));
+}
