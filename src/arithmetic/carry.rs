@@ -1,7 +1,7 @@
 //! What a state keeps across a change of quota or a pause.
 
 use super::room::{BUCKET_HORIZON_UNITS, EMPTY_STORE_HORIZON_UNITS};
-use super::{BucketRule, Plan, Reading, Rule, State};
+use super::{BucketRule, Plan, Reading, Rule, State, WarmUp};
 
 /// A state in terms that mean the same under every quota.
 #[derive(Clone, Copy)]
@@ -76,23 +76,36 @@ impl Carry {
                 .ok()
                 .filter(|units| *units <= horizon_units && self.free_tick < u64::MAX)
         };
-        let (unstored_units, drawn, state_holds_debt) = match &plan.rule {
+        let state = self.state(plan);
+        let state_holds_debt = match &plan.rule {
             Rule::Bucket(BucketRule { bucket, .. }) => {
                 within(BUCKET_HORIZON_UNITS - bucket.burst_units)?;
-                let stored_units = self.share.of(bucket.burst_units, 0);
-                (bucket.burst_units - stored_units, 0, stored_units == 0 || debt_units == 0)
+                debt_units == 0 || self.share.of(bucket.burst_units, 0) == 0
             }
             Rule::WarmUp(warm_up) => {
-                let drawn =
-                    warm_up.store_count - self.share.of(warm_up.store_count, warm_up.store_count);
-                (0, drawn, warm_up.has_room_for(within(EMPTY_STORE_HORIZON_UNITS)?, drawn))
+                warm_up.has_room_for(within(EMPTY_STORE_HORIZON_UNITS)?, state.drawn)
             }
-            Rule::Unlimited | Rule::Closed => (0, 0, true),
+            Rule::Unlimited | Rule::Closed => true,
         };
         // Where one state cannot say both "stored" and "in debt", a pause stands in for the debt.
         let resume_tick = if state_holds_debt { self.resume_tick } else { self.free_tick };
-        let time_units = plan.scale.at(self.free_tick).units + u128::from(unstored_units);
-        Some((Plan { resume_tick, ..*plan }, State { drawn, ..State::at(time_units) }))
+        Some((Plan { resume_tick, ..*plan }, state))
+    }
+
+    /// The carried state under `plan`, however far ahead it lies.
+    pub(crate) fn state(&self, plan: &Plan) -> State {
+        let free_units = plan.scale.at(self.free_tick).units;
+        match &plan.rule {
+            Rule::Bucket(BucketRule { bucket, .. }) => {
+                let unstored_units = bucket.burst_units - self.share.of(bucket.burst_units, 0);
+                State::at(free_units + u128::from(unstored_units))
+            }
+            Rule::WarmUp(WarmUp { store_count, .. }) => {
+                let drawn = store_count - self.share.of(*store_count, *store_count);
+                State { drawn, ..State::at(free_units) }
+            }
+            Rule::Unlimited | Rule::Closed => State::at(free_units),
+        }
     }
 }
 

@@ -49,6 +49,12 @@ pub enum Reason {
     TooManyKeys,
     /// The server that holds the limit did not answer, and the limiter is set to refuse then.
     Unavailable,
+    /// The key is longer than the 1,024 bytes that are allowed on Redis.
+    KeyTooLong,
+    /// The key's value on the server is of a format that a later release wrote.
+    UnknownFormat,
+    /// The key's value on the server is not a limiter's state.
+    DamagedState,
 }
 
 impl Denied {
@@ -117,6 +123,9 @@ impl fmt::Display for Reason {
             Self::BeyondHorizon => "the wait is beyond the horizon",
             Self::TooManyKeys => "too many keys",
             Self::Unavailable => "the limit's server is unavailable",
+            Self::KeyTooLong => "the key is longer than 1024 bytes",
+            Self::UnknownFormat => "the key's stored state has an unknown format version",
+            Self::DamagedState => "the key's stored state is damaged",
         })
     }
 }

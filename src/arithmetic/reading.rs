@@ -89,7 +89,7 @@ impl Plan {
         Err(Denied::new(reason, None))
     }
 
-    fn overflow_reason(&self) -> Reason {
+    pub(crate) fn overflow_reason(&self) -> Reason {
         match self.rule {
             Rule::Bucket(BucketRule { is_queue: true, .. }) => Reason::QueueFull,
             _ => Reason::BeyondHorizon,
@@ -153,6 +153,13 @@ impl Reading<'_> {
             Rule::Unlimited => u64::MAX,
             Rule::WarmUp(_) | Rule::Closed => 0,
         }
+    }
+
+    /// How long it is until a request for one more than is stored could pass; zero if it never could.
+    #[cfg(feature = "tower")]
+    pub(crate) fn until_more(&self) -> Duration {
+        let refused = self.take(self.available().saturating_add(1), Duration::ZERO).err();
+        refused.and_then(|denied| denied.retry_after()).unwrap_or_default()
     }
 
     /// The state with `permits` given back, as far as there is room for them.

@@ -72,6 +72,15 @@ impl Scale {
         }
     }
 
+    /// The first tick that scales to `units` or more; `u64::MAX` if there is none.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn first_tick_at(self, units: u128) -> u64 {
+        // In two halves: `units` has up to 74 bits, so it cannot be shifted by 64 at once.
+        let (high, rest) = ((units << 32) / self.bits(), (units << 32) % self.bits());
+        u64::try_from(high.saturating_mul(1 << 32) + (rest << 32).div_ceil(self.bits()))
+            .unwrap_or(u64::MAX)
+    }
+
     fn bits(self) -> u128 {
         (u128::from(self.whole) << 64) + u128::from(self.fraction)
     }

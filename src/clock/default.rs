@@ -82,3 +82,15 @@ impl Ticks for DefaultClock {
         self.tick_length
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two measurements would not agree to the last of 32 fractional bits.
+    #[test]
+    fn a_thousand_clocks_share_one_calibration() {
+        let lengths: Vec<_> = (0..1000).map(|_| DefaultClock::new().tick_length.0).collect();
+        assert!(lengths.iter().all(|length| *length == lengths[0]));
+    }
+}

@@ -196,10 +196,7 @@ impl<C: Clock> RateLimiter<C> {
     /// # Ok::<(), tickbucket::Denied>(())
     /// ```
     pub fn refund(&self, permits: u64) {
-        if permits > 0 {
-            self.update(|reading| (Some(reading.refunded(permits)), ()));
-            self.wake_waiters();
-        }
+        self.give_back(permits);
     }
 
     /// The whole permits stored now, without taking any; `u64::MAX` when unlimited.
@@ -247,6 +244,12 @@ impl<C: Clock> Gate for RateLimiter<C> {
             Ok((next, outcome)) => (next, Ok(outcome)),
             Err(denied) => (None, Err(denied)),
         })
+    }
+
+    #[cfg(any(feature = "keyed", feature = "tokio"))]
+    #[inline]
+    fn try_take(&self, permits: u64) -> Result<(), Denied> {
+        self.try_acquire_n(permits)
     }
 
     fn wake_waiters(&self) {

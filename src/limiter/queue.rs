@@ -151,24 +151,19 @@ impl Drop for Place<'_> {
     }
 }
 
-/// Takes `permits` if they are stored, for a caller that has found the queue empty. `try_now` is
-/// the gate's fastest way to do that.
+/// Takes `permits` if they are stored, for a caller that has found the queue empty.
 ///
 /// A task that has used up its budget yields here, so that a loop of grants cannot starve the
 /// runtime. It takes its permits first, or later arrivals would pass it.
 #[inline]
-pub(crate) async fn take_stored(
-    gate: &impl Gate,
-    permits: u64,
-    try_now: impl FnOnce() -> bool,
-) -> bool {
+pub(crate) async fn take_stored(gate: &impl Gate, permits: u64) -> Result<(), Denied> {
     if coop::has_budget_remaining() {
         coop::consume_budget().await;
-        return try_now();
+        return gate.try_take(permits);
     }
-    let Ok(reservation) = Reservation::make(gate, permits, Duration::ZERO) else { return false };
-    hold_while(gate, reservation, coop::consume_budget()).await;
-    true
+    hold_while(gate, Reservation::make(gate, permits, Duration::ZERO)?, coop::consume_budget())
+        .await;
+    Ok(())
 }
 
 async fn hold_while(gate: &impl Gate, reservation: Reservation, wait: impl Future<Output = ()>) {

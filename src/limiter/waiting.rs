@@ -71,9 +71,7 @@ impl<C: Clock> RateLimiter<C> {
         permits: u64,
         max_wait: Duration,
     ) -> Result<Duration, Denied> {
-        if (self.queue.is_empty() || permits == 0)
-            && take_stored(self, permits, || self.try_acquire_n(permits).is_ok()).await
-        {
+        if (self.queue.is_empty() || permits == 0) && take_stored(self, permits).await.is_ok() {
             return Ok(Duration::ZERO);
         }
         self.queue.wait(self, permits, max_wait).await

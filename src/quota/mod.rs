@@ -279,6 +279,28 @@ impl Quota {
         Self { permits, period, ..self }.checked()
     }
 
+    /// Refuses a quota under which a bucket that is full again differs from a new one.
+    #[cfg(any(feature = "keyed", feature = "redis"))]
+    pub(crate) fn check_forgettable(&self) -> Result<(), QuotaError> {
+        let initial = match (self.policy, self.initial) {
+            (Policy::WarmUp { .. }, _) => {
+                return Err(QuotaError::new(format!(
+                    "the quota \"{self}\" cannot be kept by key: a key has no room for a warm-up"
+                )));
+            }
+            (_, Some(initial)) => f64::from(initial),
+            (Policy::PayLater, None) => 0.0,
+            _ => f64::INFINITY,
+        };
+        if initial < self.burst() && !self.is_unlimited() {
+            let burst = self.burst().ceil();
+            return Err(QuotaError::new(format!(
+                "the quota \"{self}\" cannot be kept by key: keys start full, so it needs \"initial {burst}\" or more"
+            )));
+        }
+        Ok(())
+    }
+
     pub(crate) fn is_unlimited(&self) -> bool {
         self.permits.0.is_infinite()
     }

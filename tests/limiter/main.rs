@@ -3,6 +3,8 @@
 mod buckets;
 mod changes;
 mod handles;
+#[cfg(feature = "keyed")]
+mod keyed;
 mod quotas;
 mod reservations;
 mod several;

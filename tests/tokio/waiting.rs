@@ -256,3 +256,26 @@ async fn no_waiter_misses_a_change_made_on_another_thread() {
         assert!(timeout(ms(60_000), task).await.unwrap().unwrap().is_ok());
     }
 }
+
+#[cfg(feature = "keyed")]
+#[tokio::test(start_paused = true)]
+async fn each_key_has_a_fair_queue_that_follows_changes() {
+    use tickbucket::{KeyedLimiter, TokioClock};
+
+    let limiter = KeyedLimiter::<String, _>::with_clock(Quota::per_second(10), TokioClock::new());
+    let limiter = Arc::new(limiter.unwrap().with_max_keys(2));
+    let requests = [("a", 10), ("a", 10), ("b", 10), ("a", 1), ("b", 1), ("b", 5), ("c", 1)];
+    let tasks = requests.map(|(key, permits)| {
+        let limiter = Arc::clone(&limiter);
+        tokio::spawn(async move {
+            limiter.acquire_async(key, permits).await.map_err(|denied| denied.reason())
+        })
+    });
+    sleep(ms(200)).await;
+    limiter.refund("b", 5);
+    sleep(ms(300)).await;
+    limiter.set_rate(100.0).unwrap();
+    let waits: Vec<_> = join_all(tasks).await.into_iter().map(Result::unwrap).collect();
+    assert_eq!(waits[..6], [0, 500, 0, 500, 100, 200].map(|millis| Ok(ms(millis))));
+    assert_eq!(waits[6], Err(Reason::TooManyKeys));
+}

@@ -1,0 +1,103 @@
+//! The keyed limiter beside governor's: throughput, memory and the worst pause.
+//!
+//! `cargo bench --features keyed --bench keyed`
+
+mod support;
+
+use std::alloc::System;
+use std::hint::black_box;
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use support::{Subject, median, paired, ratio, run};
+use tickbucket::{KeyedLimiter, Quota};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const MANY_KEYS: u64 = 10_000_000;
+
+/// Grants every call, and so slowly that no key is full again during a run.
+fn ours() -> impl Fn(u64) -> bool + Sync {
+    ours_with(Quota::per_hour(60).with_burst(100_000_000))
+}
+
+fn ours_with(quota: Quota) -> impl Fn(u64) -> bool + Sync {
+    let limiter = KeyedLimiter::<u64>::new(quota).unwrap().with_max_keys(usize::MAX);
+    move |key| limiter.try_acquire(&key).is_ok()
+}
+
+fn governor() -> impl Fn(u64) -> bool + Sync {
+    let whole = |count| NonZeroU32::new(count).unwrap();
+    let quota = governor::Quota::per_hour(whole(60)).allow_burst(whole(100_000_000));
+    let limiter = governor::RateLimiter::keyed(quota);
+    move |key: u64| limiter.check_key(&key).is_ok()
+}
+
+/// Each thread calls with keys drawn at random from `keys`, all of which are held.
+fn random_keys(check: impl Fn(u64) -> bool + Sync + 'static, keys: u64) -> Subject {
+    assert!((0..keys).all(&check));
+    let mut seed = 0;
+    Box::new(move |load| {
+        seed += load.threads as u64;
+        let run = run(load, |thread| {
+            let (mut random, check) = (fastrand::Rng::with_seed(seed + thread as u64), &check);
+            move || check(black_box(random.u64(..keys)))
+        });
+        assert_eq!(run.grants, run.calls(), "refused where it should grant");
+        run
+    })
+}
+
+/// The longest of some calls, and the 99.99th percentile.
+fn pauses(keys: impl Iterator<Item = u64>, check: &impl Fn(u64) -> bool) -> String {
+    let mut pauses: Vec<Duration> = Vec::with_capacity(MANY_KEYS as usize);
+    for key in keys {
+        let start = Instant::now();
+        black_box(check(key));
+        pauses.push(start.elapsed());
+    }
+    pauses.sort_unstable();
+    format!(
+        "{:.1?} (p99.99 {:.1?})",
+        pauses[pauses.len() - 1],
+        pauses[pauses.len() / 10_000 * 9_999]
+    )
+}
+
+fn fill(name: &str, check: impl Fn(u64) -> bool) {
+    let region = Region::new(ALLOCATOR);
+    let pauses = pauses(0..MANY_KEYS, &check);
+    let change = region.change();
+    let bytes_per_key =
+        (change.bytes_allocated - change.bytes_deallocated) as f64 / MANY_KEYS as f64;
+    println!(
+        "{name}, adding {MANY_KEYS} keys: {bytes_per_key:.1} bytes a key, worst pause {pauses}"
+    );
+}
+
+fn main() {
+    let (mut criterion, mut table) = (support::criterion(), String::new());
+    for keys in [10_000, 1_000_000] {
+        let mut group = criterion.benchmark_group(format!("{keys} keys"));
+        let (mut ours, mut governor) = (random_keys(ours(), keys), random_keys(governor(), keys));
+        for threads in support::thread_counts() {
+            let pairs = paired(&mut group, "tickbucket", threads, &mut ours, &mut governor);
+            if !pairs.is_empty() {
+                let millions = median(pairs.iter().map(|(run, _)| run.calls_per_second())) / 1e6;
+                table +=
+                    &format!("| {keys} | {threads} | {millions:.1} | {:.2} |\n", ratio(&pairs));
+            }
+        }
+    }
+    println!("\n| Keys | Threads | M calls/s | × governor |\n|--:|--:|--:|--:|\n{table}");
+
+    fill("tickbucket", ours());
+    fill("governor", governor());
+    let expiring = ours_with("1/5s".parse().unwrap());
+    assert!((0..MANY_KEYS).all(&expiring));
+    std::thread::sleep(Duration::from_secs(6));
+    let pauses = pauses((0..MANY_KEYS / 10).map(|_| 0), &expiring);
+    println!("tickbucket, forgetting {MANY_KEYS} keys: worst pause {pauses}");
+}

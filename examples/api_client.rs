@@ -1,0 +1,86 @@
+//! A client under two limits, requests and tokens, that refunds the tokens it did not use and backs
+//! off when told to. The API is a mock in this process.
+//!
+//! `cargo run --release --features tokio --example api_client`
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tickbucket::{Denied, Quota, RateLimiter};
+use tokio::task::JoinSet;
+
+/// The most tokens that a call can use. How many it did is known only from the response.
+const MAX_TOKENS: u64 = 400;
+
+enum Response {
+    Done { used_tokens: u64 },
+    TooManyRequests { retry_after: Duration },
+}
+
+/// Has a stricter limit than the client was told of, as real ones sometimes do.
+struct MockApi {
+    hidden_limit: RateLimiter,
+}
+
+impl MockApi {
+    async fn call(&self, job: u64) -> Response {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        match self.hidden_limit.try_acquire() {
+            Ok(()) => Response::Done { used_tokens: 50 + job * 137 % 300 },
+            Err(_) => Response::TooManyRequests { retry_after: Duration::from_secs(1) },
+        }
+    }
+}
+
+struct Client {
+    api: MockApi,
+    requests: RateLimiter,
+    tokens: RateLimiter,
+    start: Instant,
+}
+
+impl Client {
+    async fn run(&self, job: u64) -> Result<u64, Denied> {
+        loop {
+            // Requests last, so that a pause holds back even those who have their tokens.
+            self.tokens.acquire_async(MAX_TOKENS).await?;
+            self.requests.acquire_async(1).await?;
+            let response = self.api.call(job).await;
+            let at = self.start.elapsed().as_secs_f64();
+            match response {
+                Response::Done { used_tokens } => {
+                    self.tokens.refund(MAX_TOKENS - used_tokens);
+                    println!(
+                        "{at:5.2} s  job {job:2} used {used_tokens} tokens, refunded {}",
+                        MAX_TOKENS - used_tokens
+                    );
+                    return Ok(used_tokens);
+                }
+                Response::TooManyRequests { retry_after } => {
+                    self.tokens.refund(MAX_TOKENS);
+                    self.requests.pause_for(retry_after)?;
+                    println!("{at:5.2} s  job {job:2} got 429, so all pause for {retry_after:?}");
+                }
+            }
+        }
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn Error>> {
+    let client = Arc::new(Client {
+        api: MockApi { hidden_limit: RateLimiter::new(Quota::per_second(4).with_burst(6)) },
+        requests: RateLimiter::new(Quota::per_second(10).with_burst(3)),
+        tokens: RateLimiter::new(Quota::per_second(1500)),
+        start: Instant::now(),
+    });
+    let mut jobs = JoinSet::new();
+    for job in 1..=20 {
+        let client = Arc::clone(&client);
+        jobs.spawn(async move { client.run(job).await });
+    }
+    let used_tokens = jobs.join_all().await.into_iter().sum::<Result<u64, Denied>>()?;
+    println!("20 jobs used {used_tokens} tokens in {:.1?}", client.start.elapsed());
+    Ok(())
+}

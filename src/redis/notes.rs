@@ -1,0 +1,136 @@
+//! What this instance remembers about keys, so that it need not ask the server each time.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::link::lock;
+use super::script::{Request, Terms};
+use crate::arithmetic::{Denied, Reason};
+
+/// Keys past this many are not remembered, and each of their calls goes to the server.
+const MAX_NOTES: usize = 16_384;
+/// The least time between two searches for notes that have run out.
+const TIDYING_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Notes {
+    by_key: HashMap<Box<[u8]>, Arc<Note>>,
+    tidied: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Note {
+    known: Mutex<Known>,
+    /// Held while fetching a batch, so that the callers who find none make one trip between them.
+    pub(super) fetching: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Known {
+    /// The permits left of a batch, and when they lapse.
+    batch: Option<(u64, Instant)>,
+    /// The request that the server last refused, why, and until when.
+    refusal: Option<(u64, Reason, Instant)>,
+    /// No batch is fetched before this, because the server could not fill one yet.
+    next_fetch: Option<Instant>,
+}
+
+impl Notes {
+    pub(super) fn get(&self, key: &[u8]) -> Option<Arc<Note>> {
+        self.by_key.get(key).cloned()
+    }
+
+    pub(super) fn get_or_add(&mut self, key: &[u8], now: Instant) -> Option<Arc<Note>> {
+        if let Some(note) = self.get(key) {
+            return Some(note);
+        }
+        if self.tidied.is_none_or(|tidied| now >= tidied + TIDYING_INTERVAL) {
+            self.by_key
+                .retain(|_, note| Arc::strong_count(note) > 1 || lock(&note.known).matters(now));
+            self.tidied = Some(now);
+        }
+        (self.by_key.len() < MAX_NOTES)
+            .then(|| Arc::clone(self.by_key.entry(key.into()).or_default()))
+    }
+}
+
+impl Note {
+    /// The answer, if what is known here settles it.
+    pub(super) fn answer(
+        &self,
+        terms: &Terms,
+        request: Request,
+        now: Instant,
+    ) -> Option<Result<(), Denied>> {
+        let mut known = lock(&self.known);
+        if let Some((held, lapses)) = &mut known.batch
+            && now < *lapses
+            && *held >= request.permits
+        {
+            *held -= request.permits;
+            return Some(Ok(()));
+        }
+        // Others can only have taken more since, so the true wait is no shorter than this.
+        let refusal = known.refusal.filter(|(.., until)| now < *until).and_then(
+            |(refused, reason, until)| {
+                let wait = (until - now)
+                    .saturating_add(terms.upfront_time(request.permits.saturating_sub(refused)))
+                    .saturating_sub(terms.upfront_time(refused.saturating_sub(request.permits)));
+                let stands = if reason == Reason::NotYet {
+                    wait > request.max_wait
+                } else {
+                    request.permits >= refused
+                };
+                stands.then_some((reason, wait))
+            },
+        );
+        let until_fetch = known
+            .next_fetch
+            .filter(|_| request.max_wait.is_zero())
+            .map_or(Duration::ZERO, |next| next - now);
+        let (reason, wait) = refusal.unwrap_or((Reason::NotYet, Duration::ZERO));
+        let wait = wait.max(until_fetch);
+        (!wait.is_zero()).then(|| Err(Denied::new(reason, Some(wait))))
+    }
+
+    pub(super) fn refused(&self, permits: u64, reason: Reason, until: Instant) {
+        lock(&self.known).refusal = Some((permits, reason, until));
+    }
+
+    /// What is left of the batch, and whether the server was short of permits at the last fetch.
+    pub(super) fn batch(&self, now: Instant) -> (u64, bool) {
+        let known = lock(&self.known);
+        (known.held_permits(now), known.next_fetch.is_some())
+    }
+
+    /// Adds a fetch to what is left, which all lapses together.
+    pub(super) fn fetched(
+        &self,
+        permits: u64,
+        lapses: Instant,
+        next_fetch: Option<Instant>,
+        now: Instant,
+    ) {
+        let mut known = lock(&self.known);
+        (known.batch, known.next_fetch) =
+            (Some((known.held_permits(now) + permits, lapses)), next_fetch);
+    }
+}
+
+impl Known {
+    fn held_permits(&self, now: Instant) -> u64 {
+        self.batch.filter(|(_, lapses)| now < *lapses).map_or(0, |(held, _)| held)
+    }
+
+    fn matters(&self, now: Instant) -> bool {
+        let ends = [
+            self.batch.map(|(_, lapses)| lapses),
+            self.refusal.map(|(.., until)| until),
+            self.next_fetch,
+        ];
+        ends.into_iter().flatten().any(|end| now < end)
+    }
+}

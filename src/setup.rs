@@ -1,0 +1,31 @@
+use std::error::Error;
+use std::fmt;
+
+use crate::quota::QuotaError;
+
+/// A setting of an adapter that cannot be used, such as a URL, a proxy's address or a quota that
+/// the adapter cannot honour. Its message names the cause.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SetupError {
+    message: String,
+}
+
+impl SetupError {
+    pub(crate) fn new(message: String) -> Self {
+        Self { message }
+    }
+}
+
+impl From<QuotaError> for SetupError {
+    fn from(error: QuotaError) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+impl fmt::Display for SetupError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl Error for SetupError {}

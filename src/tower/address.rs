@@ -1,0 +1,175 @@
+//! Whose request it is.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str;
+
+use axum::extract::ConnectInfo;
+use axum::extract::connect_info::MockConnectInfo;
+use http::header::FORWARDED;
+use http::request::Parts;
+use http::{Extensions, HeaderName};
+use ipnet::{IpNet, Ipv6Net};
+
+use crate::setup::SetupError;
+
+/// The key of every request whose peer is not known.
+const UNKNOWN_PEER: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+
+/// How to find a request's client. By default it is the peer, and no header counts.
+///
+/// The peer is read from the request's extensions: axum's `ConnectInfo<SocketAddr>`, tonic's
+/// `TcpConnectInfo` (with the `tonic` feature), or a plain `SocketAddr`. **Requests with none of
+/// these all share one budget**, so serve an axum router through
+/// `into_make_service_with_connect_info::<SocketAddr>()`.
+///
+/// An IPv6 client is its /64, and an IPv4-mapped one is its IPv4 address.
+///
+/// ```
+/// use tickbucket::tower::ClientAddress;
+///
+/// let behind_a_proxy = ClientAddress::new().with_proxies("X-Forwarded-For", ["10.0.0.0/8", "::1"])?;
+/// # Ok::<(), tickbucket::SetupError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ClientAddress {
+    ipv6_prefix_bits: u8,
+    proxies: Option<(HeaderName, Vec<IpNet>)>,
+}
+
+impl ClientAddress {
+    /// The peer's address.
+    #[must_use]
+    pub fn new() -> Self {
+        Self { ipv6_prefix_bits: 64, proxies: None }
+    }
+
+    /// Counts IPv6 addresses that share their first `bits` as one client.
+    ///
+    /// # Errors
+    /// `bits` is over 128.
+    pub fn with_ipv6_prefix(self, bits: u8) -> Result<Self, SetupError> {
+        if bits > 128 {
+            return Err(SetupError::new(format!(
+                "IPv6 prefix {bits} is out of range: it must be at most 128"
+            )));
+        }
+        Ok(Self { ipv6_prefix_bits: bits, ..self })
+    }
+
+    /// Believes `header` from the proxies at these addresses or networks, and from nobody else.
+    ///
+    /// Name the header that your proxies write: `Forwarded`, or one that holds a list of addresses,
+    /// such as `X-Forwarded-For` or `X-Real-IP`. It is read from the right, and the client is the
+    /// first address that is not a named proxy. If the list ends first, or has an entry that is no
+    /// address, the request counts against the last proxy reached.
+    ///
+    /// # Errors
+    /// The header's name, or one of the addresses, cannot be read.
+    pub fn with_proxies(
+        self,
+        header: &str,
+        proxies: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, SetupError> {
+        let header = header
+            .trim()
+            .parse()
+            .map_err(|_| SetupError::new(format!("{header:?} is not a header's name")))?;
+        let network = |text: &str| {
+            text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+                SetupError::new(format!(
+                    "proxy {text:?} is not an address or a network such as 10.0.0.0/8"
+                ))
+            })
+        };
+        let networks = proxies
+            .into_iter()
+            .map(|text| network(text.as_ref().trim()))
+            .collect::<Result<_, _>>()?;
+        Ok(Self { proxies: Some((header, networks)), ..self })
+    }
+
+    /// The request's client, for use in a key of your own. It is `0.0.0.0` if the peer is not known.
+    #[must_use]
+    pub fn of(&self, request: &Parts) -> IpAddr {
+        let Some(peer) = peer(&request.extensions) else { return UNKNOWN_PEER };
+        match self.behind_proxies(peer.ip().to_canonical(), request) {
+            IpAddr::V6(address) => Ipv6Net::new(address, self.ipv6_prefix_bits)
+                .map_or(address, |net| net.network())
+                .into(),
+            address => address,
+        }
+    }
+
+    fn behind_proxies(&self, mut client: IpAddr, request: &Parts) -> IpAddr {
+        let Some((header, networks)) = &self.proxies else { return client };
+        let is_proxy = |address: IpAddr| {
+            let mapped = if let IpAddr::V4(address) = address {
+                address.to_ipv6_mapped().into()
+            } else {
+                address
+            };
+            // Only a network that is itself written as mapped addresses stands for IPv4 ones.
+            networks.iter().any(|net| {
+                net.contains(&address) || (net.prefix_len() >= 96 && net.contains(&mapped))
+            })
+        };
+        // As bytes, from the right: nothing that a client put further left can spoil an entry.
+        let lines = request.headers.get_all(header).into_iter().rev();
+        let mut hops = lines.flat_map(|line| split_from_right(line.as_bytes(), b','));
+        while is_proxy(client) {
+            let node = hops
+                .next()
+                .and_then(|hop| if header == FORWARDED { forwarded_for(hop) } else { Some(hop) });
+            let Some(address) = node.and_then(address) else { break };
+            client = address.to_canonical();
+        }
+        client
+    }
+}
+
+impl Default for ClientAddress {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+    #[cfg(feature = "tonic")]
+    if let Some(info) = extensions.get::<tonic::transport::server::TcpConnectInfo>() {
+        return info.remote_addr();
+    }
+    (extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0))
+        .or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0))
+        .or_else(|| extensions.get::<SocketAddr>().copied())
+}
+
+/// The parts between separators that are not in quotes, last first, trimmed, and none empty.
+fn split_from_right(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let mut in_quotes = false;
+    let parts = text.rsplit(move |byte| {
+        in_quotes ^= *byte == b'"';
+        *byte == separator && !in_quotes
+    });
+    parts.map(<[u8]>::trim_ascii).filter(|part| !part.is_empty())
+}
+
+/// The one `for` in an element of RFC 7239. A proxy may copy a client's text into the others.
+fn forwarded_for(element: &[u8]) -> Option<&[u8]> {
+    // An escaped quote would put the splitting out of step.
+    if element.contains(&b'\\') {
+        return None;
+    }
+    let mut nodes = split_from_right(element, b';').filter_map(|pair| {
+        pair.split_at_checked(4).filter(|(name, _)| name.eq_ignore_ascii_case(b"for="))
+    });
+    nodes.next().filter(|_| nodes.next().is_none()).map(|(_, node)| node)
+}
+
+/// An address, which may be in quotes or brackets and have a port.
+fn address(node: &[u8]) -> Option<IpAddr> {
+    let node = str::from_utf8(node).ok()?.trim_matches('"');
+    match node.strip_prefix('[') {
+        Some(bracketed) => bracketed.split_once(']')?.0.parse::<Ipv6Addr>().ok().map(IpAddr::V6),
+        None => node.parse().ok().or_else(|| node.split_once(':')?.0.parse().ok().map(IpAddr::V4)),
+    }
+}

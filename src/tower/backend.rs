@@ -1,0 +1,96 @@
+//! The limiters that a layer can stand on.
+
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::arithmetic::Denied;
+use crate::clock::Clock;
+use crate::keyed::KeyedLimiter;
+use crate::limiter::{Gate, RateLimiter};
+use crate::quota::Quota;
+
+/// A limiter that can be asked about keys of type `K`. It cannot be implemented outside this crate.
+///
+/// | Limiter | `K` |
+/// |---|---|
+/// | [`RateLimiter`] | `()` |
+/// | [`KeyedLimiter<K>`] | its own |
+/// | `RedisLimiter` | any that is `Display`, which is how it is sent |
+/// | any of these in an [`Arc`], to keep a handle on it | the same |
+pub trait Backend<K>: Decide<K> + Send + Sync + 'static {}
+
+/// Users cannot name this trait, which seals [`Backend`].
+pub trait Decide<K> {
+    #[doc(hidden)]
+    fn decide(
+        &self,
+        key: K,
+        permits: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Verdict> + Send;
+}
+
+#[derive(Debug)]
+pub struct Verdict {
+    pub(super) quota: Quota,
+    /// After a grant, if known: what is left, and how long it is until there is more.
+    pub(super) answer: Result<Option<(u64, Duration)>, Denied>,
+}
+
+fn standing(gate: &impl Gate) -> Option<(u64, Duration)> {
+    gate.transact(|reading, _| Ok((None, (reading.available(), reading.until_more())))).ok()
+}
+
+impl<C: Clock> Backend<()> for RateLimiter<C> {}
+
+impl<C: Clock> Decide<()> for RateLimiter<C> {
+    async fn decide(&self, (): (), permits: u64, max_wait: Duration) -> Verdict {
+        let answer = match max_wait {
+            Duration::ZERO => self.try_acquire_n(permits),
+            _ => self.acquire_async_within(permits, max_wait).await.map(drop),
+        };
+        Verdict { quota: self.quota(), answer: answer.map(|()| standing(self)) }
+    }
+}
+
+impl<K: Hash + Eq + Clone + Send + Sync + 'static, C: Clock> Backend<K> for KeyedLimiter<K, C> {}
+
+impl<K: Hash + Eq + Clone + Send + Sync, C: Clock> Decide<K> for KeyedLimiter<K, C> {
+    async fn decide(&self, key: K, permits: u64, max_wait: Duration) -> Verdict {
+        let answer = match max_wait {
+            Duration::ZERO => self.try_acquire_n(&key, permits),
+            _ => self.acquire_async_within(&key, permits, max_wait).await.map(drop),
+        };
+        Verdict { quota: self.quota(), answer: answer.map(|()| standing(&self.gate(&key))) }
+    }
+}
+
+#[cfg(feature = "redis")]
+impl<K: std::fmt::Display> Backend<K> for crate::redis::RedisLimiter {}
+
+#[cfg(feature = "redis")]
+impl<K: std::fmt::Display> Decide<K> for crate::redis::RedisLimiter {
+    fn decide(
+        &self,
+        key: K,
+        permits: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Verdict> + Send {
+        let answer = self.acquire_async_within(key.to_string(), permits, max_wait);
+        async { Verdict { answer: answer.await.map(|grant| grant.standing), quota: self.quota() } }
+    }
+}
+
+impl<K, B: Backend<K>> Backend<K> for Arc<B> {}
+
+impl<K, B: Backend<K>> Decide<K> for Arc<B> {
+    fn decide(
+        &self,
+        key: K,
+        permits: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Verdict> + Send {
+        B::decide(self, key, permits, max_wait)
+    }
+}

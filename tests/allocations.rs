@@ -1,0 +1,110 @@
+//! Counts allocations. It is one test, since tests beside it would allocate meanwhile.
+
+use std::alloc::System;
+use std::hint::black_box;
+use std::time::Duration;
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use tickbucket::{ManualClock, Quota, RateLimiter, try_acquire_all};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+fn allocations(work: impl FnOnce()) -> usize {
+    let region = Region::new(ALLOCATOR);
+    work();
+    region.change().allocations + region.change().reallocations
+}
+
+fn no_check_allocates() {
+    let quotas = [
+        "1e9/s",
+        "1e9/s slack 0s",
+        "5/h",
+        "5/s smooth",
+        "5/s warmup 1s",
+        "5/s leaky queue 3",
+        "0/s",
+        "unlimited",
+    ];
+    for quota in quotas {
+        let limiter = RateLimiter::new(quota.parse().unwrap());
+        let count = allocations(|| {
+            let mut local = limiter.local();
+            for permits in 0..2000 {
+                black_box(
+                    (
+                        limiter.try_acquire().map_err(|denied| denied.retry_after()),
+                        local.try_acquire(),
+                    )
+                        .0
+                        .is_ok(),
+                );
+                black_box((limiter.try_acquire_up_to(permits), limiter.available()));
+                black_box(limiter.reserve(permits).is_ok_and(|held| limiter.cancel(held)));
+                black_box(limiter.acquire_within(permits, Duration::ZERO).is_ok());
+                black_box(try_acquire_all([(&limiter, 1), (&limiter, 2)]).is_ok());
+                limiter.refund(1);
+            }
+        });
+        assert_eq!(count, 0, "{quota}");
+    }
+}
+
+fn passing_the_time_bound_does_not_allocate() {
+    let clock = ManualClock::new();
+    let limiter = RateLimiter::with_clock(Quota::per_second(1), clock.clone());
+    clock.advance(Duration::from_secs(1 << 30));
+    assert_eq!(allocations(|| limiter.try_acquire().unwrap()), 0);
+}
+
+#[cfg(feature = "tokio")]
+fn taking_stored_permits_in_a_task_does_not_allocate() {
+    let limiter = RateLimiter::new("1/s burst 100000".parse().unwrap());
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(async {
+        // tokio allocates the first time that a task yields.
+        tokio::task::yield_now().await;
+        let region = Region::new(ALLOCATOR);
+        for _ in 0..10_000 {
+            limiter.acquire_async(1).await.unwrap();
+        }
+        assert_eq!(region.change().allocations, 0);
+    });
+}
+
+#[cfg(feature = "keyed")]
+fn keys_are_found_without_allocating_and_their_memory_comes_back() {
+    let clock = ManualClock::new();
+    let limiter =
+        tickbucket::KeyedLimiter::<String, _>::with_clock(Quota::per_second(500), clock.clone())
+            .unwrap();
+    let region = Region::new(ALLOCATOR);
+    let held_bytes = || region.change().bytes_allocated - region.change().bytes_deallocated;
+    limiter.try_acquire("held").unwrap();
+    assert_eq!(allocations(|| (0..1000).for_each(|_| _ = limiter.try_acquire("held"))), 0);
+
+    for key in 0..100_000 {
+        // One key in a hundred stays in debt, so that the tables shrink rather than vanish.
+        limiter.try_acquire_n(&key.to_string(), if key % 100 == 0 { 500 } else { 1 }).unwrap();
+    }
+    assert!(held_bytes() > 3_000_000);
+    for (wait_millis, most_bytes) in [(500, 250_000), (500, 500)] {
+        clock.advance(Duration::from_millis(wait_millis));
+        (0..5000).for_each(|_| _ = limiter.try_acquire("held"));
+        assert!(held_bytes() < most_bytes, "{} bytes for {} keys", held_bytes(), limiter.len());
+    }
+}
+
+#[test]
+fn allocations_are_as_documented() {
+    // The harness's own thread allocates once more, just after it has started this one.
+    while allocations(|| std::thread::sleep(Duration::from_millis(100))) > 0 {}
+    assert_eq!(allocations(|| drop(black_box(Box::new(0)))), 1);
+    no_check_allocates();
+    passing_the_time_bound_does_not_allocate();
+    #[cfg(feature = "tokio")]
+    taking_stored_permits_in_a_task_does_not_allocate();
+    #[cfg(feature = "keyed")]
+    keys_are_found_without_allocating_and_their_memory_comes_back();
+}

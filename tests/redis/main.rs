@@ -1,0 +1,76 @@
+//! The Redis limiter against real servers: `cargo test --all-features --test redis -- --ignored`.
+//!
+//! The server's clock cannot be set, so these use quotas too slow for its passing to matter, or
+//! assert only what holds however slowly they run. The script's own test gives it a clock.
+
+#[path = "../model/exact.rs"]
+#[allow(dead_code, reason = "the script has no warm-up, refund or pause")]
+mod exact;
+mod failures;
+mod script;
+mod server;
+mod sharing;
+
+use std::time::Duration;
+
+use server::Server;
+use tickbucket::redis::RedisLimiter;
+use tickbucket::{Quota, Reason};
+
+/// Long enough that a busy machine does not look like a dead server.
+const PATIENT: Duration = Duration::from_secs(20);
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn quota(text: &str) -> Quota {
+    text.parse().unwrap()
+}
+
+fn limiter(server: &Server, text: &str) -> RedisLimiter {
+    RedisLimiter::new(&server.url(), "test", quota(text)).unwrap().with_deadline(PATIENT)
+}
+
+async fn passes(limiter: &RedisLimiter, key: &str, tries: usize) -> usize {
+    let mut passed = 0;
+    for _ in 0..tries {
+        match limiter.try_acquire(key).await {
+            Ok(_) => passed += 1,
+            Err(denied) => {
+                assert_eq!(denied.reason(), Reason::NotYet, "{:?}", limiter.last_failure())
+            }
+        }
+    }
+    passed
+}
+
+#[tokio::test]
+async fn what_needs_no_server_is_answered_without_one() {
+    // Nothing listens at this socket, and nothing here connects to it.
+    let url = concat!("unix://", env!("CARGO_TARGET_TMPDIR"), "/no-server.sock");
+    let new = |text| RedisLimiter::new(url, "test", quota(text));
+    for (text, cause) in [
+        ("5/s warmup 1s", "warm-up"),
+        ("5/s initial 1", "start full"),
+        ("10GB/s", "at most 4294967296"),
+        ("1/day burst 40000", "at most 36525"),
+        ("1/day leaky queue 40000", "at most 36525"),
+    ] {
+        assert!(new(text).unwrap_err().to_string().contains(cause), "{text}");
+    }
+    let error =
+        RedisLimiter::new("http://user:secret@host", "test", quota("1/s")).unwrap_err().to_string();
+    assert!(error.contains("redis://") && !error.contains("secret"), "{error}");
+    assert!(RedisLimiter::cluster(&[""; 0], "test", quota("1/s")).is_err());
+
+    for (text, key, permits, expected) in [
+        ("0/s", "k", 1, Err(Reason::ZeroRate)),
+        ("5/s", "k", u64::MAX, Err(Reason::ExceedsBurst)),
+        ("5/s", &"k".repeat(1025), 1, Err(Reason::KeyTooLong)),
+        ("0/s", "k", 0, Ok(())),
+        ("unlimited", "k", u64::MAX, Ok(())),
+    ] {
+        let limiter = new(text).unwrap();
+        let answer =
+            limiter.acquire_async(key, permits).await.map(drop).map_err(|denied| denied.reason());
+        assert_eq!((answer, limiter.failures()), (expected, 0), "{text}");
+    }
+}
