@@ -115,7 +115,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        self.gate(key).try_take(permits)
+        self.map.check(key, self.map.hash(key), permits)
     }
 
     /// Blocks the thread until one of `key`'s permits is due, and returns the wait.
@@ -280,11 +280,6 @@ where
         self.limiter
             .map
             .transact(self.key, self.hash, |reading| decide(reading, PlanId(reading.plan.serial)))
-    }
-
-    #[inline]
-    fn try_take(&self, permits: u64) -> Result<(), Denied> {
-        self.limiter.map.check(self.key, self.hash, permits)
     }
 
     fn wake_waiters(&self) {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::KeyedLimiter;
 use crate::arithmetic::{Denied, Reason};
 use crate::clock::Clock;
-use crate::limiter::queue::{Queue, take_stored};
+use crate::limiter::queue::{Queue, spend_budget, take_and_yield};
 
 /// By the key's hash. Two keys that shared one would share an order, and nothing else.
 #[derive(Default)]
@@ -122,7 +122,11 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     {
         let gate = self.gate(key);
         if permits == 0 || self.queues.get(gate.hash).is_none() {
-            match take_stored(&gate, permits).await {
+            let taken = match spend_budget() {
+                true => self.map.check(key, gate.hash, permits),
+                false => take_and_yield(&gate, permits).await,
+            };
+            match taken {
                 Ok(()) => return Ok(Duration::ZERO),
                 Err(denied) if denied.reason() == Reason::TooManyKeys => return Err(denied),
                 Err(_) => {}

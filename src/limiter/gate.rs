@@ -20,10 +20,6 @@ pub(crate) trait Gate {
     /// Tells whoever is waiting to look again.
     fn wake_waiters(&self);
 
-    /// Takes `permits` if that needs no wait.
-    #[cfg(any(feature = "keyed", feature = "tokio"))]
-    fn try_take(&self, permits: u64) -> Result<(), Denied>;
-
     fn give_back(&self, permits: u64) {
         if permits > 0
             && self.transact(|reading, _| Ok((Some(reading.refunded(permits)), ()))).is_ok()

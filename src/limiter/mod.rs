@@ -246,12 +246,6 @@ impl<C: Clock> Gate for RateLimiter<C> {
         })
     }
 
-    #[cfg(any(feature = "keyed", feature = "tokio"))]
-    #[inline]
-    fn try_take(&self, permits: u64) -> Result<(), Denied> {
-        self.try_acquire_n(permits)
-    }
-
     fn wake_waiters(&self) {
         #[cfg(feature = "tokio")]
         self.queue.wake();

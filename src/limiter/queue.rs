@@ -3,12 +3,13 @@
 //! Waiters owe the bucket nothing, which is why they can leave at no cost and follow a change.
 //! Only the head looks at the bucket: it sleeps until its permits are there, and then takes them.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicUsize, fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::Poll;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -21,6 +22,9 @@ use crate::clock::{Ticks, sleep_async};
 /// How late tokio's timer may wake the head without costing the queue any of its rate. The waiters
 /// that fell due meanwhile are charged as of their due times, and released together.
 const TIMER_LATENESS: Duration = Duration::from_millis(3);
+
+/// tokio has a task yield after 128 units, which would cost as much as the grants in between.
+const CALLS_PER_BUDGET_UNIT: u8 = 4;
 
 #[derive(Default)]
 pub(crate) struct Queue {
@@ -151,16 +155,22 @@ impl Drop for Place<'_> {
     }
 }
 
-/// Takes `permits` if they are stored, for a caller that has found the queue empty.
-///
-/// A task that has used up its budget yields here, so that a loop of grants cannot starve the
-/// runtime. It takes its permits first, or later arrivals would pass it.
+/// Counts a call against the task's budget, and says whether any is left. A task that has none must
+/// yield before it returns, or a loop of grants could starve the runtime.
 #[inline]
-pub(crate) async fn take_stored(gate: &impl Gate, permits: u64) -> Result<(), Denied> {
-    if coop::has_budget_remaining() {
-        coop::consume_budget().await;
-        return gate.try_take(permits);
+pub(crate) fn spend_budget() -> bool {
+    thread_local!(static CALLS: Cell<u8> = const { Cell::new(0) });
+    #[inline(never)]
+    fn spend_unit() -> bool {
+        // With budget left, this is ready at once and has no use for a waker.
+        coop::has_budget_remaining()
+            && pin!(coop::consume_budget()).poll(&mut Context::from_waker(Waker::noop())).is_ready()
     }
+    !CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(CALLS_PER_BUDGET_UNIT) || spend_unit()
+}
+
+/// Takes `permits` if they are stored, and yields. If it yielded first, later arrivals would pass.
+pub(crate) async fn take_and_yield(gate: &impl Gate, permits: u64) -> Result<(), Denied> {
     hold_while(gate, Reservation::make(gate, permits, Duration::ZERO)?, coop::consume_budget())
         .await;
     Ok(())

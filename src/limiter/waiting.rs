@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::RateLimiter;
-use super::queue::take_stored;
+use super::queue::{spend_budget, take_and_yield};
 use crate::arithmetic::Denied;
 use crate::clock::Clock;
 
@@ -71,8 +71,14 @@ impl<C: Clock> RateLimiter<C> {
         permits: u64,
         max_wait: Duration,
     ) -> Result<Duration, Denied> {
-        if (self.queue.is_empty() || permits == 0) && take_stored(self, permits).await.is_ok() {
-            return Ok(Duration::ZERO);
+        if self.queue.is_empty() || permits == 0 {
+            let is_taken = match spend_budget() {
+                true => self.try_acquire_n(permits).is_ok(),
+                false => take_and_yield(self, permits).await.is_ok(),
+            };
+            if is_taken {
+                return Ok(Duration::ZERO);
+            }
         }
         self.queue.wait(self, permits, max_wait).await
     }

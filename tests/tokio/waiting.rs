@@ -84,9 +84,9 @@ async fn a_crowd_gets_the_whole_rate_in_order_at_few_polls_each() {
 
 #[tokio::test(start_paused = true)]
 async fn futures_in_one_task_keep_their_order_past_its_budget() {
-    let limiter = limiter("1000/s burst 200");
+    let limiter = limiter("1000/s burst 600");
     let waits = join_all((0..1000).map(|_| limiter.acquire_async(1))).await;
-    assert!(waits.into_iter().eq((0..1000_u64).map(|index| Ok(ms(index.saturating_sub(199))))));
+    assert!(waits.into_iter().eq((0..1000_u64).map(|index| Ok(ms(index.saturating_sub(599))))));
 }
 
 #[tokio::test]
@@ -95,7 +95,7 @@ async fn a_loop_of_grants_lets_other_tasks_run() {
         let (limiter, ran) = (limiter(quota), Arc::new(AtomicBool::new(false)));
         let flag = Arc::clone(&ran);
         tokio::spawn(async move { flag.store(true, Relaxed) });
-        for _ in 0..300 {
+        for _ in 0..600 {
             limiter.acquire_async(permits).await.unwrap();
         }
         assert!(ran.load(Relaxed), "{quota}");
