@@ -85,16 +85,17 @@ fn subject((name, make): Contender, expect: Expect, threads: usize) -> Subject {
         }
         Expect::OneGrantInTen => {
             // The rate follows the contender's own speed, which in turn depends on the rate.
-            let limit = |per_second| Limit { per_second, burst: SATURATED_BURST };
             let mut per_second = 1e6;
-            for _ in 0..8 {
-                let tenth =
-                    median((0..3).map(|_| make(limit(per_second))(pilot).calls_per_second()))
-                        / 10.0;
-                // Half a step at a time, or it swings between all grants and all refusals.
-                per_second = f64::sqrt(per_second * tenth);
-            }
-            Box::new(move |load| make(limit(per_second))(load))
+            let mut saturated = move |load: Load| {
+                let run = make(Limit { per_second, burst: SATURATED_BURST })(load);
+                if load.calls >= pilot.calls / 4 {
+                    // Half a step at a time, or it swings between all grants and all refusals.
+                    per_second = f64::sqrt(per_second * run.calls_per_second() / 10.0);
+                }
+                run
+            };
+            (0..10).for_each(|_| drop(saturated(pilot)));
+            Box::new(saturated)
         }
     }
 }

@@ -166,7 +166,8 @@ pub(crate) fn spend_budget() -> bool {
         coop::has_budget_remaining()
             && pin!(coop::consume_budget()).poll(&mut Context::from_waker(Waker::noop())).is_ready()
     }
-    !CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(CALLS_PER_BUDGET_UNIT) || spend_unit()
+    !CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(CALLS_PER_BUDGET_UNIT)
+        || spend_unit()
 }
 
 /// Takes `permits` if they are stored, and yields. If it yielded first, later arrivals would pass.

@@ -1,0 +1,27 @@
+//! Any text is read or refused, and what is read round-trips and makes a limiter that works.
+
+#![no_main]
+
+use std::time::Duration;
+
+use libfuzzer_sys::fuzz_target;
+use tickbucket::{ManualClock, Quota, RateLimiter};
+
+fuzz_target!(|text: &str| {
+    let Ok(quota) = text.parse::<Quota>() else { return };
+    assert_eq!(quota.to_string().parse(), Ok(quota));
+    assert_eq!(format!(" \t{text}\r\n").parse(), Ok(quota));
+
+    let clock = ManualClock::new();
+    let limiter = RateLimiter::with_clock(quota, clock.clone());
+    for permits in [1, 1 << 20, u64::MAX] {
+        assert!(limiter.available() as f64 <= quota.burst() * (1.0 + 1e-9));
+        if let Some(wait) =
+            limiter.try_acquire_n(permits).err().and_then(|denied| denied.retry_after())
+            && wait < Duration::from_secs(1 << 32)
+        {
+            clock.advance(wait);
+            assert_eq!(limiter.try_acquire_n(permits), Ok(()));
+        }
+    }
+});
