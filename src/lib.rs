@@ -1,4 +1,47 @@
-#![doc = include_str!("../README.md")]
+//! A lock-free rate limiter for hot paths: token bucket, pay-later, warm-up and leaky bucket, each
+//! in one atomic word, with no timer thread.
+//!
+//! ```
+//! use tickbucket::{Quota, RateLimiter};
+//!
+//! let limiter = RateLimiter::new(Quota::per_second(100).with_burst(20));
+//! match limiter.try_acquire() {
+//!     Ok(()) => println!("go"),
+//!     Err(denied) => println!("retry after {:?}", denied.retry_after()),
+//! }
+//! ```
+//!
+//! A [`Quota`] says what is allowed, a [`RateLimiter`] enforces it, and a [`Denied`] says why not.
+//! In any stretch of time `t`, under any interleaving, a token bucket releases at most
+//! `burst + rate * t` permits. To let most grants skip the clock, it may be up to 100 µs late;
+//! [`Quota::with_slack`] changes that.
+//!
+//! # Verbs
+//!
+//! Each means the same on every kind of limiter that has it.
+//!
+//! | Verb | Waits | Takes |
+//! |---|---|---|
+//! | `try_acquire`, `try_acquire_n` | never | all or none |
+//! | `acquire`, `acquire_n` | blocks the thread | all, when they are due |
+//! | `acquire_async` | suspends the task | all, when they are due |
+//! | `reserve` | leaves that to the caller | all, now |
+//! | `…_within` | no longer than it is told | as above, or none |
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `serde` | `Serialize` and `Deserialize` for [`Quota`], as its text |
+//! | `tokio` | `acquire_async`, `TokioClock`, async I/O for [`Throttled`], and `ThrottledStream` |
+//! | `keyed` | `KeyedLimiter`, a bucket for each key |
+//! | `tower` | the `tower` module: middleware for axum and others. Turns on `keyed` and `tokio`. |
+//! | `tonic` | `tower`, with tonic's peer addresses |
+//! | `redis` | the `redis` module: one quota across machines. Turns on `keyed` and `tokio`. |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
@@ -31,3 +74,16 @@ pub use setup::SetupError;
 pub use throttle::Throttled;
 #[cfg(feature = "tokio")]
 pub use throttle::ThrottledStream;
+
+/// Compiles and runs the code in the manual.
+#[cfg(all(doctest, feature = "tower", feature = "redis"))]
+#[doc = include_str!("../docs/http.md")]
+#[doc = include_str!("../docs/keyed.md")]
+#[doc = include_str!("../docs/quotas.md")]
+#[doc = include_str!("../docs/redis.md")]
+#[doc = include_str!("../docs/waiting.md")]
+mod manual {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}

@@ -4,7 +4,7 @@ use std::fmt;
 use crate::quota::QuotaError;
 
 /// A setting of an adapter that cannot be used, such as a URL, a proxy's address or a quota that
-/// the adapter cannot honour. Its message names the cause.
+/// the adapter cannot honour. Its message names the cause. Needs the `tower` or `redis` feature.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SetupError {
     message: String,

@@ -7,6 +7,8 @@ use super::{Clock, Ticks, nanosecond_ticks};
 
 /// tokio's clock, which follows `tokio::time::pause` and `advance`. Use it in async tests.
 ///
+/// Needs the `tokio` feature.
+///
 /// ```
 /// use std::time::Duration;
 /// use tickbucket::{Quota, RateLimiter, TokioClock};

@@ -20,7 +20,9 @@ use map::Map;
 
 const DEFAULT_MAX_KEYS: usize = 1 << 20;
 
-/// One quota for each key, such as a user or an address. Its verbs are [`RateLimiter`]'s.
+/// One quota for each key, such as a user or an address. Needs the `keyed` feature.
+///
+/// Its verbs are [`RateLimiter`]'s, with the key first.
 ///
 /// ```
 /// use tickbucket::{KeyedLimiter, Quota};

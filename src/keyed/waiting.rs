@@ -78,7 +78,7 @@ impl Drop for Visit<'_> {
 
 impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     /// [`RateLimiter::acquire_async`](crate::RateLimiter::acquire_async) for `key`. Each key has a
-    /// queue of its own.
+    /// queue of its own. Needs the `tokio` feature.
     ///
     /// ```
     /// # use tickbucket::{KeyedLimiter, Quota};

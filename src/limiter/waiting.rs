@@ -8,7 +8,8 @@ use crate::arithmetic::Denied;
 use crate::clock::Clock;
 
 impl<C: Clock> RateLimiter<C> {
-    /// Waits for `permits` behind all earlier async callers, and returns the wait.
+    /// Waits for `permits` behind all earlier async callers, and returns the wait. Needs the
+    /// `tokio` feature.
     ///
     /// - With permits stored and nobody waiting, it takes no lock and allocates nothing.
     /// - Waiters are served in the order of their first polls. One that is kept but no longer

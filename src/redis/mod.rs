@@ -1,4 +1,4 @@
-//! One quota across many machines, on Redis or Valkey.
+//! One quota across many machines, on Redis or Valkey. Needs the `redis` feature.
 //!
 //! ```no_run
 //! use tickbucket::redis::{Fallback, RedisLimiter};

@@ -12,7 +12,7 @@ use crate::arithmetic::Denied;
 use crate::clock::{Clock, DefaultClock};
 use crate::limiter::RateLimiter;
 
-/// A stream that takes permits for each item before it yields it.
+/// A stream that takes permits for each item before it yields it. Needs the `tokio` feature.
 ///
 /// An idle stream holds no permits, and a cost larger than the burst is paid in parts. If the quota
 /// can grant nothing, the stream yields the [`Denied`] and keeps the item for the next poll.

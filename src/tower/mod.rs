@@ -1,4 +1,5 @@
-//! Middleware for axum, tonic and anything else that is built on tower and `http`.
+//! Middleware for axum, tonic and anything else that is built on tower and `http`. Needs the
+//! `tower` feature, or for tonic the `tonic` feature.
 //!
 //! ```no_run
 //! use std::net::SocketAddr;
