@@ -11,6 +11,8 @@ mod arithmetic;
 mod clock;
 #[path = "../src/limiter/mod.rs"]
 mod limiter;
+#[path = "../src/lock.rs"]
+mod lock;
 #[path = "../src/quota/mod.rs"]
 mod quota;
 #[path = "../src/shell/mod.rs"]

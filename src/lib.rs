@@ -50,6 +50,8 @@ mod clock;
 #[cfg(feature = "keyed")]
 mod keyed;
 mod limiter;
+#[cfg(any(feature = "keyed", feature = "tokio"))]
+mod lock;
 mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;

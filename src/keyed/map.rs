@@ -6,7 +6,7 @@ use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -14,6 +14,7 @@ use crossbeam_utils::CachePadded;
 use super::shard::{Shard, Swept};
 use crate::arithmetic::{Denied, Plan, Reading, Reason, State};
 use crate::clock::Clock;
+use crate::lock::lock;
 
 /// Enough that threads seldom meet, and that growing one of them is a short pause.
 const SHARDS: usize = 256;
@@ -255,8 +256,7 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
 
     #[inline]
     fn lock(&self, index: usize) -> MutexGuard<'_, Shard<K>> {
-        // Only a key's own methods can panic under this lock, and the table survives that.
-        self.shards[index].lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.shards[index])
     }
 }
 

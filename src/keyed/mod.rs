@@ -8,12 +8,13 @@ mod waiting;
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::Hash;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::arithmetic::{Denied, Plan, Reading, State};
 use crate::clock::{Clock, DefaultClock};
 use crate::limiter::{Gate, Reservation};
+use crate::lock::lock;
 use crate::quota::{Quota, QuotaError};
 use crate::shell::PlanId;
 use map::Map;
@@ -39,8 +40,9 @@ const DEFAULT_MAX_KEYS: usize = 1 << 20;
 /// - **A key is held only until its bucket is full again.** Ordinary calls forget such keys, a few
 ///   at a time, and give the memory back. There is no thread, and nothing to call.
 /// - **There is a cap**, of 1,048,576 keys unless [`with_max_keys`](Self::with_max_keys) sets it.
-///   At the cap no key that owes anything is dropped, and keys already held go on as usual. A new
-///   key takes the place of a full one, or else is refused with [`Reason::TooManyKeys`].
+///   At the cap no key that owes anything is dropped, and such keys go on as usual. A new key
+///   takes the place of a full one, or else is refused with [`Reason::TooManyKeys`]. A key that is
+///   full again may lose its place at any moment, and is then new.
 /// - **Answers are exact**, whatever the slack: there are no leases.
 ///
 /// A forgotten key comes back full, so a quota must start full. That rules out a warm-up, and
@@ -50,8 +52,9 @@ const DEFAULT_MAX_KEYS: usize = 1 << 20;
 /// [`Reason::TooManyKeys`]: crate::Reason::TooManyKeys
 pub struct KeyedLimiter<K, C = DefaultClock> {
     map: Map<K, C>,
-    /// The quota, and how many times it has changed.
-    settings: Mutex<(Quota, u64)>,
+    quota: Mutex<Quota>,
+    /// Counts the changes of quota, and is held through each. Reading the quota does not wait for it.
+    serial: Mutex<u64>,
     #[cfg(feature = "tokio")]
     queues: waiting::Queues,
 }
@@ -81,7 +84,8 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
         Ok(Self {
             map: Map::new(plan(&quota, &clock)?, clock, DEFAULT_MAX_KEYS),
-            settings: Mutex::new((quota, 0)),
+            quota: Mutex::new(quota),
+            serial: Mutex::new(0),
             #[cfg(feature = "tokio")]
             queues: waiting::Queues::default(),
         })
@@ -216,12 +220,13 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         &self,
         change: impl FnOnce(Quota) -> Result<Quota, QuotaError>,
     ) -> Result<(), QuotaError> {
-        let mut settings = self.settings();
-        let (quota, serial) = (change(settings.0)?, settings.1 + 1);
-        self.map.change_plan(Plan { serial, ..plan(&quota, &self.map.clock)? });
-        *settings = (quota, serial);
+        let mut serial = lock(&self.serial);
+        let quota = change(self.quota())?;
+        *serial += 1;
+        self.map.change_plan(Plan { serial: *serial, ..plan(&quota, &self.map.clock)? });
+        *lock(&self.quota) = quota;
         // Waking a task runs foreign code, which must not find the lock held.
-        drop(settings);
+        drop(serial);
         #[cfg(feature = "tokio")]
         self.queues.wake_all();
         Ok(())
@@ -236,7 +241,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
 impl<K, C> KeyedLimiter<K, C> {
     /// The quota that each key has.
     pub fn quota(&self) -> Quota {
-        self.settings().0
+        *lock(&self.quota)
     }
 
     /// The keys held now, with any that are full again and not yet forgotten.
@@ -249,11 +254,6 @@ impl<K, C> KeyedLimiter<K, C> {
     #[must_use]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
-    }
-
-    fn settings(&self) -> MutexGuard<'_, (Quota, u64)> {
-        // No user code runs under this lock, so poison cannot mean a half-made change.
-        self.settings.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

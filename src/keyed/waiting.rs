@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::KeyedLimiter;
 use crate::arithmetic::{Denied, Reason};
 use crate::clock::Clock;
-use crate::limiter::queue::{Queue, spend_budget, take_and_yield};
+use crate::limiter::queue::{Queue, refuse, spend_budget, take_and_yield};
+use crate::lock::lock;
 
 /// By the key's hash. Two keys that shared one would share an order, and nothing else.
 #[derive(Default)]
@@ -37,7 +38,8 @@ impl Queues {
     }
 
     pub(super) fn wake_all(&self) {
-        let queues: Vec<_> = self.lock().values().map(|(queue, _)| Arc::clone(queue)).collect();
+        let queues: Vec<_> =
+            lock(&self.by_hash).values().map(|(queue, _)| Arc::clone(queue)).collect();
         queues.iter().for_each(|queue| queue.wake());
     }
 
@@ -45,26 +47,21 @@ impl Queues {
         if !self.has_any.load(Relaxed) {
             return None;
         }
-        self.lock().get(&hash).map(|(queue, _)| Arc::clone(queue))
+        lock(&self.by_hash).get(&hash).map(|(queue, _)| Arc::clone(queue))
     }
 
     fn visit(&self, hash: u64) -> Visit<'_> {
-        let mut by_hash = self.lock();
+        let mut by_hash = lock(&self.by_hash);
         let (queue, visits) = by_hash.entry(hash).or_default();
         *visits += 1;
         self.has_any.store(true, Relaxed);
         Visit { queues: self, hash, queue: Arc::clone(queue) }
     }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, (Arc<Queue>, usize)>> {
-        // No user code runs under this lock.
-        self.by_hash.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        let mut by_hash = self.queues.lock();
+        let mut by_hash = lock(&self.queues.by_hash);
         match by_hash.get_mut(&self.hash) {
             Some((_, visits @ 2..)) => *visits -= 1,
             _ => drop(by_hash.remove(&self.hash)),
@@ -128,7 +125,9 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
             };
             match taken {
                 Ok(()) => return Ok(Duration::ZERO),
-                Err(denied) if denied.reason() == Reason::TooManyKeys => return Err(denied),
+                Err(denied) if denied.reason() == Reason::TooManyKeys => {
+                    return refuse(denied).await;
+                }
                 Err(_) => {}
             }
         }

@@ -73,8 +73,10 @@ impl<C: Clock> RateLimiter<C> {
 
     /// Releases nothing new for `pause`, as when a server has said to back off.
     ///
-    /// The limiter then comes back with at most one permit, not with a burst. A warm-up cools as
-    /// if idle. Reservations already made stand. Pauses overlap rather than add up, neither a
+    /// The limiter then comes back with at most one permit, not with a burst. A refund meanwhile
+    /// adds to that, and a change of quota keeps its share. A warm-up cools as if idle.
+    ///
+    /// Reservations already made stand. Pauses overlap rather than add up, neither a
     /// refund nor a change of quota shortens one, and a pause of zero does nothing.
     ///
     /// ```

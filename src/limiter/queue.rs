@@ -6,9 +6,9 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicUsize, fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use tokio::task::coop;
 use super::{Gate, Reservation};
 use crate::arithmetic::{Denied, Reason};
 use crate::clock::{Ticks, sleep_async};
+use crate::lock::lock;
 
 /// How late tokio's timer may wake the head without costing the queue any of its rate. The waiters
 /// that fell due meanwhile are charged as of their due times, and released together.
@@ -75,7 +76,10 @@ impl Queue {
         let arrival_tick = clock.ticks();
         let waited = || tick_length.duration(clock.ticks().saturating_sub(arrival_tick).into());
 
-        let mut place = self.join(gate, permits, max_wait)?;
+        let mut place = match self.join(gate, permits, max_wait) {
+            Ok(place) => place,
+            Err(denied) => return refuse(denied).await,
+        };
         // Out of budget, tokio would put off joining the line, and let later arrivals pass.
         let turn = coop::unconstrained(self.turn.lock());
         let _turn = if max_wait == Duration::MAX || clock.jumps() {
@@ -85,12 +89,15 @@ impl Queue {
             first_or_none(turn, overdue).await.ok_or_else(|| self.overdue(gate))?
         };
 
-        let mut overtaken = false;
+        // The earliest that any look has promised, and the plan that it was made under.
+        let (mut due_tick, mut due_serial) = (u64::MAX, 0);
         loop {
             // Made before the look at the bucket, so that no later change is missed.
             let changed = self.changed.notified();
             let late_tick = clock.ticks().saturating_sub(tick_length.ticks(TIMER_LATENESS));
+            let (mut tick, mut serial) = (0, 0);
             let taken = gate.transact(|reading, _| {
+                (tick, serial) = (reading.tick, reading.plan.serial);
                 Ok((Some(reading.take_since(permits, late_tick.max(arrival_tick))?.state), ()))
             });
             let Err(denied) = taken else { return Ok(waited()) };
@@ -98,14 +105,22 @@ impl Queue {
             let wait = denied.retry_after().filter(|wait| *wait <= wait_left).ok_or(denied)?;
 
             // Callers that do not queue have taken what we slept for, and might do so for ever.
-            if overtaken && let Ok(reservation) = Reservation::make(gate, permits, wait_left) {
+            let is_overtaken = serial == due_serial && tick >= due_tick;
+            if is_overtaken && let Ok(reservation) = Reservation::make(gate, permits, wait_left) {
                 place.charged();
                 let due = reservation.sleep_async(clock);
                 hold_while(gate, reservation, due).await;
                 return Ok(waited());
             }
-            overtaken =
-                first_or_none(changed, sleep_async(clock, clock.ticks(), wait)).await.is_none();
+            if is_overtaken || serial != due_serial {
+                (due_tick, due_serial) = (u64::MAX, serial);
+            }
+            due_tick = due_tick.min(tick.saturating_add(tick_length.ticks(wait)));
+            first_or_none(
+                changed,
+                sleep_async(clock, tick, tick_length.duration((due_tick - tick).into())),
+            )
+            .await;
         }
     }
 
@@ -116,7 +131,7 @@ impl Queue {
         permits: u64,
         max_wait: Duration,
     ) -> Result<Place<'_>, Denied> {
-        let mut uncharged_permits = self.uncharged_permits();
+        let mut uncharged_permits = lock(&self.uncharged_permits);
         gate.transact(|reading, _| {
             reading.behind(*uncharged_permits).take(permits, max_wait).map(|_| (None, ()))
         })?;
@@ -129,21 +144,17 @@ impl Queue {
 
     /// The refusal for a waiter whose time ran out before its turn: retry when the queue is through.
     fn overdue(&self, gate: &impl Gate) -> Denied {
-        let others = self.uncharged_permits().saturating_sub(1);
+        let others = lock(&self.uncharged_permits).saturating_sub(1);
         let forecast = gate
             .transact(|reading, _| Ok((None, reading.behind(others).take(1, Duration::MAX)?.wait)));
         forecast.map_or_else(|denied| denied, |wait| Denied::new(Reason::NotYet, Some(wait)))
-    }
-
-    fn uncharged_permits(&self) -> MutexGuard<'_, u128> {
-        // A panic under this lock leaves the sum as it was.
-        self.uncharged_permits.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Place<'_> {
     fn charged(&mut self) {
-        *self.queue.uncharged_permits() -= u128::from(std::mem::take(&mut self.uncharged_permits));
+        *lock(&self.queue.uncharged_permits) -=
+            u128::from(std::mem::take(&mut self.uncharged_permits));
     }
 }
 
@@ -175,6 +186,12 @@ pub(crate) async fn take_and_yield(gate: &impl Gate, permits: u64) -> Result<(),
     hold_while(gate, Reservation::make(gate, permits, Duration::ZERO)?, coop::consume_budget())
         .await;
     Ok(())
+}
+
+/// A loop of refusals must not starve the runtime either.
+pub(crate) async fn refuse(denied: Denied) -> Result<Duration, Denied> {
+    coop::consume_budget().await;
+    Err(denied)
 }
 
 async fn hold_while(gate: &impl Gate, reservation: Reservation, wait: impl Future<Output = ()>) {

@@ -16,9 +16,10 @@ impl<C: Clock> RateLimiter<C> {
     ///   polled holds up those behind it.
     /// - Dropping the future costs nobody anything, and waiters follow a change of quota, a pause
     ///   or a refund at once.
-    /// - The synchronous verbs do not queue, and may take permits ahead of a waiter. The first
-    ///   waiter then makes an ordinary reservation, so that it cannot starve. That stands through a
-    ///   change or a pause, and is given back on drop as far as no limit is exceeded by it.
+    /// - The synchronous verbs do not queue, and may take permits ahead of a waiter. If that has
+    ///   happened by the time it was due under the current quota, the first waiter makes an ordinary
+    ///   reservation, so that it does not starve. That stands through a change or a pause, and is
+    ///   given back on drop as far as no limit is exceeded by it.
     ///
     /// ```
     /// use std::time::Duration;
@@ -72,7 +73,7 @@ impl<C: Clock> RateLimiter<C> {
         permits: u64,
         max_wait: Duration,
     ) -> Result<Duration, Denied> {
-        if self.queue.is_empty() || permits == 0 {
+        if !self.has_waiters() || permits == 0 {
             let is_taken = match spend_budget() {
                 true => self.try_acquire_n(permits).is_ok(),
                 false => take_and_yield(self, permits).await.is_ok(),
@@ -82,5 +83,10 @@ impl<C: Clock> RateLimiter<C> {
             }
         }
         self.queue.wait(self, permits, max_wait).await
+    }
+
+    #[inline]
+    pub(crate) fn has_waiters(&self) -> bool {
+        !self.queue.is_empty()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use redis::aio::{ConnectionLike, MultiplexedConnection};
@@ -12,6 +12,7 @@ use redis::{AsyncConnectionConfig, Client, Cmd, Pipeline, RedisFuture, RedisResu
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::lock::lock;
 use crate::setup::SetupError;
 
 /// After a failure, calls fail at once for this long, so that a flood does not meet a sick server.
@@ -212,11 +213,6 @@ impl Drop for Connecting {
     fn drop(&mut self) {
         self.end(Err("cannot connect: no answer".into()));
     }
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    // No user code runs under this module's locks.
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl ConnectionLike for Connection {

@@ -31,9 +31,10 @@ use tokio::time::Instant;
 
 use crate::arithmetic::{Denied, Reason};
 use crate::keyed::KeyedLimiter;
+use crate::lock::lock;
 use crate::quota::Quota;
 pub use grant::Grant;
-use link::{Link, lock};
+use link::Link;
 use notes::{Note, Notes};
 use script::{Reply, Request, Terms};
 pub use settings::Fallback;
@@ -131,13 +132,14 @@ impl RedisLimiter {
             _ => lock(&self.notes).get_or_add(key, started),
         };
         if let Some(answer) =
-            note.as_ref().and_then(|note| note.answer(&self.terms, request, started))
+            note.as_ref().and_then(|note| note.answer(&self.terms, request, started, None))
         {
             return answer.map(|()| Grant::LOCAL);
         }
         // Boxed, so that the answers above do not pay for the size of this future.
         Box::pin(async {
-            let answer = match note.filter(|_| self.batch_permits > 0 && max_wait.is_zero()) {
+            let answer = match note.filter(|_| permits <= self.batch_permits && max_wait.is_zero())
+            {
                 Some(note) => self.fetch_batch(key, &note, request, started).await,
                 None => self
                     .ask(key, request, started)
@@ -197,14 +199,14 @@ impl RedisLimiter {
         request: Request,
         started: Instant,
     ) -> Option<Result<Grant, Denied>> {
+        let claim = note.claim(request.permits, self.batch_permits);
         let _fetching =
             tokio::time::timeout_at(started + self.deadline, note.fetching.lock()).await.ok()?;
-        let sent = Instant::now();
-        if let Some(answer) = note.answer(&self.terms, request, sent) {
+        if let Some(answer) = note.answer(&self.terms, request, Instant::now(), Some(started)) {
             return Some(answer.map(|()| Grant::LOCAL));
         }
-        let (held_permits, was_scarce) = note.batch(sent);
-        let batch_permits = self.batch_permits - held_permits;
+        // Also for those waiting behind us, so that none of them waits for more than two trips.
+        let (batch_permits, was_scarce) = claim.permits_to_fetch(Instant::now());
         let answer = self.ask(key, Request { batch_permits, ..request }, started).await?;
         let (fetched, left, is_scarce) = match &answer {
             Ok(Reply { batch_permits: fetched, left_permits: left, .. }) => (

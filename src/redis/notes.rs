@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::link::lock;
 use super::script::{Request, Terms};
 use crate::arithmetic::{Denied, Reason};
+use crate::lock::lock;
 
 /// Keys past this many are not remembered, and each of their calls goes to the server.
 const MAX_NOTES: usize = 16_384;
@@ -32,10 +32,19 @@ pub(super) struct Note {
 struct Known {
     /// The permits left of a batch, and when they lapse.
     batch: Option<(u64, Instant)>,
+    /// What the callers who are waiting for a fetch have asked for.
+    claimed_permits: u64,
     /// The request that the server last refused, why, and until when.
     refusal: Option<(u64, Reason, Instant)>,
     /// No batch is fetched before this, because the server could not fill one yet.
     next_fetch: Option<Instant>,
+}
+
+/// A caller's claim on the next fetch, which keeps later callers from taking its share.
+pub(super) struct Claim<'a> {
+    note: &'a Note,
+    permits: u64,
+    batch_permits: u64,
 }
 
 impl Notes {
@@ -58,17 +67,19 @@ impl Notes {
 }
 
 impl Note {
-    /// The answer, if what is known here settles it.
+    /// The answer, if what is known here settles it. A caller with a claim says since when.
     pub(super) fn answer(
         &self,
         terms: &Terms,
         request: Request,
         now: Instant,
+        claimed_at: Option<Instant>,
     ) -> Option<Result<(), Denied>> {
         let mut known = lock(&self.known);
+        let spoken_for = if claimed_at.is_some() { 0 } else { known.claimed_permits };
         if let Some((held, lapses)) = &mut known.batch
             && now < *lapses
-            && *held >= request.permits
+            && held.saturating_sub(spoken_for) >= request.permits
         {
             *held -= request.permits;
             return Some(Ok(()));
@@ -87,10 +98,10 @@ impl Note {
                 stands.then_some((reason, wait))
             },
         );
-        let until_fetch = known
-            .next_fetch
-            .filter(|_| request.max_wait.is_zero())
-            .map_or(Duration::ZERO, |next| next - now);
+        // A fetch that came back short refuses all who were waiting for it, however soon the next is.
+        let until_fetch = (known.next_fetch)
+            .filter(|next| request.max_wait.is_zero() && claimed_at.unwrap_or(now) < *next)
+            .map_or(Duration::ZERO, |next| (next - now).max(Duration::from_micros(1)));
         let (reason, wait) = refusal.unwrap_or((Reason::NotYet, Duration::ZERO));
         let wait = wait.max(until_fetch);
         (!wait.is_zero()).then(|| Err(Denied::new(reason, Some(wait))))
@@ -100,10 +111,9 @@ impl Note {
         lock(&self.known).refusal = Some((permits, reason, until));
     }
 
-    /// What is left of the batch, and whether the server was short of permits at the last fetch.
-    pub(super) fn batch(&self, now: Instant) -> (u64, bool) {
-        let known = lock(&self.known);
-        (known.held_permits(now), known.next_fetch.is_some())
+    pub(super) fn claim(&self, permits: u64, batch_permits: u64) -> Claim<'_> {
+        lock(&self.known).claimed_permits += permits;
+        Claim { note: self, permits, batch_permits }
     }
 
     /// Adds a fetch to what is left, which all lapses together.
@@ -115,8 +125,29 @@ impl Note {
         now: Instant,
     ) {
         let mut known = lock(&self.known);
-        (known.batch, known.next_fetch) =
-            (Some((known.held_permits(now) + permits, lapses)), next_fetch);
+        if permits > 0 {
+            known.batch = Some((known.held_permits(now) + permits, lapses));
+        }
+        known.next_fetch = next_fetch;
+    }
+}
+
+impl Claim<'_> {
+    /// What to fetch beside this caller's own permits, and whether the server was short last time.
+    pub(super) fn permits_to_fetch(&self, now: Instant) -> (u64, bool) {
+        let known = lock(&self.note.known);
+        let wanted = self.batch_permits + known.claimed_permits - self.permits;
+        (wanted.saturating_sub(known.held_permits(now)), known.next_fetch.is_some())
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let mut known = lock(&self.note.known);
+        known.claimed_permits -= self.permits;
+        // What was fetched for a caller who has left must not make the batch larger.
+        let most = self.batch_permits + known.claimed_permits;
+        known.batch = known.batch.map(|(held, lapses)| (held.min(most), lapses));
     }
 }
 

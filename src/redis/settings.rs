@@ -69,7 +69,7 @@ impl RedisLimiter {
     }
 
     /// Has each try that goes to the server fetch up to `permits` more, and at most half the burst,
-    /// for later calls in this process to spend within `life`.
+    /// for later calls in this process to spend within `life` of the last fetch.
     ///
     /// Every permit is still charged before it is used. But it is used later, so a key can get
     /// `burst + rate * t + batch * instances` in a stretch of `t`. Permits that lapse are lost, and

@@ -15,11 +15,11 @@ use std::time::Duration;
 
 use crate::arithmetic::{Denied, Reason};
 use crate::clock::{Clock, DefaultClock};
-use crate::limiter::{Gate, RateLimiter, Reservation};
+use crate::limiter::{Gate, RateLimiter};
 #[cfg(feature = "tokio")]
 pub use stream::ThrottledStream;
 
-/// A transfer reserves no more than the rate earns in this time, beyond what is stored. That keeps
+/// A transfer asks for no more than the rate earns in this time, beyond what is stored. That keeps
 /// it smooth, fair to others on the limiter, and quick to follow a change.
 const INSTALMENT_SPAN: Duration = Duration::from_millis(100);
 
@@ -33,6 +33,8 @@ const INSTALMENT_SPAN: Duration = Duration::from_millis(100);
 ///   connection holds no permits.
 /// - A write is paid for before the inner write, and what that does not accept is refunded.
 /// - No byte is lost or repeated on a short write, an error or a cancelled call.
+/// - An async call that has to wait spawns a task, which joins the limiter's queue. The timer wakes
+///   it once an instalment, so the burst should hold a few milliseconds' worth.
 /// - A quota that can grant nothing fails the call with [`io::ErrorKind::QuotaExceeded`], which
 ///   wraps the [`Denied`].
 ///
@@ -82,9 +84,8 @@ impl<T, C: Clock> Throttled<T, C> {
         &mut self.inner
     }
 
-    /// Bytes read from the inner reader that are still waiting for their permits. There are none
-    /// after a read that succeeded, unless an earlier one failed or was cancelled, or the quota
-    /// shrank during it.
+    /// Bytes read from the inner reader that are still waiting for their permits. The next read
+    /// returns them first.
     pub fn buffer(&self) -> &[u8] {
         self.unpaid.as_slices().0
     }
@@ -105,13 +106,9 @@ impl<T, C: Clock> Throttled<T, C> {
     fn pay(&self, wanted: usize) -> io::Result<usize> {
         let clock = self.limiter.clock();
         loop {
-            match reserve_instalment(&self.limiter, wanted as u64).map_err(quota_exceeded)? {
-                Instalment::Reserved(permits, reservation) => {
-                    reservation.sleep(clock);
-                    return Ok(permits as usize);
-                }
-                Instalment::RetryAfter(wait) => clock.sleep(clock.ticks(), wait),
-            }
+            let permits = instalment(&self.limiter, wanted as u64);
+            let Err(denied) = self.limiter.acquire_n(permits) else { return Ok(permits as usize) };
+            clock.sleep(clock.ticks(), retry_after(denied, permits).map_err(quota_exceeded)?);
         }
     }
 }
@@ -157,34 +154,15 @@ impl<T: fmt::Debug, C: Clock> fmt::Debug for Throttled<T, C> {
     }
 }
 
-enum Instalment {
-    Reserved(u64, Reservation),
-    /// A leaky bucket's queue has no room yet.
-    RetryAfter(Duration),
-}
-
 fn instalment<C: Clock>(limiter: &RateLimiter<C>, wanted: u64) -> u64 {
     limiter.inspect(|reading| reading.instalment(wanted, INSTALMENT_SPAN))
 }
 
-/// Reserves from 1 to `wanted` permits. Fails only if the quota can grant none at all.
-fn reserve_instalment<C: Clock>(
-    limiter: &RateLimiter<C>,
-    wanted: u64,
-) -> Result<Instalment, Denied> {
-    loop {
-        let permits = instalment(limiter, wanted);
-        let denied = match limiter.reserve(permits) {
-            Ok(reservation) => return Ok(Instalment::Reserved(permits, reservation)),
-            Err(denied) => denied,
-        };
-        match denied.retry_after() {
-            Some(wait) => return Ok(Instalment::RetryAfter(wait)),
-            None if permits == 1 || denied.reason() == Reason::ZeroRate => return Err(denied),
-            // The burst shrank between the two steps.
-            None => {}
-        }
-    }
+/// When to ask again after an instalment of `permits` was refused. A leaky bucket's queue may have
+/// been full, or the burst may have shrunk since the instalment was sized.
+fn retry_after(denied: Denied, permits: u64) -> Result<Duration, Denied> {
+    let may_be_smaller = permits > 1 && denied.reason() != Reason::ZeroRate;
+    denied.retry_after().or(may_be_smaller.then_some(Duration::ZERO)).ok_or(denied)
 }
 
 fn quota_exceeded(denied: Denied) -> io::Error {

@@ -206,3 +206,25 @@ async fn two_gateways_share_a_limit_and_say_503_without_the_server() {
     let response = gateways[2].clone().oneshot(http::Request::new(())).await.unwrap();
     assert!(response.status() == 503 && response.headers()["retry-after"] == "1");
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_crowd_larger_than_the_batch_does_not_queue_for_a_trip_each() {
+    // Each trip in turn would run into the deadline, and so into the fallback.
+    for (text, cost, granted) in
+        [("1/h burst 10000", 1, 1000), ("1/h burst 5000", 10, 500), ("1e6/s burst 20", 10, 2)]
+    {
+        let server = Server::start();
+        let limiter = limiter(&server, text).with_batch(10, HOUR);
+        let answers = join_all(
+            (0..1000).map(|_| tokio::task::unconstrained(limiter.try_acquire_n("k", cost))),
+        )
+        .await;
+        let passed = answers.iter().flatten().count();
+        assert!(
+            (granted..=granted + 2).contains(&passed) && server.round_trips() <= 3,
+            "{text}: {passed} in {}",
+            server.round_trips()
+        );
+    }
+}

@@ -118,3 +118,21 @@ async fn a_stream_keeps_its_item_through_a_refusal_and_a_cancellation() {
     assert!(timeout(ms(10), items.next()).await.is_err());
     assert_eq!(items.collect::<Vec<_>>().await, [Ok("a"), Ok("b")]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn writers_that_leave_or_stall_neither_share_a_slot_nor_hold_others_up() {
+    let (limiter, start) = (limiter("1000/s burst 100 initial 0"), Instant::now());
+    let mut stalled = Throttled::new(sink(), Arc::clone(&limiter));
+    assert!(stalled.write(&[0; 100]).now_or_never().is_none());
+    let write = |_| {
+        let mut writer = Throttled::new(sink(), Arc::clone(&limiter));
+        tokio::spawn(async move { writer.write_all(&[0; 100]).await.map(|()| start.elapsed()) })
+    };
+    let mut writers: Vec<_> = (0..100).map(write).collect();
+    sleep(ms(1)).await;
+    writers.drain(..50).for_each(|writer| writer.abort());
+    writers.extend((0..50).map(write));
+    for (turn, writer) in (2..).zip(writers) {
+        assert_eq!(writer.await.unwrap().unwrap(), ms(100) * turn);
+    }
+}

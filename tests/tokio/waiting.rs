@@ -90,13 +90,14 @@ async fn futures_in_one_task_keep_their_order_past_its_budget() {
 }
 
 #[tokio::test]
-async fn a_loop_of_grants_lets_other_tasks_run() {
-    for (quota, permits) in [("unlimited", 1), ("1/s burst 1000000", 1), ("0/s", 0)] {
+async fn a_loop_of_grants_or_refusals_lets_other_tasks_run() {
+    for (quota, permits) in [("unlimited", 1), ("1/s burst 1000000", 1), ("0/s", 0), ("0/s", 1)] {
         let (limiter, ran) = (limiter(quota), Arc::new(AtomicBool::new(false)));
         let flag = Arc::clone(&ran);
         tokio::spawn(async move { flag.store(true, Relaxed) });
         for _ in 0..600 {
-            limiter.acquire_async(permits).await.unwrap();
+            let answer = limiter.acquire_async(permits).await;
+            assert_eq!(answer.is_err(), (quota, permits) == ("0/s", 1));
         }
         assert!(ran.load(Relaxed), "{quota}");
     }
@@ -278,4 +279,29 @@ async fn each_key_has_a_fair_queue_that_follows_changes() {
     let waits: Vec<_> = join_all(tasks).await.into_iter().map(Result::unwrap).collect();
     assert_eq!(waits[..6], [0, 500, 0, 500, 100, 200].map(|millis| Ok(ms(millis))));
     assert_eq!(waits[6], Err(Reason::TooManyKeys));
+}
+
+#[tokio::test(start_paused = true)]
+async fn refunds_that_keep_waking_a_waiter_do_not_let_others_starve_it() {
+    let limiter = limiter("10/s initial 0");
+    let large = waiter(&limiter, 10, Duration::MAX).await;
+    for _ in 0..30 {
+        sleep(ms(100)).await;
+        if limiter.try_acquire_n(2).is_ok() {
+            limiter.refund(1);
+        }
+    }
+    assert!(large.await.unwrap().unwrap() <= ms(2000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_held_past_its_time_by_one_change_still_follows_the_next() {
+    let limiter = limiter("1/s burst 1 initial 0");
+    let wait = waiters(&limiter, &[1]).await;
+    for per_second in [0.01, 0.02, 0.01] {
+        limiter.set_rate(per_second).unwrap();
+        sleep(ms(10_000)).await;
+    }
+    limiter.set_rate(10.0).unwrap();
+    assert!((30_060..=30_061).contains(&wait.await[0]));
 }
