@@ -12,6 +12,9 @@ const A_MOMENT: Call = Advance(Duration::from_millis(400));
 const TWO_YEARS: Call = Advance(Duration::from_secs(2 * 365 * 86_400));
 const TWENTY_YEARS: Call = Advance(Duration::from_secs(20 * 365 * 86_400));
 
+/// After this, an old time that was not caught up reads as a day of debt under the new bound.
+const ALMOST_A_TURN: Call = Advance(Duration::from_nanos((1 << 54) - 86_400_000_000_000));
+
 const BUCKET: &str = "1/s burst 2";
 const PAY_LATER: &str = "1/s smooth burst 2";
 const WARM_UP: &str = "1/s warmup 4s";
@@ -87,6 +90,17 @@ fn a_caller_stalls_through_a_long_idle_spell() {
     Race::new(BUCKET, &[Reserve(2)], &[&[Reserve(1)], &[TWO_YEARS, Try(1)]])
         .preempted(2)
         .assert_sequential();
+}
+
+#[test]
+fn an_old_word_is_never_read_under_a_new_bound() {
+    for call in [Try(1), Reserve(1)] {
+        Race::new(BUCKET, &[ALMOST_A_TURN], &[&[call], &[Try(1)]]).assert_sequential();
+        // The first caller may commit its old time just as the second is catching the word up.
+        Race::new(BUCKET, &[], &[&[call], &[ALMOST_A_TURN, Try(1)]])
+            .preempted(2)
+            .assert_sequential();
+    }
 }
 
 #[test]
