@@ -9,6 +9,8 @@ mod denied;
 mod plan;
 mod reading;
 mod scale;
+#[cfg(test)]
+mod tests;
 mod warm_up;
 
 pub(crate) use bucket::Bucket;

@@ -161,7 +161,9 @@ impl BucketRule {
         let slack_permits = units_in(slack) / permit_units;
         let part_permits = burst_units / permit_units / BURST_PARTS;
         let lease_permits = slack_permits.min(part_permits).min(MAX_LEASE);
-        let lending_permits = ((slack_permits - lease_permits) / 2).min(part_permits);
+        // Paying later, a large request must hold up all that follow it, and a batch would not wait.
+        let lending_permits =
+            if pays_first { ((slack_permits - lease_permits) / 2).min(part_permits) } else { 0 };
         // More than a part is out only after the burst has shrunk. Idle handles must not block it.
         let floor_units = lent_permits.min(part_permits) * permit_units;
 

@@ -30,7 +30,7 @@ const CHECKS_BETWEEN_FAILED_REFILLS: u32 = 64;
 ///   and so the largest request, is smaller by what they have.
 /// - A batch is a sixteenth of that, and at most 1,024 permits. Without one, a handle makes the
 ///   shared check: at the default slack, below about 2.9 million permits a second, with a burst
-///   under 64, or when other handles have all there is to lend.
+///   under 64, under any policy but the token bucket, or when other handles have all there is.
 /// - A handle follows a change of quota or a pause once its batch is spent, however long that takes.
 /// - Dropping it gives back its batch, unless the quota has changed or paused since it was taken.
 ///   That takes the lock that changes of quota use. A check never waits for it.

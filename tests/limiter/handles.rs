@@ -114,3 +114,12 @@ fn threads_with_their_own_handles_share_exactly_the_burst() {
         assert_eq!(threads.into_iter().map(|thread| thread.join().unwrap()).sum::<usize>(), 1600);
     }
 }
+
+#[test]
+fn paying_later_a_handle_waits_out_a_large_request_like_anyone() {
+    let (limiter, _) = limiter("1000/s smooth burst 1000 initial 1000 slack 10s");
+    let mut local = limiter.local();
+    local.try_acquire().unwrap();
+    limiter.try_acquire_n(5000).unwrap();
+    assert_eq!(refusal(local.try_acquire()), (Reason::NotYet, Some(ms(4001))));
+}
