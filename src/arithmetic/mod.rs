@@ -47,4 +47,13 @@ pub(crate) mod room {
     pub(crate) const EMPTY_STORE_HORIZON_UNITS: u64 = 1 << (EMPTY_STORE_TIME_BITS - 1);
     /// The most that a permit or a burst costs, unless a permit is down to a single unit.
     pub(super) const MAX_SPAN_UNITS: u64 = 1 << (BUCKET_TIME_BITS - 4);
+
+    // Every time that matters must fit in thirteen sixteenths of a turn: the bound needs the rest.
+    const _: () = assert!(BUCKET_HORIZON_UNITS <= (1 << BUCKET_TIME_BITS) / 16 * 13);
+    const _: () =
+        assert!(WARM_UP_HORIZON_UNITS + WARM_UP_REST_UNITS <= (1 << WARM_UP_TIME_BITS) / 16 * 13);
+    // No count of a store may look like the mark of an empty one.
+    const _: () = assert!(
+        MAX_STORE_COUNT + 1 + (1 << (EMPTY_STORE_TIME_BITS - WARM_UP_TIME_BITS)) == 1 << 30
+    );
 }
