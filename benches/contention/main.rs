@@ -9,6 +9,7 @@ mod report;
 mod support;
 
 use contenders::{BARE_CAS, Contender, GOVERNOR, Limit, PEERS, TSC_READ};
+use criterion::Criterion;
 use report::Row;
 use support::{Load, Run, Subject, median, paired, ratio};
 
@@ -33,6 +34,7 @@ struct Case {
 }
 
 const OURS: Contender = ("tickbucket", contenders::tickbucket);
+const HANDLES: Contender = ("tickbucket", contenders::tickbucket_handles);
 const CASES: [Case; 6] = [
     Case {
         name: "leased grant",
@@ -54,12 +56,7 @@ const CASES: [Case; 6] = [
         others: &[PEERS[0], PEERS[1], PEERS[2], PEERS[3], TSC_READ],
     },
     Case { name: "saturated", expect: Expect::OneGrantInTen, ours: OURS, others: &PEERS },
-    Case {
-        name: "handles",
-        expect: Expect::Grants(AMPLE),
-        ours: ("tickbucket", contenders::tickbucket_handles),
-        others: &[GOVERNOR],
-    },
+    Case { name: "handles", expect: Expect::Grants(AMPLE), ours: HANDLES, others: &[GOVERNOR] },
 ];
 
 /// A subject that is made afresh for each run, and asserts that it is timing what `expect` says.
@@ -129,6 +126,20 @@ fn row(
     }
 }
 
+/// Handles on each number of threads, paired with handles on one. Two rows of the table are too far
+/// apart in time for their ratio to mean much.
+fn handle_scaling(criterion: &mut Criterion, thread_counts: &[usize]) -> Vec<(usize, f64)> {
+    let mut group = criterion.benchmark_group("handles against one thread");
+    let mut alone = subject(HANDLES, Expect::Grants(AMPLE), 1);
+    let mut alone: Subject = Box::new(move |load| alone(Load { threads: 1, ..load }));
+    let measure = |&threads: &usize| {
+        let mut handles = subject(HANDLES, Expect::Grants(AMPLE), threads);
+        let pairs = paired(&mut group, HANDLES.0, threads, &mut handles, &mut alone);
+        (!pairs.is_empty()).then(|| (threads, ratio(&pairs)))
+    };
+    thread_counts.iter().filter(|threads| **threads > 1).filter_map(measure).collect()
+}
+
 fn main() {
     let (mut criterion, thread_counts, mut rows) =
         (support::criterion(), support::thread_counts(), Vec::new());
@@ -145,5 +156,6 @@ fn main() {
             }
         }
     }
-    report::write(&rows).expect("writing the table and the chart");
+    let scaling = handle_scaling(&mut criterion, &thread_counts);
+    report::write(&rows, &scaling).expect("writing the table and the chart");
 }

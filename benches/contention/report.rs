@@ -18,10 +18,15 @@ pub struct Row {
     pub granted_share: f64,
 }
 
-pub fn write(rows: &[Row]) -> io::Result<()> {
+pub fn write(rows: &[Row], handle_scaling: &[(usize, f64)]) -> io::Result<()> {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("contention");
     fs::create_dir_all(&folder)?;
-    let table = table(rows);
+    let mut table = table(rows);
+    for (threads, times) in handle_scaling {
+        table += &format!(
+            "\nHandles on {threads} threads make {times:.2} times the checks of one thread.\n"
+        );
+    }
     fs::write(folder.join("table.md"), &table)?;
     fs::write(folder.join("contention.svg"), chart(rows))?;
     println!("\n{table}\nThe table and its chart are in {}", folder.display());

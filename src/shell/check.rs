@@ -46,12 +46,18 @@ impl Shell {
         let word = self.load();
         match word.spend_lease(permits) {
             Some(next) => self.grant(word, next),
-            None => self.attempt_by_clock(word, clock, permits),
+            None => self.attempt_by_clock(word, clock, permits, |next| self.grant(word, next)),
         }
     }
 
     #[inline(always)]
-    fn attempt_by_clock(&self, word: Word, clock: &impl Clock, permits: u64) -> Attempt {
+    fn attempt_by_clock(
+        &self,
+        word: Word,
+        clock: &impl Clock,
+        permits: u64,
+        grant: impl FnOnce(Word) -> Attempt,
+    ) -> Attempt {
         let slot = &self.slots[word.generation()];
         if permits > slot.max_bucket_request() {
             return Attempt::Rare;
@@ -89,7 +95,7 @@ impl Shell {
             return Attempt::Rare;
         }
         let lease = bucket.can_lease(deficit_units).then_some(bucket.lease_permits);
-        self.grant(word, frame.pack_bucket((now.units as u64).wrapping_add(deficit_units), lease))
+        grant(frame.pack_bucket((now.units as u64).wrapping_add(deficit_units), lease))
     }
 
     #[inline(always)]
@@ -100,6 +106,14 @@ impl Shell {
     #[cold]
     #[inline(never)]
     fn check_contended(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
+        // On a saturated limiter the winner took the last permit, and a refusal need not give way.
+        let word = self.load();
+        if word.lease_left().is_none()
+            && let Attempt::NotYet(wait) =
+                self.attempt_by_clock(word, clock, permits, |_| Attempt::Lost)
+        {
+            return Err(Denied::not_yet(wait));
+        }
         let backoff = Backoff::new();
         for _ in 0..SHORT_BACKOFF_STEPS {
             backoff.spin();
