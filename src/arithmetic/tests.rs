@@ -103,6 +103,14 @@ fn the_first_tick_at_a_time_is_the_inverse_of_the_scale() {
 
 #[cfg(feature = "tokio")]
 #[test]
+fn a_forecast_counts_every_queued_permit() {
+    let plan = plan("1e9/s", 0);
+    let grant = plan.read(at_second(1), 0).behind(499).take(1, Duration::MAX).unwrap();
+    assert_eq!(grant.wait, Duration::from_nanos(500));
+}
+
+#[cfg(feature = "tokio")]
+#[test]
 fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
     let plan = plan("1/s burst 4 slack 1s", 0);
     let full_at = |found, since_second| {
