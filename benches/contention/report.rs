@@ -61,7 +61,7 @@ fn chart(rows: &[Row]) -> String {
     const PANEL_WIDTH: usize = 430;
     const LINE_HEIGHT: usize = 17;
     const BAR_LEFT: usize = 175;
-    const BAR_WIDTH: f64 = 195.0;
+    const BAR_WIDTH: f64 = 150.0;
 
     let panels: Vec<&[Row]> = rows.chunk_by(|a, b| a.case == b.case).collect();
     let (mut body, mut bottoms) = (String::new(), [44; COLUMNS]);
@@ -85,12 +85,16 @@ fn chart(rows: &[Row]) -> String {
             for row in same_threads {
                 let (x, text_y, width) =
                     (left + BAR_LEFT, *y + 12, BAR_WIDTH * row.calls_per_second / fastest);
+                let ratio = match row.contender {
+                    "governor" => String::new(),
+                    _ => format!(" ({:.2}×)", row.times_governor),
+                };
                 let colour = if row.contender == "tickbucket" { "#0969da" } else { "#9aa4af" };
                 let (label_x, value_x, millions) =
                     (x - 6, x as f64 + width + 5.0, row.calls_per_second / 1e6);
                 writeln!(
                     body,
-                    r#"<text x="{label_x}" y="{text_y}" text-anchor="end">{}</text><rect x="{x}" y="{y}" width="{width:.1}" height="14" fill="{colour}"/><text x="{value_x:.1}" y="{text_y}">{millions:.0}</text>"#,
+                    r#"<text x="{label_x}" y="{text_y}" text-anchor="end">{}</text><rect x="{x}" y="{y}" width="{width:.1}" height="14" fill="{colour}"/><text x="{value_x:.1}" y="{text_y}">{millions:.0}{ratio}</text>"#,
                     row.contender
                 )
                 .unwrap();
@@ -103,7 +107,7 @@ fn chart(rows: &[Row]) -> String {
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
 <rect width="{width}" height="{height}" rx="6" fill="#fff"/>
-<text x="16" y="28" font-size="15">Millions of checks a second, all threads together. Each panel has its own scale.</text>
+<text x="16" y="28" font-size="15">Millions of checks a second in all, and in brackets as times governor in paired runs. Each panel has its own scale.</text>
 {body}</svg>
 "##
     )

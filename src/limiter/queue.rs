@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::pin;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -36,6 +37,11 @@ pub(crate) struct Queue {
     turn: tokio::sync::Mutex<()>,
     changed: Notify,
 }
+
+// tokio's types lack these, and turning a feature on must not take them from the limiter. A waiter
+// that panics gives up its place and its turn.
+impl UnwindSafe for Queue {}
+impl RefUnwindSafe for Queue {}
 
 /// A waiter's place in the queue, given up on drop.
 struct Place<'a> {

@@ -1,5 +1,6 @@
 //! The limiters that a layer can stand on.
 
+use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,11 +15,22 @@ use crate::quota::Quota;
 ///
 /// | Limiter | `K` |
 /// |---|---|
-/// | [`RateLimiter`] | `()` |
+/// | [`RateLimiter`] | [`Global`] |
 /// | [`KeyedLimiter<K>`] | its own |
 /// | `RedisLimiter` | any that is `Display`, which is how it is sent |
 /// | any of these in an [`Arc`], to keep a handle on it | the same |
 pub trait Backend<K>: Decide<K> + Send + Sync + 'static {}
+
+/// The one key of [`RateLimitLayer::global`](super::RateLimitLayer::global). On Redis it is `global`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Global;
+
+impl fmt::Display for Global {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("global")
+    }
+}
 
 /// Users cannot name this trait, which seals [`Backend`].
 pub trait Decide<K> {
@@ -42,10 +54,10 @@ fn standing(gate: &impl Gate) -> Option<(u64, Duration)> {
     gate.transact(|reading, _| Ok((None, (reading.available(), reading.until_more())))).ok()
 }
 
-impl<C: Clock> Backend<()> for RateLimiter<C> {}
+impl<C: Clock> Backend<Global> for RateLimiter<C> {}
 
-impl<C: Clock> Decide<()> for RateLimiter<C> {
-    async fn decide(&self, (): (), permits: u64, max_wait: Duration) -> Verdict {
+impl<C: Clock> Decide<Global> for RateLimiter<C> {
+    async fn decide(&self, _: Global, permits: u64, max_wait: Duration) -> Verdict {
         let answer = match max_wait {
             Duration::ZERO => self.try_acquire_n(permits),
             _ => self.acquire_async_within(permits, max_wait).await.map(drop),
@@ -67,10 +79,10 @@ impl<K: Hash + Eq + Clone + Send + Sync, C: Clock> Decide<K> for KeyedLimiter<K,
 }
 
 #[cfg(feature = "redis")]
-impl<K: std::fmt::Display> Backend<K> for crate::redis::RedisLimiter {}
+impl<K: fmt::Display> Backend<K> for crate::redis::RedisLimiter {}
 
 #[cfg(feature = "redis")]
-impl<K: std::fmt::Display> Decide<K> for crate::redis::RedisLimiter {
+impl<K: fmt::Display> Decide<K> for crate::redis::RedisLimiter {
     fn decide(
         &self,
         key: K,

@@ -9,7 +9,7 @@ use http::Response;
 use http::request::Parts;
 use tower_layer::Layer;
 
-use super::backend::{Backend, Verdict};
+use super::backend::{Backend, Global, Verdict};
 use super::{BoxFuture, ClientAddress, RateLimit, headers};
 use crate::arithmetic::Denied;
 use crate::keyed::KeyedLimiter;
@@ -30,9 +30,12 @@ use crate::setup::SetupError;
 /// use tickbucket::{KeyedLimiter, Quota};
 ///
 /// let by_api_key = KeyedLimiter::new(Quota::per_minute(600))?;
-/// let layer = RateLimitLayer::keyed(by_api_key, |request| request.headers.get("x-api-key").cloned())
-///     .with_cost(|request| if request.method == "POST" { 5 } else { 1 })
-///     .with_exemption(|request| request.uri.path() == "/health");
+/// let layer = RateLimitLayer::keyed(by_api_key, |request| {
+///     // A copy: a clone of the value would keep the connection's whole buffer alive.
+///     request.headers.get("x-api-key").map(|key| key.as_bytes().to_vec())
+/// })
+/// .with_cost(|request| if request.method == "POST" { 5 } else { 1 })
+/// .with_exemption(|request| request.uri.path() == "/health");
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
 pub struct RateLimitLayer<R = ()> {
@@ -80,10 +83,10 @@ impl RateLimitLayer {
         Ok(Self::per_client(KeyedLimiter::new(quota)?, ClientAddress::new()))
     }
 
-    /// One budget for all requests, from a [`RateLimiter`](crate::RateLimiter).
+    /// One budget for all requests, from a [`RateLimiter`](crate::RateLimiter) or a `RedisLimiter`.
     #[must_use]
-    pub fn global(limiter: impl Backend<()>) -> Self {
-        Self::keyed(limiter, |_| ())
+    pub fn global(limiter: impl Backend<Global>) -> Self {
+        Self::keyed(limiter, |_| Global)
     }
 
     /// A budget for each client, found as `address` says.
@@ -121,8 +124,9 @@ impl RateLimitLayer {
     /// # use tickbucket::{Quota, tower::RateLimitLayer};
     /// use axum::{http::StatusCode, response::IntoResponse};
     ///
-    /// let layer = RateLimitLayer::new(Quota::per_second(5))?
-    ///     .with_refusal(|_, denied| (StatusCode::TOO_MANY_REQUESTS, denied.to_string()).into_response());
+    /// let layer = RateLimitLayer::new(Quota::per_second(5))?.with_refusal(|_, denied| {
+    ///     (StatusCode::TOO_MANY_REQUESTS, denied.to_string()).into_response()
+    /// });
     /// # let _: axum::Router = axum::Router::new().layer(layer);
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```

@@ -26,7 +26,7 @@ mod layer;
 mod service;
 
 pub use address::ClientAddress;
-pub use backend::Backend;
+pub use backend::{Backend, Global};
 pub use layer::{Outgoing, RateLimitLayer};
 pub use service::RateLimit;
 

@@ -64,3 +64,16 @@ fn greedy(limiter: &Limiter, clock: &ManualClock, request: u64, span: Duration) 
 fn assert_close(actual: Duration, expected: Duration, tolerance: Duration) {
     assert!(actual.abs_diff(expected) <= tolerance, "{actual:?} is not {expected:?}");
 }
+
+#[test]
+fn the_usual_traits_hold_whatever_the_features() {
+    use std::panic::{RefUnwindSafe, UnwindSafe};
+    use tickbucket::{LocalLimiter, QuotaError, Reservation, Throttled};
+
+    fn holds<T: Debug + Send + Sync + Unpin + UnwindSafe + RefUnwindSafe>() {}
+    holds::<(RateLimiter, Limiter, LocalLimiter<'_>, Reservation, Throttled<Vec<u8>>)>();
+    holds::<(Quota, QuotaError, Denied, Reason)>();
+    #[cfg(feature = "keyed")]
+    holds::<tickbucket::KeyedLimiter<String>>();
+    assert!(std::panic::catch_unwind(|| limiter("1/s").0.try_acquire()).is_ok());
+}

@@ -202,6 +202,9 @@ async fn two_gateways_share_a_limit_and_say_503_without_the_server() {
             "{response:?}"
         );
     }
+    let global = RateLimitLayer::global(limiter(&server, "2/day")).layer(handler);
+    assert_eq!(global.oneshot(http::Request::new(())).await.unwrap().status(), 200);
+    assert!(server.query::<bool>(&["EXISTS", "tickbucket:test:global"]));
     server.stop();
     let response = gateways[2].clone().oneshot(http::Request::new(())).await.unwrap();
     assert!(response.status() == 503 && response.headers()["retry-after"] == "1");
