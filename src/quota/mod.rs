@@ -153,7 +153,7 @@ impl Quota {
             return Self::new(0, period);
         }
         if !(1..=permits).contains(&burst) {
-            let range = format_args!("from 1 to the {permits} permits of a window");
+            let range = format!("from 1 to the {permits} permits of a window");
             return Err(QuotaError::out_of_range("burst", burst, range));
         }
         // Stretched, so that the last permit of the refill falls just outside the window.
@@ -224,7 +224,7 @@ impl Quota {
     /// The factor is not from 1 to 1,000, or this is no warm-up quota.
     pub fn with_cold_factor(self, factor: f64) -> Result<Self, QuotaError> {
         if !(1.0..=MAX_COLD_FACTOR).contains(&factor) {
-            let range = format_args!("from 1 to {MAX_COLD_FACTOR}");
+            let range = format!("from 1 to {MAX_COLD_FACTOR}");
             return Err(QuotaError::out_of_range("cold factor", factor, range));
         }
         let Policy::WarmUp { period, .. } = self.policy else {
@@ -326,9 +326,8 @@ impl Quota {
         check_period(period)?;
         let rate = permits / period.as_secs_f64();
         if permits != 0.0 && !(MIN_PER_SECOND..=MAX_PER_SECOND).contains(&rate) {
-            let range = format_args!(
-                "0, or from {MIN_PER_SECOND:e} to {MAX_PER_SECOND:e} permits a second"
-            );
+            let range =
+                format!("0, or from {MIN_PER_SECOND:e} to {MAX_PER_SECOND:e} permits a second");
             return Err(QuotaError::out_of_range("rate", rate, range));
         }
         Ok(Self::token_bucket(permits.abs(), period))
@@ -370,8 +369,7 @@ impl Quota {
             check_span("warm-up period", period)?;
             if self.rate() * period.as_secs_f64() > MAX_WARM_UP_PERMITS {
                 let (rate, most) = (self.rate(), MAX_WARM_UP_PERMITS / self.rate());
-                let range =
-                    format_args!("at most {most} s at {rate} permits a second (2^29 permits)");
+                let range = format!("at most {most} s at {rate} permits a second (2^29 permits)");
                 return Err(QuotaError::out_of_range("warm-up period", period, range));
             }
         }

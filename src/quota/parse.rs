@@ -31,7 +31,7 @@ impl FromStr for Quota {
     fn from_str(text: &str) -> Result<Self, QuotaError> {
         let text = text.trim();
         if text.len() > MAX_TEXT_BYTES {
-            let range = format_args!("at most {MAX_TEXT_BYTES} bytes");
+            let range = format!("at most {MAX_TEXT_BYTES} bytes");
             return Err(QuotaError::out_of_range("quota text length", text.len(), range));
         }
         let mut reader = Reader { rest: text };

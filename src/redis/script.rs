@@ -54,8 +54,7 @@ impl Terms {
         };
         let most = MAX_BURST.min(century_permits.floor());
         if plan.keeps_count() && span_permits > most {
-            let range =
-                format_args!("at most {most} permits on Redis (2^32, or a century's worth)");
+            let range = format!("at most {most} permits on Redis (2^32, or a century's worth)");
             return Err(QuotaError::out_of_range("burst or queue", span_permits, range));
         }
         let cost = quota.period.as_nanos() as f64 / 1000.0;
