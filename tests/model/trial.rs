@@ -397,7 +397,9 @@ impl Trial {
         } else {
             self.settings.unit_nanos
         };
-        self.late_nanos + self.settings.slack_nanos * (1.0 + 1e-6) + rounding_nanos + 1.0
+        // After a step back of a year, a float's last digit is several nanoseconds.
+        let added_nanos = self.late_nanos * (1.0 + 1e-15);
+        added_nanos + self.settings.slack_nanos * (1.0 + 1e-6) + rounding_nanos + 1.0
     }
 
     fn now(&self) -> Exact {
