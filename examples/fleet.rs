@@ -42,7 +42,14 @@ async fn run() -> Result<(), Box<dyn Error>> {
     let failure = limiter
         .last_failure()
         .map(|cause| format!("the server failed {} calls: {cause}", limiter.failures()));
-    failure.iter().filter(|_| granted > 0).for_each(|failure| eprintln!("{failure}"));
+    let outcome = match failure {
+        Some(failure) if granted == 0 => Err(failure.into()),
+        Some(failure) => {
+            eprintln!("{failure}");
+            Ok(())
+        }
+        None => Ok(()),
+    };
     println!("{granted} granted in {:.1?}", start.elapsed());
-    failure.filter(|_| granted == 0).map_or(Ok(()), |failure| Err(failure.into()))
+    outcome
 }
