@@ -80,7 +80,10 @@ impl Plan {
         let scaled = |most_units: f64| {
             let permit_units =
                 (interval_nanos.ceil().min(most_units) as u64).clamp(1, MAX_SPAN_UNITS);
-            (permit_units, Scale::per_nanosecond(quota.permits.0, quota.period, permit_units))
+            (
+                permit_units,
+                Scale::per_nanosecond(quota.earned_permits(), quota.period, permit_units),
+            )
         };
         let (rule, per_nanosecond) = match quota.policy {
             _ if quota.is_unlimited() => (Rule::Unlimited, Scale::ONE),
@@ -121,6 +124,16 @@ impl Plan {
             resume_tick: 0,
             serial: 0,
         }
+    }
+
+    /// The plan for buckets that are forgotten once full, and have no lease and no handles.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn for_keys(
+        quota: &Quota,
+        tick_length: TickLength,
+    ) -> Result<Self, crate::quota::QuotaError> {
+        quota.check_forgettable()?;
+        Ok(Self::new(&quota.with_slack(Duration::ZERO), tick_length, Duration::ZERO, 0))
     }
 
     /// The state of a limiter that is made at `tick`.

@@ -50,8 +50,6 @@ impl Scale {
 
     /// The scale for nanoseconds at which each of `permits` in `period` costs `permit_units`.
     pub(super) fn per_nanosecond(permits: f64, period: Duration, permit_units: u64) -> Self {
-        // The float for 0.3 lies just below 0.3, and would earn less than 3 permits in 10 s.
-        let permits = if permits.fract() == 0.0 { permits } else { permits.next_up() };
         let mantissa = (permits.to_bits() & ((1 << 52) - 1)) | (1 << 52);
         let exponent = (permits.to_bits() >> 52) as i32 - 1075;
         let units = u128::from(mantissa) * u128::from(permit_units);

@@ -83,7 +83,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     /// As for [`new`](KeyedLimiter::new).
     pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
         Ok(Self {
-            map: Map::new(plan(&quota, &clock)?, clock, DEFAULT_MAX_KEYS),
+            map: Map::new(Plan::for_keys(&quota, clock.tick_length())?, clock, DEFAULT_MAX_KEYS),
             quota: Mutex::new(quota),
             serial: Mutex::new(0),
             #[cfg(feature = "tokio")]
@@ -223,7 +223,8 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         let mut serial = lock(&self.serial);
         let quota = change(self.quota())?;
         *serial += 1;
-        self.map.change_plan(Plan { serial: *serial, ..plan(&quota, &self.map.clock)? });
+        let plan = Plan::for_keys(&quota, self.map.clock.tick_length())?;
+        self.map.change_plan(Plan { serial: *serial, ..plan });
         *lock(&self.quota) = quota;
         // Waking a task runs foreign code, which must not find the lock held.
         drop(serial);
@@ -255,11 +256,6 @@ impl<K, C> KeyedLimiter<K, C> {
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
-}
-
-fn plan(quota: &Quota, clock: &impl Clock) -> Result<Plan, QuotaError> {
-    quota.check_forgettable()?;
-    Ok(Plan::new(&quota.with_slack(Duration::ZERO), clock.tick_length(), Duration::ZERO, 0))
 }
 
 impl<K, C, Q> Gate for KeyGate<'_, K, C, Q>

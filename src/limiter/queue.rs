@@ -138,9 +138,7 @@ impl Queue {
         max_wait: Duration,
     ) -> Result<Place<'_>, Denied> {
         let mut uncharged_permits = lock(&self.uncharged_permits);
-        gate.transact(|reading, _| {
-            reading.behind(*uncharged_permits).take(permits, max_wait).map(|_| (None, ()))
-        })?;
+        forecast(gate, *uncharged_permits, permits, max_wait)?;
         *uncharged_permits += u128::from(permits);
         // Relaxed, then a SeqCst fence that is paired with `wake`.
         self.waiters.fetch_add(1, Relaxed);
@@ -151,10 +149,21 @@ impl Queue {
     /// The refusal for a waiter whose time ran out before its turn: retry when the queue is through.
     fn overdue(&self, gate: &impl Gate) -> Denied {
         let others = lock(&self.uncharged_permits).saturating_sub(1);
-        let forecast = gate
-            .transact(|reading, _| Ok((None, reading.behind(others).take(1, Duration::MAX)?.wait)));
-        forecast.map_or_else(|denied| denied, |wait| Denied::new(Reason::NotYet, Some(wait)))
+        forecast(gate, others, 1, Duration::MAX)
+            .map_or_else(|denied| denied, |wait| Denied::new(Reason::NotYet, Some(wait)))
     }
+}
+
+/// The wait that `permits` would have behind `queued_permits`. Takes nothing.
+fn forecast(
+    gate: &impl Gate,
+    queued_permits: u128,
+    permits: u64,
+    max_wait: Duration,
+) -> Result<Duration, Denied> {
+    gate.transact(|reading, _| {
+        Ok((None, reading.behind(queued_permits).take(permits, max_wait)?.wait))
+    })
 }
 
 impl Place<'_> {

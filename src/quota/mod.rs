@@ -279,8 +279,15 @@ impl Quota {
         Self { permits, period, ..self }.checked()
     }
 
+    /// The permits to earn in a period. A fraction is rounded up: the float for 0.3 lies just below
+    /// 0.3, and would earn less than 3 permits in 10 s.
+    pub(crate) fn earned_permits(&self) -> f64 {
+        let permits = self.permits.0;
+        if permits.fract() == 0.0 { permits } else { permits.next_up() }
+    }
+
     /// Refuses a quota under which a bucket that is full again differs from a new one.
-    #[cfg(any(feature = "keyed", feature = "redis"))]
+    #[cfg(feature = "keyed")]
     pub(crate) fn check_forgettable(&self) -> Result<(), QuotaError> {
         let initial = match (self.policy, self.initial) {
             (Policy::WarmUp { .. }, _) => {

@@ -44,9 +44,7 @@ pub(super) struct Reply {
 
 impl Terms {
     pub(super) fn new(quota: Quota) -> Result<Self, QuotaError> {
-        quota.check_forgettable()?;
-        let plan =
-            Plan::new(&quota.with_slack(Duration::ZERO), TickLength::NANOSECOND, Duration::ZERO, 0);
+        let plan = Plan::for_keys(&quota, TickLength::NANOSECOND)?;
         let century_permits = quota.rate() * CENTURY.as_secs_f64();
         let (span_permits, horizon_permits) = match quota.policy {
             Policy::Leaky { queue } => (f64::from(queue) + 1.0, f64::from(queue) + 1.0),
@@ -58,12 +56,7 @@ impl Terms {
             return Err(QuotaError::out_of_range("burst or queue", span_permits, range));
         }
         let cost = quota.period.as_nanos() as f64 / 1000.0;
-        // As in process: the float for 0.3 lies just below 0.3.
-        let rate = if quota.permits.0.fract() == 0.0 {
-            quota.permits.0
-        } else {
-            quota.permits.0.next_up()
-        };
+        let rate = quota.earned_permits();
         let upfront = if quota.policy == Policy::PayFirst { cost } else { 0.0 };
         let arguments = [cost, rate, quota.burst() * cost, upfront, horizon_permits * cost];
         Ok(Self {

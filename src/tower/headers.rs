@@ -41,12 +41,7 @@ pub(super) fn describe(headers: &mut HeaderMap, quoted_name: &str, verdict: &Ver
         headers.entry(RETRY_AFTER).or_insert(whole_seconds(wait).into());
     }
     // A field must not name a policy twice. The layer further in has had its say.
-    let is_named = |value: &HeaderValue| {
-        value
-            .as_bytes()
-            .get(..quoted_name.len())
-            .is_some_and(|start| start.eq_ignore_ascii_case(quoted_name.as_bytes()))
-    };
+    let is_named = |value| starts_with_any_case(value, quoted_name);
     if verdict.quota.is_unlimited() || headers.get_all(RATE_LIMIT_POLICY).iter().any(is_named) {
         return;
     }
@@ -73,17 +68,13 @@ pub(super) fn describe(headers: &mut HeaderMap, quoted_name: &str, verdict: &Ver
 /// An empty 429, or 503 if the limiter is at fault. gRPC has statuses of its own for these.
 pub(super) fn refusal<B: Default>(request: &Parts, denied: &Denied) -> Response<B> {
     let mut response = Response::new(B::default());
-    let content_type = request.headers.get(CONTENT_TYPE).filter(|value| {
-        value
-            .as_bytes()
-            .get(..GRPC.len())
-            .is_some_and(|start| start.eq_ignore_ascii_case(GRPC.as_bytes()))
-    });
+    let is_grpc =
+        request.headers.get(CONTENT_TYPE).is_some_and(|value| starts_with_any_case(value, GRPC));
     let (status, grpc_status) = match is_fault(denied) {
         true => (StatusCode::SERVICE_UNAVAILABLE, GRPC_UNAVAILABLE),
         false => (StatusCode::TOO_MANY_REQUESTS, GRPC_RESOURCE_EXHAUSTED),
     };
-    if content_type.is_none() {
+    if !is_grpc {
         *response.status_mut() = status;
         return response;
     }
@@ -96,6 +87,13 @@ pub(super) fn refusal<B: Default>(request: &Parts, denied: &Denied) -> Response<
         |wait: Duration| i32::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(i32::MAX);
     headers.insert("grpc-retry-pushback-ms", denied.retry_after().map_or(-1, millis).into());
     response
+}
+
+fn starts_with_any_case(value: &HeaderValue, prefix: &str) -> bool {
+    value
+        .as_bytes()
+        .get(..prefix.len())
+        .is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
 }
 
 fn is_fault(denied: &Denied) -> bool {
