@@ -7,17 +7,19 @@
 
 #[path = "../src/arithmetic/mod.rs"]
 mod arithmetic;
+#[path = "../src/atomic/mod.rs"]
+mod atomic;
 #[path = "../src/clock/mod.rs"]
 mod clock;
+#[path = "../src/error/mod.rs"]
+mod error;
 #[path = "../src/limiter/mod.rs"]
 mod limiter;
-#[path = "../src/lock.rs"]
-mod lock;
 #[path = "../src/quota/mod.rs"]
 mod quota;
-#[path = "../src/shell/mod.rs"]
-mod shell;
 mod sync;
+#[path = "../src/waiting/mod.rs"]
+mod waiting;
 
 #[path = "../tests/model/exact.rs"]
 mod exact;

@@ -15,7 +15,7 @@ import sys
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 # It has its own build folder: cargo would take a faulty build for the real one.
 COPY, BUILD = ROOT / "target" / "planted", ROOT / "target" / "planted-build"
-SHELL, CHECK, SLOT = "src/shell/mod.rs", "src/shell/check.rs", "src/shell/slot.rs"
+SHELL, CHECK, SLOT = "src/atomic/mod.rs", "src/atomic/check.rs", "src/atomic/rules_cell.rs"
 COMMIT = "self.word.compare_exchange_weak(seen.0, next.0, Release, Relaxed).is_ok()"
 RAISE = "self.salted_bound_epoch.compare_exchange(seen, raised, Release, Relaxed)"
 
@@ -39,13 +39,13 @@ FAULTS = [
     ("the word not loaded again in a check", "old_word", [(CHECK, "if !self.still_is(word) {", "if false {")]),
     ("the word not loaded again in the other verbs", "bound",
      [(SHELL, "self.still_is(word).then_some(", "true.then_some(")]),
-    ("the version (salt) the same for every plan", "two_changes",
-     [(SHELL, "planner.salt = planner.salt.wrapping_add(SALT_STEP);", "")]),
+    ("the version (salt) the same for every rules", "two_changes",
+     [(SHELL, "writer.salt = writer.salt.wrapping_add(SALT_STEP);", "")]),
     ("the bound not salted", "two_changes",
-     [(SLOT, "frame.bound_epoch ^ frame.salt", "frame.bound_epoch"), (SLOT, "load(Relaxed) ^ salt", "load(Relaxed)"),
+     [(SLOT, "codec.bound_epoch ^ codec.salt", "codec.bound_epoch"), (SLOT, "load(Relaxed) ^ salt", "load(Relaxed)"),
       (SLOT, "(seen.bound_epoch ^ seen.salt, raised.bound_epoch ^ raised.salt)", "(seen.bound_epoch, raised.bound_epoch)")]),
     ("a handle's batch not taken out of the burst", "batch",
-     [("src/arithmetic/plan.rs", "lent_permits.min(part_permits) * permit_units", "0")]),
+     [("src/arithmetic/rules.rs", "lent_permits.min(part_permits) * permit_units", "0")]),
 ]
 
 

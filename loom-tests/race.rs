@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::arithmetic::Denied;
 use crate::clock::{Clock, Ticks};
-use crate::limiter::{LocalLimiter, RateLimiter, Reservation};
+use crate::error::Denied;
+use crate::limiter::{LocalLimiter, RateLimiter};
 use crate::quota::Quota;
 use crate::sync::SPURIOUS_FAILURES;
+use crate::waiting::Reservation;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Call {

@@ -64,3 +64,7 @@ impl AtomicU64 {
         }
     }
 }
+
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap()
+}

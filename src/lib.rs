@@ -46,36 +46,35 @@
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod arithmetic;
+mod atomic;
 mod clock;
+mod error;
 #[cfg(feature = "keyed")]
 mod keyed;
 mod limiter;
-#[cfg(any(feature = "keyed", feature = "tokio"))]
-mod lock;
 mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
-#[cfg(any(feature = "redis", feature = "tower"))]
-mod setup;
-mod shell;
 mod sync;
 mod throttle;
 #[cfg(feature = "tower")]
 pub mod tower;
+mod waiting;
 
-pub use arithmetic::{Denied, Reason};
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock, SystemClock};
+#[cfg(any(feature = "redis", feature = "tower"))]
+pub use error::SetupError;
+pub use error::{Denied, Reason};
 #[cfg(feature = "keyed")]
 pub use keyed::KeyedLimiter;
-pub use limiter::{LocalLimiter, RateLimiter, Reservation, try_acquire_all};
+pub use limiter::{LocalLimiter, RateLimiter, try_acquire_all};
 pub use quota::{Quota, QuotaError};
-#[cfg(any(feature = "redis", feature = "tower"))]
-pub use setup::SetupError;
 pub use throttle::Throttled;
 #[cfg(feature = "tokio")]
 pub use throttle::ThrottledStream;
+pub use waiting::Reservation;
 
 /// Compiles and runs the code in the manual.
 #[cfg(all(doctest, feature = "tower", feature = "redis"))]

@@ -3,7 +3,7 @@
 /// A bucket's whole state is its *deficit*: the units of time until it is full. It is empty at a
 /// deficit of `burst_units`, and in debt beyond that.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Bucket {
+pub(crate) struct BucketCosts {
     pub(crate) permit_units: u64,
     /// What must be stored for each permit before it is released: its cost, or 0 when paying later.
     pub(crate) upfront_units: u64,
@@ -14,7 +14,16 @@ pub(crate) struct Bucket {
     pub(crate) lease_permits: u64,
 }
 
-impl Bucket {
+/// What a request comes to.
+#[derive(Clone, Copy)]
+pub(crate) struct Decision {
+    /// Zero if the request passes at once.
+    pub(crate) wait_units: u64,
+    /// The deficit with the request charged.
+    pub(crate) deficit_units: u64,
+}
+
+impl BucketCosts {
     /// The deficit now, when the state's time is `ahead_units` in the future, or the past.
     ///
     /// Leased permits were taken at unknown moments up to now, so they are charged as if taken
@@ -28,9 +37,15 @@ impl Bucket {
         }
     }
 
+    /// The one decision that every limiter makes: how long `permits` wait, and the deficit that
+    /// they leave if they are taken.
     #[inline]
-    pub(crate) fn wait_units(&self, deficit_units: u64, permits: u64) -> u64 {
-        (deficit_units + permits * self.upfront_units).saturating_sub(self.burst_units)
+    pub(crate) fn decide(&self, deficit_units: u64, permits: u64) -> Decision {
+        Decision {
+            wait_units: (deficit_units + permits * self.upfront_units)
+                .saturating_sub(self.burst_units),
+            deficit_units: self.charge(deficit_units, permits),
+        }
     }
 
     #[inline]

@@ -4,25 +4,23 @@
 //! of them, which is why no interval is ever rounded. `docs/design.md` explains the model.
 
 mod bucket;
-mod carry;
-mod denied;
-mod plan;
+mod portable;
 mod reading;
+mod rules;
 mod scale;
 #[cfg(test)]
 mod tests;
 mod warm_up;
 
-pub(crate) use bucket::Bucket;
-pub use denied::{Denied, Reason};
-pub(crate) use plan::{BucketRule, Plan, Rule, State};
+pub(crate) use bucket::{BucketCosts, Decision};
 pub(crate) use reading::Reading;
+pub(crate) use rules::{Algorithm, BucketRules, Rules, State, Version};
 pub use scale::TickLength;
 pub(crate) use scale::{Scale, Wait};
 pub(crate) use warm_up::WarmUp;
 
-/// The room that the arithmetic may use. The word's layout is built from these.
-pub(crate) mod room {
+/// How many bits the arithmetic may use. The word's layout is built from these.
+pub(crate) mod widths {
     /// Bits for a bucket's time.
     pub(crate) const BUCKET_TIME_BITS: u32 = 54;
     /// The most permits in a lease.
@@ -34,9 +32,9 @@ pub(crate) mod room {
     /// Bits for a warm-up's time once its store is empty, and needs no count.
     pub(crate) const EMPTY_STORE_TIME_BITS: u32 = 58;
 
-    /// How far a bucket's time may run ahead. The rest of the turn is for the time bound.
+    /// How far a bucket's time may run ahead. The rest of the field is for the time bound.
     pub(super) const BUCKET_HORIZON_UNITS: u64 = 13 << (BUCKET_TIME_BITS - 4);
-    /// Just under a quarter of a turn, and prime. If a turn were a round number of periods, round
+    /// Just under a quarter of the field, and prime. If a wrap were a round number of periods, round
     /// spells of idleness would bring the same word back, and a racing CAS could not tell.
     pub(super) const MAX_WARM_UP_PERIOD_UNITS: u64 = (1 << (WARM_UP_TIME_BITS - 2)) - 35;
     /// Over the 1.5 periods that a whole store costs.
@@ -48,7 +46,7 @@ pub(crate) mod room {
     /// The most that a permit or a burst costs, unless a permit is down to a single unit.
     pub(super) const MAX_SPAN_UNITS: u64 = 1 << (BUCKET_TIME_BITS - 4);
 
-    // Every time that matters must fit in thirteen sixteenths of a turn: the bound needs the rest.
+    // Every time that matters must fit in thirteen sixteenths of the field: the bound needs the rest.
     const _: () = assert!(BUCKET_HORIZON_UNITS <= (1 << BUCKET_TIME_BITS) / 16 * 13);
     const _: () =
         assert!(WARM_UP_HORIZON_UNITS + WARM_UP_REST_UNITS <= (1 << WARM_UP_TIME_BITS) / 16 * 13);

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::room::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
 use super::scale::Moment;
-use super::{BucketRule, Denied, Plan, Reason, Rule, State, Wait};
+use super::widths::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
+use super::{Algorithm, BucketRules, Rules, State, Wait};
+use crate::error::{Denied, Reason};
 
 /// Past every horizon, yet small enough that sums of a few such deficits fit 64 bits.
 const MAX_AHEAD_UNITS: u64 = 2 * EMPTY_STORE_HORIZON_UNITS;
@@ -12,7 +13,7 @@ const MAX_AHEAD_UNITS: u64 = 2 * EMPTY_STORE_HORIZON_UNITS;
 /// A state, settled to the tick at which it was read.
 #[derive(Clone, Copy)]
 pub(crate) struct Reading<'a> {
-    pub(crate) plan: &'a Plan,
+    pub(crate) rules: &'a Rules,
     /// The state as it was stored.
     pub(crate) found: State,
     pub(crate) tick: u64,
@@ -32,23 +33,25 @@ pub(crate) struct Grant {
     pub(crate) wait: Duration,
 }
 
-impl Plan {
+impl Rules {
     #[inline]
     pub(crate) fn read(&self, found: State, tick: u64) -> Reading<'_> {
         let mut now = self.scale.at(tick.max(self.resume_tick));
         let lag_units = found.time_units.saturating_sub(now.units + u128::from(MAX_AHEAD_UNITS));
         now.units += lag_units;
         let ahead_units = found.time_units.saturating_sub(now.units) as u64;
-        let (deficit_units, drawn) = match &self.rule {
-            Rule::Bucket(rule) => (rule.bucket.settle(ahead_units as i64, found.lease_left), 0),
-            Rule::WarmUp(warm_up) => {
+        let (deficit_units, drawn) = match &self.algorithm {
+            Algorithm::Bucket(rule) => {
+                (rule.bucket.settle(ahead_units as i64, found.lease_left), 0)
+            }
+            Algorithm::WarmUp(warm_up) => {
                 let idle_units = saturate(now.units.saturating_sub(found.time_units));
                 (ahead_units, warm_up.cool(found.drawn, idle_units))
             }
-            Rule::Unlimited | Rule::Closed => (0, 0),
+            Algorithm::Unlimited | Algorithm::Closed => (0, 0),
         };
         Reading {
-            plan: self,
+            rules: self,
             found,
             tick,
             now,
@@ -61,18 +64,18 @@ impl Plan {
     /// The largest request that can ever be granted.
     #[inline]
     pub(crate) fn max_request(&self) -> u64 {
-        match &self.rule {
-            Rule::Bucket(rule) => rule.max_request,
-            Rule::WarmUp(warm_up) => EMPTY_STORE_HORIZON_UNITS / 2 / warm_up.permit_units,
-            Rule::Unlimited => u64::MAX,
-            Rule::Closed => 0,
+        match &self.algorithm {
+            Algorithm::Bucket(rule) => rule.max_request,
+            Algorithm::WarmUp(warm_up) => EMPTY_STORE_HORIZON_UNITS / 2 / warm_up.permit_units,
+            Algorithm::Unlimited => u64::MAX,
+            Algorithm::Closed => 0,
         }
     }
 
     /// Whether a grant changes the state.
     #[inline]
     pub(crate) fn keeps_count(&self) -> bool {
-        matches!(self.rule, Rule::Bucket(_) | Rule::WarmUp(_))
+        matches!(self.algorithm, Algorithm::Bucket(_) | Algorithm::WarmUp(_))
     }
 
     /// Refuses a request that no amount of waiting would allow.
@@ -81,17 +84,17 @@ impl Plan {
         if permits <= self.max_request() {
             return Ok(());
         }
-        let reason = match &self.rule {
-            Rule::Closed => Reason::ZeroRate,
-            Rule::Bucket(rule) if rule.bucket.upfront_units > 0 => Reason::ExceedsBurst,
+        let reason = match &self.algorithm {
+            Algorithm::Closed => Reason::ZeroRate,
+            Algorithm::Bucket(rule) if rule.bucket.upfront_units > 0 => Reason::ExceedsBurst,
             _ => self.overflow_reason(),
         };
         Err(Denied::new(reason, None))
     }
 
     pub(crate) fn overflow_reason(&self) -> Reason {
-        match self.rule {
-            Rule::Bucket(BucketRule { is_queue: true, .. }) => Reason::QueueFull,
+        match self.algorithm {
+            Algorithm::Bucket(BucketRules { is_queue: true, .. }) => Reason::QueueFull,
             _ => Reason::BeyondHorizon,
         }
     }
@@ -107,8 +110,8 @@ impl Reading<'_> {
     /// The state as found, with its time moved up as far as can be done without changing what
     /// it means, now or later. However long the idleness, that time is recent.
     pub(crate) fn caught_up(&self) -> State {
-        let rest_units = match self.plan.rule {
-            Rule::WarmUp(_) => WARM_UP_REST_UNITS,
+        let rest_units = match self.rules.algorithm {
+            Algorithm::WarmUp(_) => WARM_UP_REST_UNITS,
             _ => 0,
         };
         let rested_since_units = self.now.units.saturating_sub(rest_units.into());
@@ -118,14 +121,14 @@ impl Reading<'_> {
     /// Grants `permits`, at least one, if they are due within `max_wait`.
     #[inline]
     pub(crate) fn take(&self, permits: u64, max_wait: Duration) -> Result<Grant, Denied> {
-        self.plan.admit(permits)?;
+        self.rules.admit(permits)?;
         let after = self.charged(permits);
-        let (wait_units, horizon_units) = match &self.plan.rule {
-            Rule::Bucket(rule) => {
-                (rule.bucket.wait_units(self.deficit_units, permits), rule.horizon_units)
+        let (wait_units, horizon_units) = match &self.rules.algorithm {
+            Algorithm::Bucket(rule) => {
+                (rule.bucket.decide(self.deficit_units, permits).wait_units, rule.horizon_units)
             }
-            Rule::WarmUp(warm_up) => (self.deficit_units, warm_up.horizon_units(after.drawn)),
-            Rule::Unlimited | Rule::Closed => (0, 0),
+            Algorithm::WarmUp(warm_up) => (self.deficit_units, warm_up.horizon_units(after.drawn)),
+            Algorithm::Unlimited | Algorithm::Closed => (0, 0),
         };
         let wait = match (wait_units, self.held_ticks()) {
             (0, 0) => Duration::ZERO,
@@ -136,8 +139,8 @@ impl Reading<'_> {
             return Err(Denied::new(Reason::NotYet, Some(wait)));
         }
         if after.deficit_units > horizon_units {
-            let until_room = self.duration_until(after.deficit_units - horizon_units);
-            return Err(Denied::new(self.plan.overflow_reason(), Some(until_room)));
+            let until_it_fits = self.duration_until(after.deficit_units - horizon_units);
+            return Err(Denied::new(self.rules.overflow_reason(), Some(until_it_fits)));
         }
         Ok(Grant { state: after.settled(), wait })
     }
@@ -145,13 +148,13 @@ impl Reading<'_> {
     /// The whole permits that are stored.
     #[inline]
     pub(crate) fn available(&self) -> u64 {
-        match &self.plan.rule {
+        match &self.rules.algorithm {
             _ if self.held_ticks() > 0 => 0,
-            Rule::Bucket(BucketRule { bucket, .. }) => {
+            Algorithm::Bucket(BucketRules { bucket, .. }) => {
                 bucket.stored_units(self.deficit_units) / bucket.permit_units
             }
-            Rule::Unlimited => u64::MAX,
-            Rule::WarmUp(_) | Rule::Closed => 0,
+            Algorithm::Unlimited => u64::MAX,
+            Algorithm::WarmUp(_) | Algorithm::Closed => 0,
         }
     }
 
@@ -170,12 +173,14 @@ impl Reading<'_> {
     /// The state with `permits` given back that were taken at `taken_tick` and never released,
     /// after others have come in between. Unlike a refund, this cannot lead to an extra grant.
     pub(crate) fn rolled_back(&self, permits: u64, taken_tick: u64) -> State {
-        match &self.plan.rule {
+        match &self.rules.algorithm {
             // In debt, someone may hold a place behind ours, which a newcomer would come to share.
-            Rule::Bucket(BucketRule { bucket, .. }) if self.deficit_units <= bucket.burst_units => {
+            Algorithm::Bucket(BucketRules { bucket, .. })
+                if self.deficit_units <= bucket.burst_units =>
+            {
                 // Had we never come, what was earned since might have overflowed a full bucket.
                 let earned_units =
-                    self.now.units.saturating_sub(self.plan.scale.at(taken_tick).units);
+                    self.now.units.saturating_sub(self.rules.scale.at(taken_tick).units);
                 self.credited(
                     (permits * bucket.permit_units).saturating_sub(saturate(earned_units)),
                 )
@@ -187,9 +192,9 @@ impl Reading<'_> {
     /// How much of a transfer of `wanted` permits to ask for at once: what is stored, or else what
     /// `span` earns. At least one, so that a quota which can grant nothing says so.
     pub(crate) fn instalment(&self, wanted: u64, span: Duration) -> u64 {
-        let span_units = saturate(self.plan.scale.at(self.plan.tick_length.ticks(span)).units);
+        let span_units = saturate(self.rules.scale.at(self.rules.tick_length.ticks(span)).units);
         let earned = span_units / self.permit_units().max(1);
-        wanted.min(self.available().max(earned)).min(self.plan.max_request()).max(1)
+        wanted.min(self.available().max(earned)).min(self.rules.max_request()).max(1)
     }
 
     /// This reading as it will be for a request behind `permits` that are queued elsewhere.
@@ -204,8 +209,8 @@ impl Reading<'_> {
     pub(crate) fn take_since(&self, permits: u64, since_tick: u64) -> Result<Grant, Denied> {
         // Leased permits may have been taken a moment ago, and nothing may be dated before them.
         if self.found.lease_left.is_none() && since_tick < self.tick {
-            let waited = self.plan.tick_length.duration((self.tick - since_tick).into());
-            if let Ok(grant) = self.plan.read(self.found, since_tick).take(permits, waited) {
+            let waited = self.rules.tick_length.duration((self.tick - since_tick).into());
+            if let Ok(grant) = self.rules.read(self.found, since_tick).take(permits, waited) {
                 return Ok(Grant { wait: Duration::ZERO, ..grant });
             }
         }
@@ -214,21 +219,21 @@ impl Reading<'_> {
 
     #[inline]
     fn charged(&self, permits: u64) -> Self {
-        match &self.plan.rule {
-            Rule::Bucket(rule) => {
+        match &self.rules.algorithm {
+            Algorithm::Bucket(rule) => {
                 Self { deficit_units: rule.bucket.charge(self.deficit_units, permits), ..*self }
             }
-            Rule::WarmUp(warm_up) => {
+            Algorithm::WarmUp(warm_up) => {
                 let (drawn, cost_units) = warm_up.draw(self.drawn, permits);
                 Self { deficit_units: self.deficit_units + cost_units, drawn, ..*self }
             }
-            Rule::Unlimited | Rule::Closed => *self,
+            Algorithm::Unlimited | Algorithm::Closed => *self,
         }
     }
 
     fn credited(&self, units: u64) -> State {
-        let floor_units = match &self.plan.rule {
-            Rule::Bucket(rule) => rule.bucket.floor_units,
+        let floor_units = match &self.rules.algorithm {
+            Algorithm::Bucket(rule) => rule.bucket.floor_units,
             _ => 0,
         };
         Self { deficit_units: self.deficit_units.saturating_sub(units).max(floor_units), ..*self }
@@ -236,21 +241,21 @@ impl Reading<'_> {
     }
 
     fn permit_units(&self) -> u64 {
-        match &self.plan.rule {
-            Rule::Bucket(rule) => rule.bucket.permit_units,
-            Rule::WarmUp(warm_up) => warm_up.permit_units,
-            Rule::Unlimited | Rule::Closed => 0,
+        match &self.rules.algorithm {
+            Algorithm::Bucket(rule) => rule.bucket.permit_units,
+            Algorithm::WarmUp(warm_up) => warm_up.permit_units,
+            Algorithm::Unlimited | Algorithm::Closed => 0,
         }
     }
 
     #[inline]
     fn held_ticks(&self) -> u64 {
-        self.plan.resume_tick.saturating_sub(self.tick)
+        self.rules.resume_tick.saturating_sub(self.tick)
     }
 
     #[inline]
     pub(super) fn wait(&self, units: u64) -> Wait {
-        let Plan { scale, tick_length, .. } = *self.plan;
+        let Rules { scale, tick_length, .. } = *self.rules;
         Wait {
             units: units.saturating_add(self.lag_units),
             passed: self.now.fraction,
@@ -261,7 +266,7 @@ impl Reading<'_> {
 
     /// The time from the reading until a pause is over and `units` more have passed.
     pub(super) fn duration_until(&self, units: u64) -> Duration {
-        self.plan.tick_length.duration(self.wait(units).ticks() + u128::from(self.held_ticks()))
+        self.rules.tick_length.duration(self.wait(units).ticks() + u128::from(self.held_ticks()))
     }
 }
 

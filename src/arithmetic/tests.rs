@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
-use super::room::{BUCKET_HORIZON_UNITS, WARM_UP_HORIZON_UNITS};
-use super::{BucketRule, Plan, Rule, State, TickLength};
+use super::widths::{BUCKET_HORIZON_UNITS, WARM_UP_HORIZON_UNITS};
+use super::{Algorithm, BucketRules, Rules, State, TickLength};
 
 const SECOND: u64 = 1_000_000_000;
 
-fn plan(quota: &str, lent_permits: u64) -> Plan {
-    Plan::new(&quota.parse().unwrap(), TickLength::NANOSECOND, Duration::ZERO, lent_permits)
+fn rules(quota: &str, lent_permits: u64) -> Rules {
+    Rules::new(&quota.parse().unwrap(), TickLength::NANOSECOND, Duration::ZERO, lent_permits)
 }
 
-fn rule(quota: &str, lent_permits: u64) -> BucketRule {
-    let Rule::Bucket(rule) = plan(quota, lent_permits).rule else { panic!("{quota} is no bucket") };
+fn rule(quota: &str, lent_permits: u64) -> BucketRules {
+    let Algorithm::Bucket(rule) = rules(quota, lent_permits).algorithm else {
+        panic!("{quota} is no bucket")
+    };
     rule
 }
 
@@ -23,10 +25,10 @@ fn at_second(second: u64) -> State {
 
 #[test]
 fn a_roll_back_returns_what_was_not_earned_meanwhile_and_nothing_in_debt() {
-    let plan = plan("1/s burst 10", 0);
+    let rules = rules("1/s burst 10", 0);
     // Each case: when the bucket is full, and when it is after 5 taken at 98 s come back at 100 s.
     for (full_at, then_full_at) in [(109, 106), (110, 107), (101, 100), (111, 111)] {
-        let reading = plan.read(at_second(full_at), 100 * SECOND);
+        let reading = rules.read(at_second(full_at), 100 * SECOND);
         assert_eq!(reading.rolled_back(5, 98 * SECOND), at_second(then_full_at));
         assert_eq!(reading.rolled_back(2, 98 * SECOND), at_second(full_at));
     }
@@ -40,30 +42,35 @@ fn seats_share_the_slack_with_the_lease_and_are_not_refunded_into() {
         (255, 10, 130)
     );
     assert_eq!(lending.max_request, 99_970);
-    let plan = plan("1/s burst 100000 slack 575s", 30);
-    assert_eq!(plan.read(at_second(40), 0).refunded(u64::MAX), at_second(30));
+    let rules = rules("1/s burst 100000 slack 575s", 30);
+    assert_eq!(rules.read(at_second(40), 0).refunded(u64::MAX), at_second(30));
     assert!(!rule("1/s burst 10", 0).bucket.can_lease(0));
 }
 
 #[test]
 fn the_largest_request_and_the_largest_carried_debt_end_at_the_horizon() {
     let most_seconds = BUCKET_HORIZON_UNITS / SECOND;
-    let (small, large) = (plan("1/s smooth burst 0", 0), plan("1/s smooth burst 1000", 0));
+    let (small, large) = (rules("1/s smooth burst 0", 0), rules("1/s smooth burst 1000", 0));
     assert_eq!(large.max_request(), most_seconds - 1000);
     for (debt_seconds, fits) in [(most_seconds - 1000, true), (most_seconds - 999, false)] {
-        assert_eq!(small.read(at_second(debt_seconds), 0).carry(0).apply(&large).is_some(), fits);
+        assert_eq!(
+            small.read(at_second(debt_seconds), 0).portable(0).apply(&large).is_some(),
+            fits
+        );
     }
-    assert_eq!(plan("1/s warmup 1s", 0).max_request(), (1 << 56) / SECOND);
-    assert!(!plan("0/s", 0).keeps_count() && !plan("unlimited", 0).keeps_count());
+    assert_eq!(rules("1/s warmup 1s", 0).max_request(), (1 << 56) / SECOND);
+    assert!(!rules("0/s", 0).keeps_count() && !rules("unlimited", 0).keeps_count());
 }
 
 #[test]
 fn a_warm_up_holds_debt_itself_only_while_its_store_can_still_be_drawn() {
-    let Rule::WarmUp(warm_up) = plan("8/s warmup 1s", 0).rule else { panic!("no warm-up") };
+    let Algorithm::WarmUp(warm_up) = rules("8/s warmup 1s", 0).algorithm else {
+        panic!("no warm-up")
+    };
     // Eight permits are stored. All cost 1.5 s, and the four below the ramp 0.5 s.
     for (drawn, store_units) in [(0, 3 * SECOND / 2), (4 * warm_up.permit_count, SECOND / 2)] {
-        assert!(warm_up.has_room_for(WARM_UP_HORIZON_UNITS - store_units - 9, drawn));
-        assert!(!warm_up.has_room_for(WARM_UP_HORIZON_UNITS - store_units + 9, drawn));
+        assert!(warm_up.can_hold_debt(WARM_UP_HORIZON_UNITS - store_units - 9, drawn));
+        assert!(!warm_up.can_hold_debt(WARM_UP_HORIZON_UNITS - store_units + 9, drawn));
     }
     // Cooling rounds to the nearest count, so that it is not short each time.
     let units_for_one = (0.75 / warm_up.cooling_count_per_unit).ceil() as u64;
@@ -77,10 +84,10 @@ fn a_measured_tick_has_its_length_and_a_round_rate_its_exact_scale() {
         (tick.duration(4000), tick.ticks(Duration::from_micros(1))),
         (Duration::from_micros(1), 4000)
     );
-    let scale = plan("1/s", 0).scale;
+    let scale = rules("1/s", 0).scale;
     assert_eq!((scale.whole, scale.fraction), (1, 0));
     // 3 x 333,333,334 units in a second is 1 + 2e-9 a nanosecond.
-    let scale = plan("3/s", 0).scale;
+    let scale = rules("3/s", 0).scale;
     assert_eq!(
         (scale.whole, u128::from(scale.fraction)),
         (1, (2_u128 << 64).div_ceil(SECOND.into()))
@@ -91,7 +98,7 @@ fn a_measured_tick_has_its_length_and_a_round_rate_its_exact_scale() {
 #[test]
 fn the_first_tick_at_a_time_is_the_inverse_of_the_scale() {
     for quota in ["3/s", "1e12/s", "1/day burst 4e9"] {
-        let scale = plan(quota, 0).scale;
+        let scale = rules(quota, 0).scale;
         for tick in [1 << 30, 987_654_321_987, u64::MAX / 3] {
             let units = scale.at(tick).units;
             let first = scale.first_tick_at(units);
@@ -104,17 +111,17 @@ fn the_first_tick_at_a_time_is_the_inverse_of_the_scale() {
 #[cfg(feature = "tokio")]
 #[test]
 fn a_forecast_counts_every_queued_permit() {
-    let plan = plan("1e9/s", 0);
-    let grant = plan.read(at_second(1), 0).behind(499).take(1, Duration::MAX).unwrap();
+    let rules = rules("1e9/s", 0);
+    let grant = rules.read(at_second(1), 0).behind(499).take(1, Duration::MAX).unwrap();
     assert_eq!(grant.wait, Duration::from_nanos(500));
 }
 
 #[cfg(feature = "tokio")]
 #[test]
 fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
-    let plan = plan("1/s burst 4 slack 1s", 0);
+    let rules = rules("1/s burst 4 slack 1s", 0);
     let full_at = |found, since_second| {
-        let grant = plan.read(found, 100 * SECOND).take_since(4, since_second * SECOND).ok()?;
+        let grant = rules.read(found, 100 * SECOND).take_since(4, since_second * SECOND).ok()?;
         Some((grant.state.time_units / u128::from(SECOND), grant.wait))
     };
     assert_eq!(full_at(at_second(98), 97), Some((102, Duration::ZERO)));
@@ -124,5 +131,5 @@ fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
         full_at(State { lease_left: Some(1), ..at_second(98) }, 97),
         Some((104, Duration::ZERO))
     );
-    assert!(plan.read(at_second(0), 0).behind(u128::MAX).take(1, Duration::MAX).is_err());
+    assert!(rules.read(at_second(0), 0).behind(u128::MAX).take(1, Duration::MAX).is_err());
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::room::{EMPTY_STORE_HORIZON_UNITS, MAX_STORE_COUNT, WARM_UP_HORIZON_UNITS};
+use super::widths::{EMPTY_STORE_HORIZON_UNITS, MAX_STORE_COUNT, WARM_UP_HORIZON_UNITS};
 
 /// The state is the units of time until earlier requests are paid for, and the count *drawn* from
 /// the store: 0 when cold, `store_count` when it is empty.
@@ -63,7 +63,7 @@ impl WarmUp {
     }
 
     /// Whether this debt leaves room for any requests that the store can still serve.
-    pub(super) fn has_room_for(&self, debt_units: u64, drawn: u64) -> bool {
+    pub(super) fn can_hold_debt(&self, debt_units: u64, drawn: u64) -> bool {
         let (_, store_units) = self.draw(drawn, (self.store_count - drawn) / self.permit_count);
         debt_units + store_units <= self.horizon_units(drawn)
     }

@@ -12,9 +12,10 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::shard::{Shard, Swept};
-use crate::arithmetic::{Denied, Plan, Reading, Reason, State};
+use crate::arithmetic::{Reading, Rules, State};
 use crate::clock::Clock;
-use crate::lock::lock;
+use crate::error::{Denied, Reason};
+use crate::sync::lock;
 
 /// Enough that threads seldom meet, and that growing one of them is a short pause.
 const SHARDS: usize = 256;
@@ -26,10 +27,10 @@ const SHARDS_CONSIDERED: usize = 32;
 /// A step that forgets a key for this many slots has paid for itself, and the next call goes on.
 const SLOTS_PER_WORTHWHILE_KEY: usize = 16;
 /// The most steps of sweeping that a newcomer at the cap makes to find room.
-const MAX_STEPS_FOR_ROOM: usize = 64;
+const MAX_STEPS_FOR_A_PLACE: usize = 64;
 /// A busy key is full again between its calls. Keeping it this long saves adding it each time.
 const GRACE: Duration = Duration::from_secs(1);
-const LEAST_RETRY_FOR_ROOM: Duration = Duration::from_millis(1);
+const LEAST_RETRY_AT_CAP: Duration = Duration::from_millis(1);
 
 /// The atomics are all Relaxed: they are counts and hints, and the locks order the keys.
 pub(super) struct Map<K, C> {
@@ -46,7 +47,7 @@ pub(super) struct Map<K, C> {
 /// Why a state was not stored.
 enum Obstacle {
     OffsetOverflow,
-    NoRoom,
+    AtCap,
 }
 
 impl<K, C> Map<K, C> {
@@ -56,9 +57,9 @@ impl<K, C> Map<K, C> {
 }
 
 impl<K: Hash + Eq, C: Clock> Map<K, C> {
-    pub(super) fn new(plan: Plan, clock: C, max_keys: usize) -> Self {
-        let plan = Arc::new(plan);
-        let shard = |index| CachePadded::new(Mutex::new(Shard::new(Arc::clone(&plan), index)));
+    pub(super) fn new(rules: Rules, clock: C, max_keys: usize) -> Self {
+        let rules = Arc::new(rules);
+        let shard = |index| CachePadded::new(Mutex::new(Shard::new(Arc::clone(&rules), index)));
         Self {
             shards: Box::new(std::array::from_fn(shard)),
             earliest_ticks: Box::new([const { AtomicU64::new(u64::MAX) }; SHARDS]),
@@ -110,7 +111,7 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
         Q: Eq + ToOwned<Owned = K> + ?Sized,
     {
         let index = shard_index(hash);
-        let mut steps_left = MAX_STEPS_FOR_ROOM;
+        let mut steps_left = MAX_STEPS_FOR_A_PLACE;
         loop {
             let mut shard = self.lock(index);
             // Read under the lock, so that a key never meets a time older than its last one.
@@ -124,9 +125,9 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
                     return outcome;
                 }
                 Err(Obstacle::OffsetOverflow) => shard.move_origin(tick),
-                Err(Obstacle::NoRoom) => {
+                Err(Obstacle::AtCap) => {
                     drop(shard);
-                    self.make_room(index, tick, &mut steps_left)?;
+                    self.free_a_place(index, tick, &mut steps_left)?;
                 }
             }
         }
@@ -148,9 +149,9 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
         let origin_units = shard.origin_units();
         let held = shard.table.find_mut(hash, |(held, _)| held.borrow() == key);
         let found_offset = held.as_ref().map_or(shard.absent_offset, |(_, offset)| *offset);
-        let reading = shard.plan.read(State::at(origin_units + u128::from(found_offset)), tick);
+        let reading = shard.rules.read(State::at(origin_units + u128::from(found_offset)), tick);
         let (next, outcome) = match decide(&reading) {
-            Ok((Some(next), outcome)) if shard.plan.keeps_count() => (next, outcome),
+            Ok((Some(next), outcome)) if shard.rules.keeps_count() => (next, outcome),
             other => return Ok(other.map(|(_, outcome)| outcome)),
         };
         let offset = u64::try_from(next.time_units.saturating_sub(origin_units))
@@ -178,7 +179,7 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
         offset: u64,
     ) -> Result<(), Obstacle> {
         let one_more = |keys| (keys < self.max_keys).then(|| keys + 1);
-        self.keys.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| Obstacle::NoRoom)?;
+        self.keys.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| Obstacle::AtCap)?;
         shard.insert(hash, key(), offset, |key| self.hash(key));
         self.note(shard, index, offset);
         Ok(())
@@ -208,7 +209,7 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
 
     /// Sweeps with no grace until a key has gone, or refuses.
     #[cold]
-    fn make_room(&self, first: usize, tick: u64, steps_left: &mut usize) -> Result<(), Denied> {
+    fn free_a_place(&self, first: usize, tick: u64, steps_left: &mut usize) -> Result<(), Denied> {
         while *steps_left > 0 {
             *steps_left -= 1;
             let Some(due) = self.first_due(first, SHARDS, tick) else { break };
@@ -221,12 +222,12 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
             return Ok(());
         }
         let earliest_tick = self.earliest_ticks.iter().map(|tick| tick.load(Relaxed)).min();
-        let until_room = earliest_tick.filter(|_| self.max_keys > 0).map(|earliest_tick| {
+        let until_it_fits = earliest_tick.filter(|_| self.max_keys > 0).map(|earliest_tick| {
             let ticks =
                 if earliest_tick == u64::MAX { 0 } else { earliest_tick.saturating_sub(tick) };
-            self.clock.tick_length().duration(ticks.into()).max(LEAST_RETRY_FOR_ROOM)
+            self.clock.tick_length().duration(ticks.into()).max(LEAST_RETRY_AT_CAP)
         });
-        Err(Denied::new(Reason::TooManyKeys, until_room))
+        Err(Denied::new(Reason::TooManyKeys, until_it_fits))
     }
 
     /// The first of `count` shards from `first` on that may have a key that was full at `tick`.
@@ -244,12 +245,12 @@ impl<K: Hash + Eq, C: Clock> Map<K, C> {
         swept
     }
 
-    /// Carries every key over to `plan`, one shard at a time.
-    pub(super) fn change_plan(&self, plan: Plan) {
-        let plan = Arc::new(plan);
+    /// Carries every key over to `rules`, one shard at a time.
+    pub(super) fn change_rules(&self, rules: Rules) {
+        let rules = Arc::new(rules);
         for index in 0..SHARDS {
             let mut shard = self.lock(index);
-            shard.change_plan(&plan, self.clock.ticks());
+            shard.change_rules(&rules, self.clock.ticks());
             self.earliest_ticks[index].store(shard.earliest_tick(), Relaxed);
         }
     }

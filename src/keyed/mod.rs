@@ -11,12 +11,12 @@ use std::hash::Hash;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::arithmetic::{Denied, Plan, Reading, State};
+use crate::arithmetic::{Reading, Rules, State, Version};
 use crate::clock::{Clock, DefaultClock};
-use crate::limiter::{Gate, Reservation};
-use crate::lock::lock;
+use crate::error::Denied;
 use crate::quota::{Quota, QuotaError};
-use crate::shell::PlanId;
+use crate::sync::lock;
+use crate::waiting::{Reservation, SharedBucket};
 use map::Map;
 
 const DEFAULT_MAX_KEYS: usize = 1 << 20;
@@ -53,14 +53,14 @@ const DEFAULT_MAX_KEYS: usize = 1 << 20;
 pub struct KeyedLimiter<K, C = DefaultClock> {
     map: Map<K, C>,
     quota: Mutex<Quota>,
-    /// Counts the changes of quota, and is held through each. Reading the quota does not wait for it.
-    serial: Mutex<u64>,
+    /// Held through each change of quota. Reading the quota does not wait for it.
+    version: Mutex<Version>,
     #[cfg(feature = "tokio")]
     queues: waiting::Queues,
 }
 
 /// One key's bucket.
-pub(crate) struct KeyGate<'a, K, C, Q: ?Sized> {
+pub(crate) struct KeyBucket<'a, K, C, Q: ?Sized> {
     limiter: &'a KeyedLimiter<K, C>,
     key: &'a Q,
     hash: u64,
@@ -83,9 +83,9 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     /// As for [`new`](KeyedLimiter::new).
     pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
         Ok(Self {
-            map: Map::new(Plan::for_keys(&quota, clock.tick_length())?, clock, DEFAULT_MAX_KEYS),
+            map: Map::new(Rules::for_keys(&quota, clock.tick_length())?, clock, DEFAULT_MAX_KEYS),
             quota: Mutex::new(quota),
-            serial: Mutex::new(0),
+            version: Mutex::default(),
             #[cfg(feature = "tokio")]
             queues: waiting::Queues::default(),
         })
@@ -164,7 +164,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        Ok(Reservation::make(&self.gate(key), permits, max_wait)?.sleep(&self.map.clock))
+        Ok(Reservation::make(&self.bucket(key), permits, max_wait)?.sleep(&self.map.clock))
     }
 
     /// The whole permits stored for `key`. It takes none, and does not add the key.
@@ -184,7 +184,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        self.gate(key).transact(|reading, _| Ok((None, reading.available()))).unwrap_or(0)
+        self.bucket(key).transact(|reading| Ok((None, reading.available()))).unwrap_or(0)
     }
 
     /// Gives back permits that `key` took and did not use, as far as its burst has room.
@@ -193,7 +193,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        self.gate(key).give_back(permits);
+        self.bucket(key).give_back(permits);
     }
 
     /// Changes every key's quota, by the rule of
@@ -220,22 +220,22 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         &self,
         change: impl FnOnce(Quota) -> Result<Quota, QuotaError>,
     ) -> Result<(), QuotaError> {
-        let mut serial = lock(&self.serial);
+        let mut version = lock(&self.version);
         let quota = change(self.quota())?;
-        *serial += 1;
-        let plan = Plan::for_keys(&quota, self.map.clock.tick_length())?;
-        self.map.change_plan(Plan { serial: *serial, ..plan });
+        let rules = Rules::for_keys(&quota, self.map.clock.tick_length())?;
+        *version = version.next();
+        self.map.change_rules(rules.changed_as(*version));
         *lock(&self.quota) = quota;
         // Waking a task runs foreign code, which must not find the lock held.
-        drop(serial);
+        drop(version);
         #[cfg(feature = "tokio")]
         self.queues.wake_all();
         Ok(())
     }
 
     #[inline]
-    pub(crate) fn gate<'a, Q: Hash + ?Sized>(&'a self, key: &'a Q) -> KeyGate<'a, K, C, Q> {
-        KeyGate { limiter: self, key, hash: self.map.hash(key) }
+    pub(crate) fn bucket<'a, Q: Hash + ?Sized>(&'a self, key: &'a Q) -> KeyBucket<'a, K, C, Q> {
+        KeyBucket { limiter: self, key, hash: self.map.hash(key) }
     }
 }
 
@@ -258,7 +258,7 @@ impl<K, C> KeyedLimiter<K, C> {
     }
 }
 
-impl<K, C, Q> Gate for KeyGate<'_, K, C, Q>
+impl<K, C, Q> SharedBucket for KeyBucket<'_, K, C, Q>
 where
     K: Hash + Eq + Borrow<Q>,
     C: Clock,
@@ -273,11 +273,9 @@ where
     #[inline]
     fn transact<T>(
         &self,
-        mut decide: impl FnMut(&Reading<'_>, PlanId) -> Result<(Option<State>, T), Denied>,
+        decide: impl FnMut(&Reading<'_>) -> Result<(Option<State>, T), Denied>,
     ) -> Result<T, Denied> {
-        self.limiter
-            .map
-            .transact(self.key, self.hash, |reading| decide(reading, PlanId(reading.plan.serial)))
+        self.limiter.map.transact(self.key, self.hash, decide)
     }
 
     fn wake_waiters(&self) {

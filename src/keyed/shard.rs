@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use hashbrown::HashTable;
 
-use crate::arithmetic::{Denied, Plan, Rule, State, Wait};
+use crate::arithmetic::{Algorithm, Decision, Rules, State, Wait};
 use crate::clock::Clock;
+use crate::error::Denied;
 
 /// The most slots that one step of a sweep looks at.
 const STEP_SLOTS: usize = 256;
@@ -21,7 +22,7 @@ pub(super) struct Shard<K> {
     /// Calls on this shard until one of them sweeps.
     pub(super) calls_until_sweep: u32,
     pub(super) table: HashTable<(K, u64)>,
-    pub(super) plan: Arc<Plan>,
+    pub(super) rules: Arc<Rules>,
     origin_units: u128,
     /// The time of every key that is not held. It is no earlier than that of any key forgotten, so
     /// a clock that steps back cannot give such a key its burst twice.
@@ -42,10 +43,10 @@ pub(super) struct Swept {
 }
 
 impl<K> Shard<K> {
-    pub(super) fn new(plan: Arc<Plan>, index: usize) -> Self {
+    pub(super) fn new(rules: Arc<Rules>, index: usize) -> Self {
         Self {
             table: HashTable::new(),
-            plan,
+            rules,
             origin_units: 0,
             absent_offset: 0,
             calls_until_sweep: 0,
@@ -70,7 +71,8 @@ impl<K> Shard<K> {
         clock: &impl Clock,
         permits: u64,
     ) -> Option<Result<(), Denied>> {
-        let Plan { rule: Rule::Bucket(rule), scale, tick_length, .. } = &*self.plan else {
+        let Rules { algorithm: Algorithm::Bucket(rule), scale, tick_length, .. } = &*self.rules
+        else {
             return None;
         };
         if permits.wrapping_sub(1) >= rule.max_request {
@@ -81,7 +83,7 @@ impl<K> Shard<K> {
         let now_offset = i64::try_from(now.units.wrapping_sub(self.origin_units)).ok()?;
         let (_, offset) = self.table.find_mut(hash, |(key, _)| is_key(key))?;
         let deficit_units = rule.bucket.settle(i64::try_from(*offset).ok()? - now_offset, None);
-        let wait_units = rule.bucket.wait_units(deficit_units, permits);
+        let Decision { wait_units, deficit_units } = rule.bucket.decide(deficit_units, permits);
         if wait_units > 0 {
             let wait = Wait {
                 units: wait_units,
@@ -91,7 +93,7 @@ impl<K> Shard<K> {
             };
             return Some(Err(Denied::not_yet(wait)));
         }
-        *offset = now_offset as u64 + rule.bucket.charge(deficit_units, permits);
+        *offset = now_offset as u64 + deficit_units;
         Some(Ok(()))
     }
 
@@ -118,12 +120,12 @@ impl<K> Shard<K> {
             return u64::MAX;
         }
         let offset = self.earliest_offset.max(self.absent_offset);
-        self.plan.scale.first_tick_at(self.origin_units + u128::from(offset))
+        self.rules.scale.first_tick_at(self.origin_units + u128::from(offset))
     }
 
     /// One step of a sweep, which forgets the keys that were full at `tick`.
     pub(super) fn sweep(&mut self, tick: u64, rehash: impl Fn(&K) -> u64) -> Swept {
-        let full_units = self.plan.scale.at(tick).units;
+        let full_units = self.rules.scale.at(tick).units;
         let (keys, all_slots) = (self.table.len(), self.table.num_buckets());
         let slots = self.sweep_slot..all_slots.min(self.sweep_slot + STEP_SLOTS);
         for slot in slots.clone() {
@@ -151,22 +153,22 @@ impl<K> Shard<K> {
 
     /// Counts offsets from `tick`, so that any time within the horizon has one.
     pub(super) fn move_origin(&mut self, tick: u64) {
-        self.convert(Arc::clone(&self.plan), tick, |state| state);
+        self.convert(Arc::clone(&self.rules), tick, |state| state);
     }
 
-    /// Carries every key over to `plan` at `tick`.
-    pub(super) fn change_plan(&mut self, plan: &Arc<Plan>, tick: u64) {
-        let old = Arc::clone(&self.plan);
-        self.convert(Arc::clone(plan), tick, |state| {
+    /// Carries every key over to `rules` at `tick`.
+    pub(super) fn change_rules(&mut self, rules: &Arc<Rules>, tick: u64) {
+        let old = Arc::clone(&self.rules);
+        self.convert(Arc::clone(rules), tick, |state| {
             // Under a rate of zero, a unit is a nanosecond and the time is the end of the debt.
             let nanos = u64::try_from(state.time_units).unwrap_or(u64::MAX);
             let free_tick = old.tick_length.ticks(Duration::from_nanos(nanos));
-            old.read(state, tick).carry(free_tick).state(plan)
+            old.read(state, tick).portable(free_tick).state(rules)
         });
     }
 
-    fn convert(&mut self, plan: Arc<Plan>, tick: u64, convert: impl Fn(State) -> State) {
-        let (old_origin_units, origin_units) = (self.origin_units, plan.scale.at(tick).units);
+    fn convert(&mut self, rules: Arc<Rules>, tick: u64, convert: impl Fn(State) -> State) {
+        let (old_origin_units, origin_units) = (self.origin_units, rules.scale.at(tick).units);
         let moved = |offset: u64| {
             let state = convert(State::at(old_origin_units + u128::from(offset)));
             u64::try_from(state.time_units.saturating_sub(origin_units)).unwrap_or(u64::MAX)
@@ -175,7 +177,7 @@ impl<K> Shard<K> {
         for (_, offset) in &mut self.table {
             *offset = moved(*offset);
         }
-        (self.plan, self.origin_units) = (plan, origin_units);
+        (self.rules, self.origin_units) = (rules, origin_units);
         (self.earliest_offset, self.sweep_slot, self.sweep_earliest_offset) = (0, 0, u64::MAX);
     }
 }

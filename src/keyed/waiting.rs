@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::KeyedLimiter;
-use crate::arithmetic::{Denied, Reason};
 use crate::clock::Clock;
-use crate::limiter::queue::{Queue, refuse, spend_budget, take_and_yield};
-use crate::lock::lock;
+use crate::error::{Denied, Reason};
+use crate::sync::lock;
+use crate::waiting::queue::{Queue, refuse, spend_budget, take_and_yield};
 
 /// By the key's hash. Two keys that shared one would share an order, and nothing else.
 #[derive(Default)]
@@ -117,11 +117,11 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        let gate = self.gate(key);
-        if permits == 0 || self.queues.get(gate.hash).is_none() {
+        let bucket = self.bucket(key);
+        if permits == 0 || self.queues.get(bucket.hash).is_none() {
             let taken = match spend_budget() {
-                true => self.map.check(key, gate.hash, permits),
-                false => take_and_yield(&gate, permits).await,
+                true => self.map.check(key, bucket.hash, permits),
+                false => take_and_yield(&bucket, permits).await,
             };
             match taken {
                 Ok(()) => return Ok(Duration::ZERO),
@@ -131,6 +131,6 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
                 Err(_) => {}
             }
         }
-        self.queues.visit(gate.hash).queue.wait(&gate, permits, max_wait).await
+        self.queues.visit(bucket.hash).queue.wait(&bucket, permits, max_wait).await
     }
 }

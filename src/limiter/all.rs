@@ -3,9 +3,10 @@
 use std::time::Duration;
 use std::{array, ptr};
 
-use super::{RateLimiter, Reservation};
-use crate::arithmetic::Denied;
+use super::RateLimiter;
 use crate::clock::Clock;
+use crate::error::Denied;
+use crate::waiting::Reservation;
 
 /// Takes each cost from its limiter if none needs a wait, or else takes nothing.
 ///

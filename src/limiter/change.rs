@@ -1,20 +1,22 @@
-//! Changes of plan. They take turns under a lock, for which no check ever waits.
+//! Changes of rules. They are made one at a time, under a lock, for which no check ever waits.
 
 use std::convert::Infallible;
 use std::ops::DerefMut;
 use std::sync::PoisonError;
 use std::time::Duration;
 
-use super::{Gate, RateLimiter};
-use crate::arithmetic::{Denied, Plan, Reason};
+use super::RateLimiter;
+use crate::arithmetic::Rules;
+use crate::atomic::RulesWriter;
 use crate::clock::{Clock, default_slack};
+use crate::error::{Denied, Reason};
 use crate::quota::{CENTURY, Quota, QuotaError};
-use crate::shell::Planner;
+use crate::waiting::SharedBucket;
 
-/// What the current plan was made from.
+/// What the current rules was made from.
 pub(super) struct Settings {
     pub(super) quota: Quota,
-    pub(super) planner: Planner,
+    pub(super) writer: RulesWriter,
     /// The part of the burst that is set aside for handles.
     pub(super) lent_permits: u64,
     /// When the waits promised before the last change end. A rate of zero has no state to hold it.
@@ -22,8 +24,8 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub(super) fn new(quota: Quota, planner: Planner) -> Self {
-        Self { quota, planner, lent_permits: 0, free_tick: 0 }
+    pub(super) fn new(quota: Quota, writer: RulesWriter) -> Self {
+        Self { quota, writer, lent_permits: 0, free_tick: 0 }
     }
 }
 
@@ -97,13 +99,13 @@ impl<C: Clock> RateLimiter<C> {
         }
         if !pause.is_zero() {
             let pause_ticks = self.clock.tick_length().ticks(pause);
-            let Ok(()) = self.shell.replan::<Infallible>(
-                &mut self.settings().planner,
+            let Ok(()) = self.state.replace_rules::<Infallible>(
+                &mut self.settings().writer,
                 &self.clock,
                 |reading| {
-                    let (plan, state) =
+                    let (rules, state) =
                         reading.paused_until(reading.tick.saturating_add(pause_ticks));
-                    Ok((Plan { serial: plan.serial + 1, ..plan }, state))
+                    Ok((rules.changed_as(rules.version.next()), state))
                 },
             );
             self.wake_waiters();
@@ -117,13 +119,13 @@ impl<C: Clock> RateLimiter<C> {
     ) -> Result<(), QuotaError> {
         let mut settings = self.settings();
         let quota = change(settings.quota)?;
-        let fresh = self.plan(&quota, settings.lent_permits);
+        let fresh = self.rules(&quota, settings.lent_permits);
         let (earlier_free_tick, mut free_tick) = (settings.free_tick, 0);
-        let changed = self.shell.replan(&mut settings.planner, &self.clock, |reading| {
-            let carry = reading.carry(earlier_free_tick);
-            free_tick = carry.free_tick;
+        let changed = self.state.replace_rules(&mut settings.writer, &self.clock, |reading| {
+            let portable = reading.portable(earlier_free_tick);
+            free_tick = portable.free_tick;
             let owed_ticks = free_tick - reading.tick;
-            carry.apply(&Plan { serial: reading.plan.serial + 1, ..fresh }).ok_or(owed_ticks)
+            portable.apply(&fresh.changed_as(reading.rules.version.next())).ok_or(owed_ticks)
         });
         if let Err(owed_ticks) = changed {
             let owed = self.clock.tick_length().duration(owed_ticks.into());
@@ -138,8 +140,8 @@ impl<C: Clock> RateLimiter<C> {
         Ok(())
     }
 
-    pub(super) fn plan(&self, quota: &Quota, lent_permits: u64) -> Plan {
-        Plan::new(quota, self.clock.tick_length(), default_slack::<C>(), lent_permits)
+    pub(super) fn rules(&self, quota: &Quota, lent_permits: u64) -> Rules {
+        Rules::new(quota, self.clock.tick_length(), default_slack::<C>(), lent_permits)
     }
 
     pub(super) fn settings(&self) -> impl DerefMut<Target = Settings> {

@@ -2,7 +2,7 @@
 //!
 //! A handle has a *seat*: a part of the burst that the shared bucket stops refilling into. It
 //! never holds more than its seat, so the bucket and all handles together never hold more than the
-//! burst. Seats are part of the plan, so taking or leaving one is atomic with the permits that go
+//! burst. Seats are part of the rules, so taking or leaving one is atomic with the permits that go
 //! with it. Refilling a seat is an ordinary lock-free update.
 
 use std::fmt;
@@ -10,10 +10,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::RateLimiter;
 use super::change::Settings;
-use super::{Gate, RateLimiter};
-use crate::arithmetic::{Denied, Plan, Reading, Rule, State};
+use crate::arithmetic::{Algorithm, Reading, Rules, State, Version};
 use crate::clock::{Clock, DefaultClock};
+use crate::error::Denied;
+use crate::waiting::SharedBucket;
 
 /// How many checks go to the shared word after a failed refill, so that a handle on a saturated
 /// or slow limiter costs little more than the limiter itself.
@@ -51,8 +53,8 @@ const CHECKS_BETWEEN_FAILED_REFILLS: u32 = 64;
 pub struct LocalLimiter<'a, C: Clock = DefaultClock> {
     held_permits: u64,
     seat_permits: u64,
-    /// The plan's serial when the batch was taken.
-    serial: u64,
+    /// The version of the rules in which the seat was offered.
+    version: Version,
     checks_until_refill: u32,
     limiter: Shared<'a, C>,
 }
@@ -94,7 +96,13 @@ impl<C: Clock> RateLimiter<C> {
 
 impl<'a, C: Clock> LocalLimiter<'a, C> {
     fn new(limiter: Shared<'a, C>) -> Self {
-        Self { held_permits: 0, seat_permits: 0, serial: 0, checks_until_refill: 0, limiter }
+        Self {
+            held_permits: 0,
+            seat_permits: 0,
+            version: Version::default(),
+            checks_until_refill: 0,
+            limiter,
+        }
     }
 
     /// Takes one permit if that needs no wait.
@@ -144,7 +152,7 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
                     offered_seat(reading).and_then(|seat| take_stored(reading, permits, seat));
                 return (None, if offered.is_some() { Refill::NeedsSeat } else { Refill::NotNow });
             }
-            if reading.plan.serial != self.serial {
+            if reading.rules.has_changed_since(self.version) {
                 return (None, Refill::NeedsSeat);
             }
             match take_stored(reading, permits - self.held_permits, self.seat_permits) {
@@ -171,8 +179,8 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         self.leave_seat(&mut settings);
         (self.held_permits, self.seat_permits) = (0, 0);
 
-        let Some((seat, serial)) =
-            limiter.inspect(|reading| Some((offered_seat(reading)?, reading.plan.serial)))
+        let Some((seat, version)) =
+            limiter.inspect(|reading| Some((offered_seat(reading)?, reading.rules.version)))
         else {
             return false;
         };
@@ -180,7 +188,7 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         let seated = limiter
             .lend(&mut settings, lent_permits, |reading, _| take_stored(reading, permits, seat));
         if seated {
-            (self.seat_permits, self.serial) = (seat, serial);
+            (self.seat_permits, self.version) = (seat, version);
         }
         seated
     }
@@ -188,11 +196,14 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
     fn leave_seat(&self, settings: &mut Settings) {
         if self.seat_permits > 0 {
             let lent_permits = settings.lent_permits - self.seat_permits;
-            self.limiter.lend(settings, lent_permits, |reading, plan| {
-                let unspent =
-                    if reading.plan.serial == self.serial { self.held_permits } else { 0 };
-                // Settled under the old plan first: while the seat stood, nothing refilled it.
-                Some(plan.read(reading.settled(), reading.tick).refunded(unspent))
+            self.limiter.lend(settings, lent_permits, |reading, rules| {
+                let unspent = if reading.rules.has_changed_since(self.version) {
+                    0
+                } else {
+                    self.held_permits
+                };
+                // Settled under the old rules first: while the seat stood, nothing refilled it.
+                Some(rules.read(reading.settled(), reading.tick).refunded(unspent))
             });
         }
     }
@@ -204,12 +215,13 @@ impl<C: Clock> RateLimiter<C> {
         &self,
         settings: &mut Settings,
         lent_permits: u64,
-        convert: impl Fn(&Reading<'_>, &Plan) -> Option<State>,
+        convert: impl Fn(&Reading<'_>, &Rules) -> Option<State>,
     ) -> bool {
-        let rule = self.plan(&settings.quota, lent_permits).rule;
-        let lent = self.shell.replan(&mut settings.planner, &self.clock, |reading| {
-            let plan = Plan { rule, ..*reading.plan };
-            convert(reading, &plan).map(|state| (plan, state)).ok_or(())
+        let algorithm = self.rules(&settings.quota, lent_permits).algorithm;
+        let lent = self.state.replace_rules(&mut settings.writer, &self.clock, |reading| {
+            let rules =
+                Rules { algorithm, version: reading.rules.version.next(), ..*reading.rules };
+            convert(reading, &rules).map(|state| (rules, state)).ok_or(())
         });
         if lent.is_ok() {
             settings.lent_permits = lent_permits;
@@ -219,8 +231,8 @@ impl<C: Clock> RateLimiter<C> {
 }
 
 fn offered_seat(reading: &Reading<'_>) -> Option<u64> {
-    match reading.plan.rule {
-        Rule::Bucket(rule) if (1..=rule.lendable_permits).contains(&rule.batch_permits) => {
+    match reading.rules.algorithm {
+        Algorithm::Bucket(rule) if (1..=rule.lendable_permits).contains(&rule.batch_permits) => {
             Some(rule.batch_permits)
         }
         _ => None,

@@ -2,11 +2,8 @@
 
 mod all;
 mod change;
-mod gate;
 mod local;
-#[cfg(feature = "tokio")]
-pub(crate) mod queue;
-mod reservation;
+mod reserving;
 #[cfg(feature = "tokio")]
 mod waiting;
 
@@ -14,16 +11,18 @@ use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::arithmetic::{Denied, Plan, Reading, State};
+use crate::arithmetic::{Reading, Rules, State};
+use crate::atomic::AtomicState;
 use crate::clock::{Clock, DefaultClock, default_slack};
+use crate::error::Denied;
 use crate::quota::Quota;
-use crate::shell::{PlanId, Shell};
 use crate::sync::Mutex;
+use crate::waiting::SharedBucket;
+#[cfg(feature = "tokio")]
+use crate::waiting::queue;
 pub use all::try_acquire_all;
 use change::Settings;
-pub(crate) use gate::Gate;
 pub use local::LocalLimiter;
-pub use reservation::Reservation;
 
 /// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`](std::sync::Arc).
 ///
@@ -49,7 +48,7 @@ pub use reservation::Reservation;
 /// }
 /// ```
 pub struct RateLimiter<C = DefaultClock> {
-    shell: Shell,
+    state: AtomicState,
     clock: C,
     /// Tells this limiter's reservations from those of others.
     id: u64,
@@ -72,14 +71,14 @@ impl<C: Clock> RateLimiter<C> {
     pub fn with_clock(quota: Quota, clock: C) -> Self {
         static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
-        let plan = Plan::new(&quota, clock.tick_length(), default_slack::<C>(), 0);
-        let (shell, planner) = Shell::new(&plan, &plan.initial_state(&quota, clock.ticks()));
+        let rules = Rules::new(&quota, clock.tick_length(), default_slack::<C>(), 0);
+        let (state, writer) = AtomicState::new(&rules, &rules.initial_state(&quota, clock.ticks()));
         Self {
-            shell,
+            state,
             clock,
             // Relaxed: the ids need only differ.
             id: NEXT_ID.fetch_add(1, Relaxed),
-            settings: Mutex::new(Settings::new(quota, planner)),
+            settings: Mutex::new(Settings::new(quota, writer)),
             #[cfg(feature = "tokio")]
             queue: queue::Queue::default(),
         }
@@ -115,7 +114,7 @@ impl<C: Clock> RateLimiter<C> {
     /// They would need a wait, or the quota can never grant that many.
     #[inline(always)]
     pub fn try_acquire_n(&self, permits: u64) -> Result<(), Denied> {
-        self.shell.check(&self.clock, permits)
+        self.state.check(&self.clock, permits)
     }
 
     /// Takes as many as are stored, up to `permits`, and returns how many that was. Warm-up and
@@ -216,11 +215,8 @@ impl<C: Clock> RateLimiter<C> {
     }
 
     #[inline]
-    pub(crate) fn update<T>(
-        &self,
-        mut decide: impl FnMut(&Reading<'_>) -> (Option<State>, T),
-    ) -> T {
-        self.shell.update(&self.clock, |reading, _| decide(reading))
+    pub(crate) fn update<T>(&self, decide: impl FnMut(&Reading<'_>) -> (Option<State>, T)) -> T {
+        self.state.update(&self.clock, decide)
     }
 
     pub(crate) fn inspect<T>(&self, look: impl Fn(&Reading<'_>) -> T) -> T {
@@ -228,7 +224,7 @@ impl<C: Clock> RateLimiter<C> {
     }
 }
 
-impl<C: Clock> Gate for RateLimiter<C> {
+impl<C: Clock> SharedBucket for RateLimiter<C> {
     type Clock = C;
 
     fn clock(&self) -> &C {
@@ -238,9 +234,9 @@ impl<C: Clock> Gate for RateLimiter<C> {
     #[inline]
     fn transact<T>(
         &self,
-        mut decide: impl FnMut(&Reading<'_>, PlanId) -> Result<(Option<State>, T), Denied>,
+        mut decide: impl FnMut(&Reading<'_>) -> Result<(Option<State>, T), Denied>,
     ) -> Result<T, Denied> {
-        self.shell.update(&self.clock, |reading, plan_id| match decide(reading, plan_id) {
+        self.state.update(&self.clock, |reading| match decide(reading) {
             Ok((next, outcome)) => (next, Ok(outcome)),
             Err(denied) => (None, Err(denied)),
         })

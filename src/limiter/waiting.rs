@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::RateLimiter;
-use super::queue::{spend_budget, take_and_yield};
-use crate::arithmetic::Denied;
 use crate::clock::Clock;
+use crate::error::Denied;
+use crate::waiting::queue::{spend_budget, take_and_yield};
 
 impl<C: Clock> RateLimiter<C> {
     /// Waits for `permits` behind all earlier async callers, and returns the wait. Needs the

@@ -12,8 +12,8 @@ use redis::{AsyncConnectionConfig, Client, Cmd, Pipeline, RedisFuture, RedisResu
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::lock::lock;
-use crate::setup::SetupError;
+use crate::error::SetupError;
+use crate::sync::lock;
 
 /// After a failure, calls fail at once for this long, so that a flood does not meet a sick server.
 pub(super) const REST: Duration = Duration::from_millis(100);

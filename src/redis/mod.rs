@@ -17,8 +17,8 @@
 //! ```
 
 mod grant;
+mod key_cache;
 mod link;
-mod notes;
 mod script;
 mod settings;
 
@@ -29,13 +29,13 @@ use std::time::Duration;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use tokio::time::Instant;
 
-use crate::arithmetic::{Denied, Reason};
+use crate::error::{Denied, Reason};
 use crate::keyed::KeyedLimiter;
-use crate::lock::lock;
 use crate::quota::Quota;
+use crate::sync::lock;
 pub use grant::Grant;
+use key_cache::{CachedKey, KeyCache};
 use link::Link;
-use notes::{Note, Notes};
 use script::{Reply, Request, Terms};
 pub use settings::Fallback;
 
@@ -59,7 +59,7 @@ pub struct RedisLimiter {
     batch_permits: u64,
     batch_life: Duration,
     when_unreachable: WhenUnreachable,
-    notes: Mutex<Notes>,
+    key_cache: Mutex<KeyCache>,
 }
 
 enum WhenUnreachable {
@@ -127,25 +127,25 @@ impl RedisLimiter {
             return Ok(Grant::LOCAL);
         }
         let (request, started) = (Request { permits, max_wait, batch_permits: 0 }, Instant::now());
-        let note = match self.batch_permits {
-            0 => lock(&self.notes).get(key),
-            _ => lock(&self.notes).get_or_add(key, started),
+        let cached = match self.batch_permits {
+            0 => lock(&self.key_cache).get(key),
+            _ => lock(&self.key_cache).get_or_add(key, started),
         };
         if let Some(answer) =
-            note.as_ref().and_then(|note| note.answer(&self.terms, request, started, None))
+            cached.as_ref().and_then(|cached| cached.answer(&self.terms, request, started, None))
         {
             return answer.map(|()| Grant::LOCAL);
         }
         // Boxed, so that the answers above do not pay for the size of this future.
         Box::pin(async {
-            let answer = match note.filter(|_| permits <= self.batch_permits && max_wait.is_zero())
-            {
-                Some(note) => self.fetch_batch(key, &note, request, started).await,
-                None => self
-                    .ask(key, request, started)
-                    .await
-                    .map(|reply| reply.map(|reply| Grant::from_reply(&reply))),
-            };
+            let answer =
+                match cached.filter(|_| permits <= self.batch_permits && max_wait.is_zero()) {
+                    Some(cached) => self.fetch_batch(key, &cached, request, started).await,
+                    None => self
+                        .ask(key, request, started)
+                        .await
+                        .map(|reply| reply.map(|reply| Grant::from_reply(&reply))),
+                };
             let Some(answer) = answer else { return self.fall_back(key, request).await };
             let grant = answer?;
             if !grant.waited().is_zero() {
@@ -185,9 +185,9 @@ impl RedisLimiter {
         let answer = self.link.call(started, self.deadline, decide).await?;
         if let Err(denied) = answer
             && let (Some(wait), now) = (denied.retry_after(), Instant::now())
-            && let Some(note) = lock(&self.notes).get_or_add(key, now)
+            && let Some(cached) = lock(&self.key_cache).get_or_add(key, now)
         {
-            note.refused(request.permits, denied.reason(), now + wait);
+            cached.refused(request.permits, denied.reason(), now + wait);
         }
         Some(answer)
     }
@@ -195,14 +195,14 @@ impl RedisLimiter {
     async fn fetch_batch(
         &self,
         key: &[u8],
-        note: &Note,
+        cached: &CachedKey,
         request: Request,
         started: Instant,
     ) -> Option<Result<Grant, Denied>> {
-        let claim = note.claim(request.permits, self.batch_permits);
+        let claim = cached.claim(request.permits, self.batch_permits);
         let _fetching =
-            tokio::time::timeout_at(started + self.deadline, note.fetching.lock()).await.ok()?;
-        if let Some(answer) = note.answer(&self.terms, request, Instant::now(), Some(started)) {
+            tokio::time::timeout_at(started + self.deadline, cached.fetching.lock()).await.ok()?;
+        if let Some(answer) = cached.answer(&self.terms, request, Instant::now(), Some(started)) {
             return Some(answer.map(|()| Grant::LOCAL));
         }
         // Also for those waiting behind us, so that none of them waits for more than two trips.
@@ -222,7 +222,7 @@ impl RedisLimiter {
         let until_batch =
             self.terms.earning_time(self.batch_permits.saturating_sub(left)).min(self.batch_life);
         let now = Instant::now();
-        note.fetched(fetched, now + self.batch_life, is_scarce.then(|| now + until_batch), now);
+        cached.fetched(fetched, now + self.batch_life, is_scarce.then(|| now + until_batch), now);
         Some(match answer {
             Ok(_) => Ok(Grant::LOCAL),
             Err(denied) if is_scarce => {

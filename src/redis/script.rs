@@ -6,7 +6,8 @@ use std::time::Duration;
 use redis::{RedisResult, Script};
 
 use super::link::Connection;
-use crate::arithmetic::{Denied, Plan, Reason, TickLength};
+use crate::arithmetic::{Rules, TickLength};
+use crate::error::{Denied, Reason};
 use crate::quota::{CENTURY, Policy, Quota, QuotaError};
 
 const SOURCE: &str = include_str!("decide.lua");
@@ -20,7 +21,7 @@ const MAX_BURST: f64 = (1_u64 << 32) as f64;
 pub(super) struct Terms {
     pub(super) quota: Quota,
     /// Answers what needs no server.
-    plan: Plan,
+    rules: Rules,
     /// The script's first five arguments.
     arguments: [String; 5],
     horizon_permits: f64,
@@ -44,14 +45,14 @@ pub(super) struct Reply {
 
 impl Terms {
     pub(super) fn new(quota: Quota) -> Result<Self, QuotaError> {
-        let plan = Plan::for_keys(&quota, TickLength::NANOSECOND)?;
+        let rules = Rules::for_keys(&quota, TickLength::NANOSECOND)?;
         let century_permits = quota.rate() * CENTURY.as_secs_f64();
         let (span_permits, horizon_permits) = match quota.policy {
             Policy::Leaky { queue } => (f64::from(queue) + 1.0, f64::from(queue) + 1.0),
             _ => (quota.burst(), century_permits),
         };
         let most = MAX_BURST.min(century_permits.floor());
-        if plan.keeps_count() && span_permits > most {
+        if rules.keeps_count() && span_permits > most {
             let range = format!("at most {most} permits on Redis (2^32, or a century's worth)");
             return Err(QuotaError::out_of_range("burst or queue", span_permits, range));
         }
@@ -61,7 +62,7 @@ impl Terms {
         let arguments = [cost, rate, quota.burst() * cost, upfront, horizon_permits * cost];
         Ok(Self {
             quota,
-            plan,
+            rules,
             arguments: arguments.map(|number| number.to_string()),
             horizon_permits,
         })
@@ -69,8 +70,8 @@ impl Terms {
 
     /// Whether the request needs the server. Refuses one that no amount of waiting would allow.
     pub(super) fn admit(&self, permits: u64) -> Result<bool, Denied> {
-        self.plan.admit(permits)?;
-        let is_charged = permits > 0 && self.plan.keeps_count();
+        self.rules.admit(permits)?;
+        let is_charged = permits > 0 && self.rules.keeps_count();
         if is_charged && permits as f64 > self.horizon_permits {
             return Err(Denied::new(Reason::BeyondHorizon, None));
         }
@@ -124,7 +125,7 @@ impl Terms {
         Ok(match verdict {
             0 => Ok(Reply { wait, batch_permits, left_permits, until_more }),
             1 => Err(Denied::new(Reason::NotYet, Some(wait))),
-            2 => Err(Denied::new(self.plan.overflow_reason(), Some(wait))),
+            2 => Err(Denied::new(self.rules.overflow_reason(), Some(wait))),
             3 => Err(Denied::new(Reason::UnknownFormat, None)),
             _ => Err(Denied::new(Reason::DamagedState, None)),
         })

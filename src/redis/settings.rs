@@ -8,9 +8,9 @@ use percent_encoding::{AsciiSet, utf8_percent_encode};
 use super::link::{Link, Servers};
 use super::script::Terms;
 use super::{ESCAPED_IN_KEY, RedisLimiter, WhenUnreachable};
+use crate::error::SetupError;
 use crate::keyed::KeyedLimiter;
 use crate::quota::{CENTURY, Quota};
-use crate::setup::SetupError;
 
 const DEFAULT_DEADLINE: Duration = Duration::from_millis(500);
 /// The first colon after the name must be the one that ends it.
@@ -89,7 +89,7 @@ impl RedisLimiter {
             batch_permits: 0,
             batch_life: Duration::ZERO,
             when_unreachable: WhenUnreachable::Refuse,
-            notes: Mutex::default(),
+            key_cache: Mutex::default(),
         })
     }
 }

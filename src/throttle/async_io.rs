@@ -31,9 +31,10 @@ impl<T: AsyncRead + Unpin, C: Clock> AsyncRead for Throttled<T, C> {
             this.hold(part.filled());
         }
         let wanted = this.unpaid.len().min(buffer.remaining()) as u64;
-        let paid = ready!(this.read_toll.poll_pay(context, 1, wanted)).map_err(quota_exceeded)?;
+        let paid =
+            ready!(this.read_payment.poll_pay(context, 1, wanted)).map_err(quota_exceeded)?;
         let read = this.unpaid.read(buffer.initialize_unfilled_to(paid as usize))?;
-        this.read_toll.settle(read as u64);
+        this.read_payment.settle(read as u64);
         buffer.advance(read);
         Poll::Ready(Ok(()))
     }
@@ -47,11 +48,15 @@ impl<T: AsyncWrite + Unpin, C: Clock> AsyncWrite for Throttled<T, C> {
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
         let wanted = bytes.len() as u64;
-        let paid = ready!(this.write_toll.poll_pay(context, wanted.min(1), wanted))
+        let paid = ready!(this.write_payment.poll_pay(context, wanted.min(1), wanted))
             .map_err(quota_exceeded)?;
         let written = Pin::new(&mut this.inner).poll_write(context, &bytes[..paid as usize]);
         // A writer that is not ready may stay so for long, and must not sit on permits meanwhile.
-        this.write_toll.settle(if let Poll::Ready(Ok(count)) = written { count as u64 } else { 0 });
+        this.write_payment.settle(if let Poll::Ready(Ok(count)) = written {
+            count as u64
+        } else {
+            0
+        });
         written
     }
 
@@ -61,7 +66,7 @@ impl<T: AsyncWrite + Unpin, C: Clock> AsyncWrite for Throttled<T, C> {
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        this.write_toll.settle(0);
+        this.write_payment.settle(0);
         Pin::new(&mut this.inner).poll_shutdown(context)
     }
 }

@@ -3,9 +3,9 @@
 #[cfg(feature = "tokio")]
 mod async_io;
 #[cfg(feature = "tokio")]
-mod stream;
+mod payment;
 #[cfg(feature = "tokio")]
-mod toll;
+mod stream;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -13,9 +13,10 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::arithmetic::{Denied, Reason};
 use crate::clock::{Clock, DefaultClock};
-use crate::limiter::{Gate, RateLimiter};
+use crate::error::{Denied, Reason};
+use crate::limiter::RateLimiter;
+use crate::waiting::SharedBucket;
 #[cfg(feature = "tokio")]
 pub use stream::ThrottledStream;
 
@@ -54,9 +55,9 @@ pub struct Throttled<T, C: Clock = DefaultClock> {
     unpaid: VecDeque<u8>,
     // One for each direction, since different tasks may be waiting on them.
     #[cfg(feature = "tokio")]
-    read_toll: toll::Toll<C>,
+    read_payment: payment::Payment<C>,
     #[cfg(feature = "tokio")]
-    write_toll: toll::Toll<C>,
+    write_payment: payment::Payment<C>,
 }
 
 impl<T, C: Clock> Throttled<T, C> {
@@ -67,9 +68,9 @@ impl<T, C: Clock> Throttled<T, C> {
             inner,
             unpaid: VecDeque::new(),
             #[cfg(feature = "tokio")]
-            read_toll: toll::Toll::new(Arc::clone(&limiter)),
+            read_payment: payment::Payment::new(Arc::clone(&limiter)),
             #[cfg(feature = "tokio")]
-            write_toll: toll::Toll::new(Arc::clone(&limiter)),
+            write_payment: payment::Payment::new(Arc::clone(&limiter)),
             limiter,
         }
     }

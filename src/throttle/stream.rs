@@ -7,9 +7,9 @@ use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 
-use super::toll::Toll;
-use crate::arithmetic::Denied;
+use super::payment::Payment;
 use crate::clock::{Clock, DefaultClock};
+use crate::error::Denied;
 use crate::limiter::RateLimiter;
 
 /// A stream that takes permits for each item before it yields it. Needs the `tokio` feature.
@@ -36,7 +36,7 @@ pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {
     cost: Box<Cost<S::Item>>,
     /// Taken from `inner` and not yet paid for, with its cost.
     unpaid: Option<(S::Item, u64)>,
-    toll: Toll<C>,
+    payment: Payment<C>,
 }
 
 type Cost<Item> = dyn FnMut(&Item) -> u64 + Send + Sync;
@@ -51,7 +51,7 @@ impl<S: Stream, C: Clock> ThrottledStream<S, C> {
             inner: Box::pin(inner),
             cost: Box::new(|_| 1),
             unpaid: None,
-            toll: Toll::new(limiter.into()),
+            payment: Payment::new(limiter.into()),
         }
     }
 
@@ -77,8 +77,8 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
                 cost
             }
         };
-        ready!(this.toll.poll_pay(context, cost, cost))?;
-        this.toll.settle(cost);
+        ready!(this.payment.poll_pay(context, cost, cost))?;
+        this.payment.settle(cost);
         Poll::Ready(this.unpaid.take().map(|(item, _)| Ok(item)))
     }
 }

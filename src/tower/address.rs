@@ -10,7 +10,7 @@ use http::request::Parts;
 use http::{Extensions, HeaderName};
 use ipnet::{IpNet, Ipv6Net};
 
-use crate::setup::SetupError;
+use crate::error::SetupError;
 
 /// The key of every request whose peer is not known.
 const UNKNOWN_PEER: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);

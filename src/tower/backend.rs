@@ -5,11 +5,12 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::arithmetic::Denied;
 use crate::clock::Clock;
+use crate::error::Denied;
 use crate::keyed::KeyedLimiter;
-use crate::limiter::{Gate, RateLimiter};
+use crate::limiter::RateLimiter;
 use crate::quota::Quota;
+use crate::waiting::SharedBucket;
 
 /// A limiter that can be asked about keys of type `K`. It cannot be implemented outside this crate.
 ///
@@ -50,8 +51,8 @@ pub struct Verdict {
     pub(super) answer: Result<Option<(u64, Duration)>, Denied>,
 }
 
-fn standing(gate: &impl Gate) -> Option<(u64, Duration)> {
-    gate.transact(|reading, _| Ok((None, (reading.available(), reading.until_more())))).ok()
+fn standing(bucket: &impl SharedBucket) -> Option<(u64, Duration)> {
+    bucket.transact(|reading| Ok((None, (reading.available(), reading.until_more())))).ok()
 }
 
 impl<C: Clock> Backend<Global> for RateLimiter<C> {}
@@ -74,7 +75,7 @@ impl<K: Hash + Eq + Clone + Send + Sync, C: Clock> Decide<K> for KeyedLimiter<K,
             Duration::ZERO => self.try_acquire_n(&key, permits),
             _ => self.acquire_async_within(&key, permits, max_wait).await.map(drop),
         };
-        Verdict { quota: self.quota(), answer: answer.map(|()| standing(&self.gate(&key))) }
+        Verdict { quota: self.quota(), answer: answer.map(|()| standing(&self.bucket(&key))) }
     }
 }
 

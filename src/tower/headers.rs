@@ -7,9 +7,9 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::backend::Verdict;
-use crate::arithmetic::{Denied, Reason};
+use crate::error::SetupError;
+use crate::error::{Denied, Reason};
 use crate::quota::Quota;
-use crate::setup::SetupError;
 
 const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");

@@ -11,10 +11,10 @@ use tower_layer::Layer;
 
 use super::backend::{Backend, Global, Verdict};
 use super::{BoxFuture, ClientAddress, RateLimit, headers};
-use crate::arithmetic::Denied;
+use crate::error::Denied;
+use crate::error::SetupError;
 use crate::keyed::KeyedLimiter;
 use crate::quota::{Quota, QuotaError};
-use crate::setup::SetupError;
 
 /// Limits the requests that reach an HTTP service. Its clones, and all the services that they make,
 /// share one budget.
@@ -39,7 +39,7 @@ use crate::setup::SetupError;
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
 pub struct RateLimitLayer<R = ()> {
-    pub(super) rules: Rules,
+    pub(super) settings: Settings,
     pub(super) refusal: Arc<R>,
 }
 
@@ -52,7 +52,7 @@ type Ask = dyn Fn(&Parts, u64, Duration) -> BoxFuture<Verdict> + Send + Sync;
 type FromRequest<T> = dyn Fn(&Parts) -> T + Send + Sync;
 
 #[derive(Clone)]
-pub(super) struct Rules {
+pub(super) struct Settings {
     ask: Arc<Ask>,
     cost: Arc<FromRequest<u64>>,
     is_exempt: Arc<FromRequest<bool>>,
@@ -61,7 +61,7 @@ pub(super) struct Rules {
     pub(super) quoted_name: Arc<str>,
 }
 
-impl Rules {
+impl Settings {
     /// `None` if the request is exempt.
     pub(super) fn ask(
         &self,
@@ -108,14 +108,14 @@ impl RateLimitLayer {
             let (limiter, key) = (Arc::clone(&limiter), key(request));
             Box::pin(async move { (*limiter).decide(key, permits, max_wait).await })
         };
-        let rules = Rules {
+        let settings = Settings {
             ask: Arc::new(ask),
             cost: Arc::new(|_| 1),
             is_exempt: Arc::new(|_| false),
             max_wait: None,
             quoted_name: "\"default\"".into(),
         };
-        Self { rules, refusal: Arc::new(()) }
+        Self { settings, refusal: Arc::new(()) }
     }
 
     /// Answers a refused request with `refusal(request, denied)`. The limit's headers are added.
@@ -135,7 +135,7 @@ impl RateLimitLayer {
     where
         F: Fn(&Parts, &Denied) -> Response<B> + Send + Sync + 'static,
     {
-        RateLimitLayer { rules: self.rules, refusal: Arc::new(refusal) }
+        RateLimitLayer { settings: self.settings, refusal: Arc::new(refusal) }
     }
 
     /// Makes this a layer for a client: each request waits for its turn, and responses are left as
@@ -147,7 +147,7 @@ impl RateLimitLayer {
     /// ```
     #[must_use]
     pub fn outgoing(self) -> RateLimitLayer<Outgoing> {
-        RateLimitLayer { rules: self.rules, refusal: Arc::new(Outgoing) }
+        RateLimitLayer { settings: self.settings, refusal: Arc::new(Outgoing) }
     }
 }
 
@@ -155,7 +155,7 @@ impl<R> RateLimitLayer<R> {
     /// Takes `cost(request)` permits for each request, rather than one.
     #[must_use]
     pub fn with_cost(mut self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
-        self.rules.cost = Arc::new(cost);
+        self.settings.cost = Arc::new(cost);
         self
     }
 
@@ -165,7 +165,7 @@ impl<R> RateLimitLayer<R> {
         mut self,
         is_exempt: impl Fn(&Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.rules.is_exempt = Arc::new(is_exempt);
+        self.settings.is_exempt = Arc::new(is_exempt);
         self
     }
 
@@ -173,7 +173,7 @@ impl<R> RateLimitLayer<R> {
     /// or any time for an outgoing layer.
     #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
-        self.rules.max_wait = Some(max_wait);
+        self.settings.max_wait = Some(max_wait);
         self
     }
 
@@ -182,7 +182,7 @@ impl<R> RateLimitLayer<R> {
     /// # Errors
     /// The name is not 1 to 64 printable ASCII characters.
     pub fn with_name(mut self, name: &str) -> Result<Self, SetupError> {
-        self.rules.quoted_name = headers::quoted(name)?.into();
+        self.settings.quoted_name = headers::quoted(name)?.into();
         Ok(self)
     }
 }
@@ -197,15 +197,15 @@ impl<S, R> Layer<S> for RateLimitLayer<R> {
 
 impl<R> Clone for RateLimitLayer<R> {
     fn clone(&self) -> Self {
-        Self { rules: self.rules.clone(), refusal: Arc::clone(&self.refusal) }
+        Self { settings: self.settings.clone(), refusal: Arc::clone(&self.refusal) }
     }
 }
 
 impl<R> fmt::Debug for RateLimitLayer<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RateLimitLayer")
-            .field("name", &format_args!("{}", self.rules.quoted_name))
-            .field("max_wait", &self.rules.max_wait)
+            .field("name", &format_args!("{}", self.settings.quoted_name))
+            .field("max_wait", &self.settings.max_wait)
             .finish_non_exhaustive()
     }
 }

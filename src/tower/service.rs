@@ -11,7 +11,7 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{BoxFuture, Outgoing, RateLimitLayer, headers};
-use crate::arithmetic::Denied;
+use crate::error::Denied;
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
@@ -42,7 +42,7 @@ impl<S: Clone, R> RateLimit<S, R> {
         let (mut inner, layer) = (self.take_ready(), Arc::clone(&self.layer));
         let (request, body) = request.into_parts();
         Box::pin(async move {
-            let Some(verdict) = layer.rules.ask(&request, Duration::ZERO) else {
+            let Some(verdict) = layer.settings.ask(&request, Duration::ZERO) else {
                 return inner.call(Request::from_parts(request, body)).await;
             };
             let verdict = verdict.await;
@@ -50,7 +50,7 @@ impl<S: Clone, R> RateLimit<S, R> {
                 Ok(_) => inner.call(Request::from_parts(request, body)).await?,
                 Err(denied) => refuse(&layer.refusal, &request, denied),
             };
-            headers::describe(response.headers_mut(), &layer.rules.quoted_name, &verdict);
+            headers::describe(response.headers_mut(), &layer.settings.quoted_name, &verdict);
             Ok(response)
         })
     }
@@ -110,7 +110,7 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut inner, (request, body)) = (self.take_ready(), request.into_parts());
-        let verdict = self.layer.rules.ask(&request, Duration::MAX);
+        let verdict = self.layer.settings.ask(&request, Duration::MAX);
         Box::pin(async move {
             if let Some(verdict) = verdict {
                 verdict.await.answer?;

@@ -7,22 +7,22 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::script::{Request, Terms};
-use crate::arithmetic::{Denied, Reason};
-use crate::lock::lock;
+use crate::error::{Denied, Reason};
+use crate::sync::lock;
 
 /// Keys past this many are not remembered, and each of their calls goes to the server.
-const MAX_NOTES: usize = 16_384;
-/// The least time between two searches for notes that have run out.
+const MAX_KEYS: usize = 16_384;
+/// The least time between two searches for entries that have run out.
 const TIDYING_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub(super) struct Notes {
-    by_key: HashMap<Box<[u8]>, Arc<Note>>,
+pub(super) struct KeyCache {
+    by_key: HashMap<Box<[u8]>, Arc<CachedKey>>,
     tidied: Option<Instant>,
 }
 
 #[derive(Default)]
-pub(super) struct Note {
+pub(super) struct CachedKey {
     known: Mutex<Known>,
     /// Held while fetching a batch, so that the callers who find none make one trip between them.
     pub(super) fetching: tokio::sync::Mutex<()>,
@@ -42,31 +42,32 @@ struct Known {
 
 /// A caller's claim on the next fetch, which keeps later callers from taking its share.
 pub(super) struct Claim<'a> {
-    note: &'a Note,
+    cached: &'a CachedKey,
     permits: u64,
     batch_permits: u64,
 }
 
-impl Notes {
-    pub(super) fn get(&self, key: &[u8]) -> Option<Arc<Note>> {
+impl KeyCache {
+    pub(super) fn get(&self, key: &[u8]) -> Option<Arc<CachedKey>> {
         self.by_key.get(key).cloned()
     }
 
-    pub(super) fn get_or_add(&mut self, key: &[u8], now: Instant) -> Option<Arc<Note>> {
-        if let Some(note) = self.get(key) {
-            return Some(note);
+    pub(super) fn get_or_add(&mut self, key: &[u8], now: Instant) -> Option<Arc<CachedKey>> {
+        if let Some(cached) = self.get(key) {
+            return Some(cached);
         }
         if self.tidied.is_none_or(|tidied| now >= tidied + TIDYING_INTERVAL) {
-            self.by_key
-                .retain(|_, note| Arc::strong_count(note) > 1 || lock(&note.known).matters(now));
+            self.by_key.retain(|_, cached| {
+                Arc::strong_count(cached) > 1 || lock(&cached.known).matters(now)
+            });
             self.tidied = Some(now);
         }
-        (self.by_key.len() < MAX_NOTES)
+        (self.by_key.len() < MAX_KEYS)
             .then(|| Arc::clone(self.by_key.entry(key.into()).or_default()))
     }
 }
 
-impl Note {
+impl CachedKey {
     /// The answer, if what is known here settles it. A caller with a claim says since when.
     pub(super) fn answer(
         &self,
@@ -113,7 +114,7 @@ impl Note {
 
     pub(super) fn claim(&self, permits: u64, batch_permits: u64) -> Claim<'_> {
         lock(&self.known).claimed_permits += permits;
-        Claim { note: self, permits, batch_permits }
+        Claim { cached: self, permits, batch_permits }
     }
 
     /// Adds a fetch to what is left, which all lapses together.
@@ -135,7 +136,7 @@ impl Note {
 impl Claim<'_> {
     /// What to fetch beside this caller's own permits, and whether the server was short last time.
     pub(super) fn permits_to_fetch(&self, now: Instant) -> (u64, bool) {
-        let known = lock(&self.note.known);
+        let known = lock(&self.cached.known);
         let wanted = self.batch_permits + known.claimed_permits - self.permits;
         (wanted.saturating_sub(known.held_permits(now)), known.next_fetch.is_some())
     }
@@ -143,7 +144,7 @@ impl Claim<'_> {
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        let mut known = lock(&self.note.known);
+        let mut known = lock(&self.cached.known);
         known.claimed_permits -= self.permits;
         // What was fetched for a caller who has left must not make the batch larger.
         let most = self.batch_permits + known.claimed_permits;

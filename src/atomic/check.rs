@@ -1,6 +1,6 @@
 //! The check that never waits, with its common cases cut short.
 //!
-//! This is [`Shell::update`] for one verb and one rule. It reads only a bucket's own parameters,
+//! This is [`AtomicState::update`] for one verb and one algorithm. It reads only a bucket's own parameters,
 //! stays in 64 bits, and is the only place that opens or spends a lease. Whatever is rare goes to
 //! `update`.
 
@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use crossbeam_utils::Backoff;
 
-use super::Shell;
+use super::AtomicState;
 use super::word::Word;
-use crate::arithmetic::{Denied, Wait};
+use crate::arithmetic::{Decision, Wait};
 use crate::clock::Clock;
+use crate::error::Denied;
 
 /// The first steps of a backoff are shorter than a cache line's trip between cores, so a retry
 /// after one of them only pulls the line away from the winner. A loser sits these out in one go.
@@ -22,11 +23,11 @@ enum Attempt {
     NotYet(Wait),
     /// Another thread changed the word.
     Lost,
-    /// A pause, a warm-up, a time near the bound, or anything else that needs the whole plan.
+    /// A pause, a warm-up, a time near the bound, or anything else that needs the whole rules.
     Rare,
 }
 
-impl Shell {
+impl AtomicState {
     // Always inlined: saving registers for a call would cost as much as the arithmetic does.
     #[inline(always)]
     pub(crate) fn check(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
@@ -58,26 +59,28 @@ impl Shell {
         permits: u64,
         grant: impl FnOnce(Word) -> Attempt,
     ) -> Attempt {
-        let slot = &self.slots[word.generation()];
-        if permits > slot.max_bucket_request() {
+        let cell = &self.cells[word.cell_index()];
+        if permits > cell.max_bucket_request() {
             return Attempt::Rare;
         }
         let tick = clock.ticks();
-        if tick < slot.resume_tick() {
+        if tick < cell.resume_tick() {
             return Attempt::Rare;
         }
-        let (scale, frame) = (slot.scale(), slot.frame(word.generation()));
+        let (scale, codec) = (cell.scale(), cell.codec(word.cell_index()));
         let now = scale.at(tick);
-        let Some(room_units) = frame.bucket_room_units(now.units) else { return Attempt::Rare };
-        let ahead_units = room_units as i64 - frame.bucket_below_bound_units(word) as i64;
-        // Loaded this late to keep registers free. Nothing above can overflow on a torn slot.
-        let bucket = slot.bucket();
+        let Some(units_to_bound) = codec.units_to_bucket_bound(now.units) else {
+            return Attempt::Rare;
+        };
+        let ahead_units = units_to_bound as i64 - codec.bucket_below_bound_units(word) as i64;
+        // Loaded this late to keep registers free. Nothing above can overflow on a torn cell.
+        let bucket = cell.bucket();
         if !self.still_is(word) {
             return Attempt::Lost;
         }
 
-        let deficit_units = bucket.settle(ahead_units, word.lease_left());
-        let wait_units = bucket.wait_units(deficit_units, permits);
+        let Decision { wait_units, deficit_units } =
+            bucket.decide(bucket.settle(ahead_units, word.lease_left()), permits);
         if wait_units > 0 {
             if word.lease_left().is_some() {
                 return Attempt::Rare;
@@ -90,12 +93,11 @@ impl Shell {
             });
         }
 
-        let deficit_units = bucket.charge(deficit_units, permits);
-        if deficit_units > room_units {
+        if deficit_units > units_to_bound {
             return Attempt::Rare;
         }
         let lease = bucket.can_lease(deficit_units).then_some(bucket.lease_permits);
-        grant(frame.pack_bucket((now.units as u64).wrapping_add(deficit_units), lease))
+        grant(codec.pack_bucket((now.units as u64).wrapping_add(deficit_units), lease))
     }
 
     #[inline(always)]
@@ -133,10 +135,10 @@ impl Shell {
     #[inline(never)]
     fn check_in_full(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
         let word = self.load();
-        if self.slots[word.generation()].is_wide_open() && self.still_is(word) {
+        if self.cells[word.cell_index()].is_wide_open() && self.still_is(word) {
             return Ok(());
         }
-        self.update(clock, |reading, _| match reading.take(permits, Duration::ZERO) {
+        self.update(clock, |reading| match reading.take(permits, Duration::ZERO) {
             Ok(grant) => (Some(grant.state), Ok(())),
             Err(denied) => (None, Err(denied)),
         })

@@ -1,37 +1,39 @@
-//! The packed word, and the frame that gives its wrapping time field a full-width meaning.
+//! The packed word, and the codec that gives its wrapping time field a full-width meaning.
 //!
 //! ```text
 //!                63                                     10 9        2    1       0
-//! bucket         [ time, 54 bits                          | lease left | lease | generation ]
+//! bucket         [ time, 54 bits                          | lease left | lease | cell index ]
 //!                63             32 31                               2
-//! warm-up        [ time, 32 bits  | drawn, 30 bits                     |   0   | generation ]
-//! empty store    [ time, low 32   | 1111 | time, high 26               |   0   | generation ]
+//! warm-up        [ time, 32 bits  | drawn, 30 bits                     |   0   | cell index ]
+//! empty store    [ time, low 32   | 1111 | time, high 26               |   0   | cell index ]
 //! ```
 
-use crate::arithmetic::room::{
+use crate::arithmetic::widths::{
     BUCKET_TIME_BITS, EMPTY_STORE_HORIZON_UNITS, EMPTY_STORE_TIME_BITS, MAX_LEASE, MAX_STORE_COUNT,
     WARM_UP_TIME_BITS,
 };
-use crate::arithmetic::{Rule, State};
+use crate::arithmetic::{Algorithm, State, Version};
 
-const GENERATION: u64 = 0b01;
+/// 2⁶⁴ over the golden ratio. Its multiples lie far apart, in their low bits too.
+const SALT_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+const CELL_INDEX: u64 = 0b01;
 const LEASE_OPEN: u64 = 0b10;
 const COUNT_SHIFT: u32 = 2;
 const BUCKET_TIME_SHIFT: u32 = u64::BITS - BUCKET_TIME_BITS;
 const WARM_UP_TIME_SHIFT: u32 = u64::BITS - WARM_UP_TIME_BITS;
 /// Counts from here up mean that the store is empty, and hold the high bits of the time.
 const EMPTY_STORE: u64 = MAX_STORE_COUNT + 1;
-/// A bound is a whole number of *epochs*, and a turn of the time field is 2⁴ of them.
-const EPOCHS_PER_TURN_LOG2: u32 = 4;
+/// A bound is a whole number of *epochs*, and a wrap of the time field is 2⁴ of them.
+const EPOCHS_PER_WRAP_LOG2: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Word(pub(super) u64);
 
 impl Word {
-    /// Which slot holds this word's plan.
+    /// Which cell holds this word's rules.
     #[inline]
-    pub(super) fn generation(self) -> usize {
-        (self.0 & GENERATION) as usize
+    pub(super) fn cell_index(self) -> usize {
+        (self.0 & CELL_INDEX) as usize
     }
 
     #[inline]
@@ -39,48 +41,55 @@ impl Word {
         (self.0 & LEASE_OPEN != 0).then_some((self.0 >> COUNT_SHIFT) & MAX_LEASE)
     }
 
-    /// The word after taking `permits` from its lease, if it has that many. This needs no plan.
+    /// The word after taking `permits` from its lease, if it has that many. This needs no rules.
     #[inline]
     pub(super) fn spend_lease(self, permits: u64) -> Option<Self> {
         (self.lease_left()? >= permits).then(|| Self(self.0 - (permits << COUNT_SHIFT)))
     }
 }
 
-/// What it takes to read and write the words of one generation.
+/// What it takes to read and write the words of one version of the rules.
 ///
 /// The time field keeps only the low bits of the time. It stands for the latest time with those
 /// bits that is not past the *bound*.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Frame {
-    pub(super) generation: usize,
-    /// Added to the time field, and different for each plan. Without it the word could come back
-    /// two changes later, and a stalled check would commit a decision made under the old plan.
+pub(super) struct WordCodec {
+    /// The low bit of the version.
+    pub(super) cell_index: usize,
+    /// Added to the time field, and different for each version. Without it the word could come back
+    /// two changes later, and a stalled check would commit a decision made under the old rules.
     pub(super) salt: u64,
     pub(super) bound_epoch: u64,
 }
 
-impl Frame {
-    /// This frame with a bound that covers `state`, and one or two epochs to spare.
-    pub(super) fn covering(self, rule: &Rule, state: &State) -> Self {
-        let field = Field::of(rule, state);
+impl WordCodec {
+    /// The codec of `version`, before it has a bound.
+    pub(super) fn new(version: Version) -> Self {
+        let salt = version.next().0.wrapping_mul(SALT_STEP);
+        Self { cell_index: (version.0 & CELL_INDEX) as usize, salt, bound_epoch: 0 }
+    }
+
+    /// This codec with a bound that covers `state`, and one or two epochs to spare.
+    pub(super) fn covering(self, algorithm: &Algorithm, state: &State) -> Self {
+        let field = Field::of(algorithm, state);
         let needed_units = state.time_units.saturating_sub(field.reach_units.into());
         Self { bound_epoch: (needed_units >> field.epoch_bits) as u64 + 2, ..self }
     }
 
-    pub(super) fn covers(&self, rule: &Rule, state: &State) -> bool {
-        matches!(rule, Rule::Unlimited | Rule::Closed)
-            || state.time_units <= self.top_units(Field::of(rule, state))
+    pub(super) fn covers(&self, algorithm: &Algorithm, state: &State) -> bool {
+        matches!(algorithm, Algorithm::Unlimited | Algorithm::Closed)
+            || state.time_units <= self.top_units(Field::of(algorithm, state))
     }
 
-    pub(super) fn unpack(&self, rule: &Rule, word: Word) -> State {
+    pub(super) fn unpack(&self, algorithm: &Algorithm, word: Word) -> State {
         let time_units =
             |field, bits| self.top_units(field).saturating_sub(self.below_top(field, bits).into());
-        match rule {
-            Rule::Bucket(_) => State {
+        match algorithm {
+            Algorithm::Bucket(_) => State {
                 lease_left: word.lease_left(),
                 ..State::at(time_units(Field::BUCKET, word.0 >> BUCKET_TIME_SHIFT))
             },
-            Rule::WarmUp(warm_up) => {
+            Algorithm::WarmUp(warm_up) => {
                 let (low, count) = (
                     word.0 >> WARM_UP_TIME_SHIFT,
                     (word.0 & mask(WARM_UP_TIME_SHIFT)) >> COUNT_SHIFT,
@@ -96,26 +105,26 @@ impl Frame {
                     },
                 }
             }
-            Rule::Unlimited | Rule::Closed => State::at(0),
+            Algorithm::Unlimited | Algorithm::Closed => State::at(0),
         }
     }
 
-    /// A time past the bound will read as whole turns earlier, until the bound is raised.
-    pub(super) fn pack(&self, rule: &Rule, state: &State) -> Word {
-        let field = Field::of(rule, state);
+    /// A time past the bound will read as whole wraps earlier, until the bound is raised.
+    pub(super) fn pack(&self, algorithm: &Algorithm, state: &State) -> Word {
+        let field = Field::of(algorithm, state);
         // A refund on a clock that has stepped far back could otherwise wrap round into debt.
         let earliest_units = self.top_units(field).saturating_sub(mask(field.bits).into());
         let time_low = state.time_units.max(earliest_units) as u64;
-        match rule {
-            Rule::Bucket(_) => self.pack_bucket(time_low, state.lease_left),
-            Rule::WarmUp(warm_up) => {
+        match algorithm {
+            Algorithm::Bucket(_) => self.pack_bucket(time_low, state.lease_left),
+            Algorithm::WarmUp(warm_up) => {
                 let bits = time_low.wrapping_add(self.salt) & mask(field.bits);
                 let is_empty = state.drawn == warm_up.store_count;
                 let count =
                     if is_empty { EMPTY_STORE + (bits >> WARM_UP_TIME_BITS) } else { state.drawn };
-                Word((bits << WARM_UP_TIME_SHIFT) + (count << COUNT_SHIFT) + self.generation as u64)
+                Word((bits << WARM_UP_TIME_SHIFT) + (count << COUNT_SHIFT) + self.cell_index as u64)
             }
-            Rule::Unlimited | Rule::Closed => self.pack_bucket(0, None),
+            Algorithm::Unlimited | Algorithm::Closed => self.pack_bucket(0, None),
         }
     }
 
@@ -126,15 +135,15 @@ impl Frame {
         Word(
             (time_low.wrapping_add(self.salt) << BUCKET_TIME_SHIFT)
                 + lease
-                + self.generation as u64,
+                + self.cell_index as u64,
         )
     }
 
-    /// How far a bucket's bound lies past `now_units`, if it does, and by no more than a turn.
+    /// How far a bucket's bound lies past `now_units`, if it does, and by no more than a wrap.
     #[inline]
-    pub(super) fn bucket_room_units(&self, now_units: u128) -> Option<u64> {
-        let room_units = self.top_units(Field::BUCKET).wrapping_sub(now_units);
-        (room_units >> BUCKET_TIME_BITS == 0).then_some(room_units as u64)
+    pub(super) fn units_to_bucket_bound(&self, now_units: u128) -> Option<u64> {
+        let units_to_bound = self.top_units(Field::BUCKET).wrapping_sub(now_units);
+        (units_to_bound >> BUCKET_TIME_BITS == 0).then_some(units_to_bound as u64)
     }
 
     /// How far a bucket's bound lies past the time in `word`.
@@ -175,13 +184,13 @@ impl Field {
     };
 
     const fn plain(bits: u32) -> Self {
-        Self { bits, epoch_bits: bits - EPOCHS_PER_TURN_LOG2, reach_units: 0 }
+        Self { bits, epoch_bits: bits - EPOCHS_PER_WRAP_LOG2, reach_units: 0 }
     }
 
-    fn of(rule: &Rule, state: &State) -> Self {
-        match rule {
-            Rule::WarmUp(warm_up) if state.drawn == warm_up.store_count => Self::EMPTY_STORE,
-            Rule::WarmUp(_) => Self::WARM_UP,
+    fn of(algorithm: &Algorithm, state: &State) -> Self {
+        match algorithm {
+            Algorithm::WarmUp(warm_up) if state.drawn == warm_up.store_count => Self::EMPTY_STORE,
+            Algorithm::WarmUp(_) => Self::WARM_UP,
             _ => Self::BUCKET,
         }
     }

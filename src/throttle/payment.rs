@@ -8,12 +8,13 @@ use std::task::{Context, Poll, ready};
 use tokio::task::JoinHandle;
 
 use super::{instalment, retry_after};
-use crate::arithmetic::Denied;
 use crate::clock::{Clock, sleep_async};
-use crate::limiter::{Gate, RateLimiter};
+use crate::error::Denied;
+use crate::limiter::RateLimiter;
+use crate::waiting::SharedBucket;
 
 /// The permits for one transfer.
-pub(super) struct Toll<C: Clock> {
+pub(super) struct Payment<C: Clock> {
     paid: Paid<C>,
     /// Waits in the limiter's queue for the next instalment. It is a task, because a cancelled call
     /// leaves its wrapper unpolled, and an unpolled waiter would hold up all those behind it.
@@ -26,7 +27,7 @@ struct Paid<C: Clock> {
     permits: u64,
 }
 
-impl<C: Clock> Toll<C> {
+impl<C: Clock> Payment<C> {
     pub(super) fn new(limiter: Arc<RateLimiter<C>>) -> Self {
         Self { paid: Paid { limiter, permits: 0 }, waiter: None }
     }
@@ -86,7 +87,7 @@ async fn wait_for_instalment<C: Clock>(
     }
 }
 
-impl<C: Clock> Drop for Toll<C> {
+impl<C: Clock> Drop for Payment<C> {
     fn drop(&mut self) {
         self.settle(0);
     }

@@ -1,11 +1,11 @@
 //! What reserving and queueing need of a limit, so that each is written once for every limiter.
 
-use crate::arithmetic::{Denied, Reading, State};
+use crate::arithmetic::{Reading, State};
 use crate::clock::Clock;
-use crate::shell::PlanId;
+use crate::error::Denied;
 
 /// One bucket: a limiter's own, or a key's.
-pub(crate) trait Gate {
+pub(crate) trait SharedBucket {
     type Clock: Clock;
 
     fn clock(&self) -> &Self::Clock;
@@ -14,15 +14,14 @@ pub(crate) trait Gate {
     /// returns, if any. Fails if `decide` does, or if there is nowhere to store that state.
     fn transact<T>(
         &self,
-        decide: impl FnMut(&Reading<'_>, PlanId) -> Result<(Option<State>, T), Denied>,
+        decide: impl FnMut(&Reading<'_>) -> Result<(Option<State>, T), Denied>,
     ) -> Result<T, Denied>;
 
     /// Tells whoever is waiting to look again.
     fn wake_waiters(&self);
 
     fn give_back(&self, permits: u64) {
-        if permits > 0
-            && self.transact(|reading, _| Ok((Some(reading.refunded(permits)), ()))).is_ok()
+        if permits > 0 && self.transact(|reading| Ok((Some(reading.refunded(permits)), ()))).is_ok()
         {
             self.wake_waiters();
         }

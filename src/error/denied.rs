@@ -4,7 +4,7 @@ use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
-use super::Wait;
+use crate::arithmetic::Wait;
 
 /// A refusal, with its reason and the time after which asking again can help.
 ///

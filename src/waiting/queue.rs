@@ -16,10 +16,10 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::coop;
 
-use super::{Gate, Reservation};
-use crate::arithmetic::{Denied, Reason};
+use super::{Reservation, SharedBucket};
 use crate::clock::{Ticks, sleep_async};
-use crate::lock::lock;
+use crate::error::{Denied, Reason};
+use crate::sync::lock;
 
 /// How late tokio's timer may wake the head without costing the queue any of its rate. The waiters
 /// that fell due meanwhile are charged as of their due times, and released together.
@@ -50,8 +50,8 @@ struct Place<'a> {
 }
 
 /// A reservation that is rolled back if its future is dropped.
-struct Held<'a, G: Gate> {
-    gate: &'a G,
+struct Held<'a, G: SharedBucket> {
+    bucket: &'a G,
     reservation: Option<Reservation>,
 }
 
@@ -74,15 +74,15 @@ impl Queue {
     /// Waits behind all earlier arrivals for `permits`, at least one, and returns the wait.
     pub(crate) async fn wait(
         &self,
-        gate: &impl Gate,
+        bucket: &impl SharedBucket,
         permits: u64,
         max_wait: Duration,
     ) -> Result<Duration, Denied> {
-        let (clock, tick_length) = (gate.clock(), gate.clock().tick_length());
+        let (clock, tick_length) = (bucket.clock(), bucket.clock().tick_length());
         let arrival_tick = clock.ticks();
         let waited = || tick_length.duration(clock.ticks().saturating_sub(arrival_tick).into());
 
-        let mut place = match self.join(gate, permits, max_wait) {
+        let mut place = match self.join(bucket, permits, max_wait) {
             Ok(place) => place,
             Err(denied) => return refuse(denied).await,
         };
@@ -92,18 +92,18 @@ impl Queue {
             turn.await
         } else {
             let overdue = sleep_async(clock, arrival_tick, max_wait.saturating_add(TIMER_LATENESS));
-            first_or_none(turn, overdue).await.ok_or_else(|| self.overdue(gate))?
+            first_or_none(turn, overdue).await.ok_or_else(|| self.overdue(bucket))?
         };
 
-        // The earliest that any look has promised, and the plan that it was made under.
-        let (mut due_tick, mut due_serial) = (u64::MAX, 0);
+        // The earliest that any look has promised, and the rules that it was made under.
+        let (mut due_tick, mut due_change) = (u64::MAX, 0);
         loop {
             // Made before the look at the bucket, so that no later change is missed.
             let changed = self.changed.notified();
             let late_tick = clock.ticks().saturating_sub(tick_length.ticks(TIMER_LATENESS));
-            let (mut tick, mut serial) = (0, 0);
-            let taken = gate.transact(|reading, _| {
-                (tick, serial) = (reading.tick, reading.plan.serial);
+            let (mut tick, mut change) = (0, 0);
+            let taken = bucket.transact(|reading| {
+                (tick, change) = (reading.tick, reading.rules.changed_in.0);
                 Ok((Some(reading.take_since(permits, late_tick.max(arrival_tick))?.state), ()))
             });
             let Err(denied) = taken else { return Ok(waited()) };
@@ -111,15 +111,15 @@ impl Queue {
             let wait = denied.retry_after().filter(|wait| *wait <= wait_left).ok_or(denied)?;
 
             // Callers that do not queue have taken what we slept for, and might do so for ever.
-            let is_overtaken = serial == due_serial && tick >= due_tick;
-            if is_overtaken && let Ok(reservation) = Reservation::make(gate, permits, wait_left) {
+            let is_overtaken = change == due_change && tick >= due_tick;
+            if is_overtaken && let Ok(reservation) = Reservation::make(bucket, permits, wait_left) {
                 place.charged();
                 let due = reservation.sleep_async(clock);
-                hold_while(gate, reservation, due).await;
+                hold_while(bucket, reservation, due).await;
                 return Ok(waited());
             }
-            if is_overtaken || serial != due_serial {
-                (due_tick, due_serial) = (u64::MAX, serial);
+            if is_overtaken || change != due_change {
+                (due_tick, due_change) = (u64::MAX, change);
             }
             due_tick = due_tick.min(tick.saturating_add(tick_length.ticks(wait)));
             first_or_none(
@@ -133,12 +133,12 @@ impl Queue {
     /// Refuses at once if the wait behind those already here would be too long.
     fn join(
         &self,
-        gate: &impl Gate,
+        bucket: &impl SharedBucket,
         permits: u64,
         max_wait: Duration,
     ) -> Result<Place<'_>, Denied> {
         let mut uncharged_permits = lock(&self.uncharged_permits);
-        forecast(gate, *uncharged_permits, permits, max_wait)?;
+        forecast(bucket, *uncharged_permits, permits, max_wait)?;
         *uncharged_permits += u128::from(permits);
         // Relaxed, then a SeqCst fence that is paired with `wake`.
         self.waiters.fetch_add(1, Relaxed);
@@ -147,21 +147,21 @@ impl Queue {
     }
 
     /// The refusal for a waiter whose time ran out before its turn: retry when the queue is through.
-    fn overdue(&self, gate: &impl Gate) -> Denied {
+    fn overdue(&self, bucket: &impl SharedBucket) -> Denied {
         let others = lock(&self.uncharged_permits).saturating_sub(1);
-        forecast(gate, others, 1, Duration::MAX)
+        forecast(bucket, others, 1, Duration::MAX)
             .map_or_else(|denied| denied, |wait| Denied::new(Reason::NotYet, Some(wait)))
     }
 }
 
 /// The wait that `permits` would have behind `queued_permits`. Takes nothing.
 fn forecast(
-    gate: &impl Gate,
+    bucket: &impl SharedBucket,
     queued_permits: u128,
     permits: u64,
     max_wait: Duration,
 ) -> Result<Duration, Denied> {
-    gate.transact(|reading, _| {
+    bucket.transact(|reading| {
         Ok((None, reading.behind(queued_permits).take(permits, max_wait)?.wait))
     })
 }
@@ -197,8 +197,8 @@ pub(crate) fn spend_budget() -> bool {
 }
 
 /// Takes `permits` if they are stored, and yields. If it yielded first, later arrivals would pass.
-pub(crate) async fn take_and_yield(gate: &impl Gate, permits: u64) -> Result<(), Denied> {
-    hold_while(gate, Reservation::make(gate, permits, Duration::ZERO)?, coop::consume_budget())
+pub(crate) async fn take_and_yield(bucket: &impl SharedBucket, permits: u64) -> Result<(), Denied> {
+    hold_while(bucket, Reservation::make(bucket, permits, Duration::ZERO)?, coop::consume_budget())
         .await;
     Ok(())
 }
@@ -209,16 +209,20 @@ pub(crate) async fn refuse(denied: Denied) -> Result<Duration, Denied> {
     Err(denied)
 }
 
-async fn hold_while(gate: &impl Gate, reservation: Reservation, wait: impl Future<Output = ()>) {
-    let mut held = Held { gate, reservation: Some(reservation) };
+async fn hold_while(
+    bucket: &impl SharedBucket,
+    reservation: Reservation,
+    wait: impl Future<Output = ()>,
+) {
+    let mut held = Held { bucket, reservation: Some(reservation) };
     wait.await;
     held.reservation = None;
 }
 
-impl<G: Gate> Drop for Held<'_, G> {
+impl<G: SharedBucket> Drop for Held<'_, G> {
     fn drop(&mut self) {
         if let Some(reservation) = self.reservation.take() {
-            reservation.roll_back(self.gate);
+            reservation.roll_back(self.bucket);
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::room::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
-use super::{Bucket, Scale, TickLength, WarmUp};
+use super::widths::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
+use super::{BucketCosts, Scale, TickLength, WarmUp};
 use crate::quota::{Burst, Policy, Quota};
 
 /// A lease, and all handles together, each get at most one part in this many of the burst.
@@ -15,19 +15,31 @@ const MAX_BATCH_PERMITS: u64 = 1024;
 
 /// Everything that a decision needs, apart from the state and the time.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Plan {
-    pub(crate) rule: Rule,
+pub(crate) struct Rules {
+    pub(crate) algorithm: Algorithm,
     pub(crate) scale: Scale,
     pub(crate) tick_length: TickLength,
     /// Nothing is released before this tick, and the state's time stands still until then.
     pub(crate) resume_tick: u64,
-    /// Counts changes of quota and pauses, after which permits taken earlier cannot be returned.
-    pub(crate) serial: u64,
+    pub(crate) version: Version,
+    /// The version that the last change of quota or pause made. A handle's seat makes a new version
+    /// too, and is no change in this sense.
+    pub(crate) changed_in: Version,
+}
+
+/// Numbers the rules that a limiter has had, from zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Version(pub(crate) u64);
+
+impl Version {
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Rule {
-    Bucket(BucketRule),
+pub(crate) enum Algorithm {
+    Bucket(BucketRules),
     WarmUp(WarmUp),
     Unlimited,
     Closed,
@@ -35,8 +47,8 @@ pub(crate) enum Rule {
 
 /// A bucket, and the limits on it that a plain check does not need.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct BucketRule {
-    pub(crate) bucket: Bucket,
+pub(crate) struct BucketRules {
+    pub(crate) bucket: BucketCosts,
     /// The largest request that can ever be granted. Its cost cannot overflow.
     pub(crate) max_request: u64,
     /// The largest deficit that a request may leave.
@@ -67,8 +79,8 @@ impl State {
     }
 }
 
-impl Plan {
-    /// The plan for `quota` while handles have `lent_permits` of its burst.
+impl Rules {
+    /// The rules for `quota` while handles have `lent_permits` of its burst.
     pub(crate) fn new(
         quota: &Quota,
         tick_length: TickLength,
@@ -85,28 +97,33 @@ impl Plan {
                 Scale::per_nanosecond(quota.earned_permits(), quota.period, permit_units),
             )
         };
-        let (rule, per_nanosecond) = match quota.policy {
-            _ if quota.is_unlimited() => (Rule::Unlimited, Scale::ONE),
-            _ if quota.is_closed() => (Rule::Closed, Scale::ONE),
+        let (algorithm, per_nanosecond) = match quota.policy {
+            _ if quota.is_unlimited() => (Algorithm::Unlimited, Scale::ONE),
+            _ if quota.is_closed() => (Algorithm::Closed, Scale::ONE),
             Policy::WarmUp { period, cold_factor } => {
                 let (permit_units, scale) = scaled(
                     MAX_WARM_UP_PERIOD_UNITS as f64 * interval_nanos / period.as_nanos() as f64,
                 );
                 (
-                    Rule::WarmUp(WarmUp::new(interval_nanos, permit_units, period, cold_factor.0)),
+                    Algorithm::WarmUp(WarmUp::new(
+                        interval_nanos,
+                        permit_units,
+                        period,
+                        cold_factor.0,
+                    )),
                     scale,
                 )
             }
             Policy::Leaky { queue } => {
                 let (permit_units, scale) =
                     scaled(MAX_SPAN_UNITS as f64 / (f64::from(queue) + 1.0));
-                (Rule::Bucket(BucketRule::leaky(permit_units, queue)), scale)
+                (Algorithm::Bucket(BucketRules::leaky(permit_units, queue)), scale)
             }
             Policy::PayFirst | Policy::PayLater => {
                 let (permit_units, scale) = scaled(MAX_SPAN_UNITS as f64 / quota.burst());
                 let slack = quota.slack.unwrap_or(default_slack);
                 (
-                    Rule::Bucket(BucketRule::storing(
+                    Algorithm::Bucket(BucketRules::storing(
                         quota,
                         permit_units,
                         scale,
@@ -118,15 +135,28 @@ impl Plan {
             }
         };
         Self {
-            rule,
+            algorithm,
             scale: per_nanosecond.per_tick(tick_length),
             tick_length,
             resume_tick: 0,
-            serial: 0,
+            version: Version::default(),
+            changed_in: Version::default(),
         }
     }
 
-    /// The plan for buckets that are forgotten once full, and have no lease and no handles.
+    /// These rules as the change of quota, or the pause, that makes `version`.
+    pub(crate) fn changed_as(self, version: Version) -> Self {
+        Self { version, changed_in: version, ..self }
+    }
+
+    /// Whether the quota was changed or paused after `version`. Permits that were taken before
+    /// that cannot be returned.
+    #[inline]
+    pub(crate) fn has_changed_since(&self, version: Version) -> bool {
+        self.changed_in > version
+    }
+
+    /// The rules for buckets that are forgotten once full, and have no lease and no handles.
     #[cfg(feature = "keyed")]
     pub(crate) fn for_keys(
         quota: &Quota,
@@ -138,11 +168,13 @@ impl Plan {
 
     /// The state of a limiter that is made at `tick`.
     pub(crate) fn initial_state(&self, quota: &Quota, tick: u64) -> State {
-        let deficit_units = match (self.rule, quota.initial) {
-            (Rule::Bucket(BucketRule { bucket, .. }), Some(permits)) => bucket
+        let deficit_units = match (self.algorithm, quota.initial) {
+            (Algorithm::Bucket(BucketRules { bucket, .. }), Some(permits)) => bucket
                 .burst_units
                 .saturating_sub(bucket.permit_units.saturating_mul(permits.into())),
-            (Rule::Bucket(BucketRule { bucket, .. }), None) if quota.policy == Policy::PayLater => {
+            (Algorithm::Bucket(BucketRules { bucket, .. }), None)
+                if quota.policy == Policy::PayLater =>
+            {
                 bucket.burst_units
             }
             _ => 0,
@@ -151,7 +183,7 @@ impl Plan {
     }
 }
 
-impl BucketRule {
+impl BucketRules {
     fn storing(
         quota: &Quota,
         permit_units: u64,
@@ -184,7 +216,13 @@ impl BucketRule {
             if pays_first { burst_units - floor_units } else { BUCKET_HORIZON_UNITS - burst_units };
         let max_request = request_units / permit_units;
         Self {
-            bucket: Bucket { permit_units, upfront_units, burst_units, floor_units, lease_permits },
+            bucket: BucketCosts {
+                permit_units,
+                upfront_units,
+                burst_units,
+                floor_units,
+                lease_permits,
+            },
             max_request,
             horizon_units: BUCKET_HORIZON_UNITS,
             is_queue: false,
@@ -197,7 +235,7 @@ impl BucketRule {
     fn leaky(permit_units: u64, queue: u32) -> Self {
         let max_request = u64::from(queue) + 1;
         Self {
-            bucket: Bucket {
+            bucket: BucketCosts {
                 permit_units,
                 upfront_units: 0,
                 burst_units: 0,

@@ -1,0 +1,157 @@
+//! The atomic shell: one word, replaced by compare-and-swap, and two cells for its rules.
+//!
+//! Every operation looks in the same order: the word, the clock and the word's cell, then the word
+//! again. If the word has not changed, then
+//! - it was the state at the moment the clock was read, so a decision counts at that moment;
+//! - its cell has not been refilled, since only the idle cell ever is, and going idle changes the
+//!   word;
+//! - the bound suits it, since a word is caught up before the bound moves far past it.
+//!
+//! A refusal ends there. Anything else swaps in a new word, and starts again if it loses.
+
+mod check;
+mod rules_cell;
+mod word;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crossbeam_utils::{Backoff, CachePadded};
+
+use crate::arithmetic::{Reading, Rules, State};
+use crate::clock::Clock;
+use crate::sync::{AtomicU64, fence};
+use rules_cell::RulesCell;
+use word::{Word, WordCodec};
+
+pub(crate) struct AtomicState {
+    word: CachePadded<AtomicU64>,
+    cells: [CachePadded<RulesCell>; 2],
+}
+
+/// The right to replace the rules. There is one for each state, so only one change runs at a time.
+pub(crate) struct RulesWriter(());
+
+/// One consistent look at the shell.
+struct Snapshot {
+    word: Word,
+    codec: WordCodec,
+    rules: Rules,
+    tick: u64,
+}
+
+impl AtomicState {
+    pub(crate) fn new(rules: &Rules, state: &State) -> (Self, RulesWriter) {
+        let codec = WordCodec::new(rules.version).covering(&rules.algorithm, state);
+        let word = CachePadded::new(AtomicU64::new(codec.pack(&rules.algorithm, state).0));
+        let atomic = Self { word, cells: Default::default() };
+        atomic.cells[codec.cell_index].store(rules, &codec);
+        (atomic, RulesWriter(()))
+    }
+
+    /// Runs `decide` on the current state, and stores the state that it returns, if any. It runs
+    /// again for each race that it loses.
+    #[inline]
+    pub(crate) fn update<T>(
+        &self,
+        clock: &impl Clock,
+        mut decide: impl FnMut(&Reading<'_>) -> (Option<State>, T),
+    ) -> T {
+        let backoff = Backoff::new();
+        loop {
+            if let Some(seen) = self.snapshot(clock) {
+                let reading = seen.read();
+                let (next, outcome) = decide(&reading);
+                // A lease left open would be charged afresh at each look, and never be earned back.
+                match next.or_else(|| reading.found.lease_left.map(|_| reading.settled())) {
+                    None => return outcome,
+                    Some(next) if !seen.codec.covers(&seen.rules.algorithm, &next) => {
+                        self.pass_bound(&seen, &next);
+                        continue;
+                    }
+                    Some(next)
+                        if self
+                            .commit(seen.word, seen.codec.pack(&seen.rules.algorithm, &next)) =>
+                    {
+                        return outcome;
+                    }
+                    Some(_) => {}
+                }
+            }
+            backoff.spin();
+        }
+    }
+
+    /// Replaces the rules and the state together, with what `convert` makes of the current ones.
+    /// The new rules must have the next version.
+    pub(crate) fn replace_rules<E>(
+        &self,
+        _writer: &mut RulesWriter,
+        clock: &impl Clock,
+        mut convert: impl FnMut(&Reading<'_>) -> Result<(Rules, State), E>,
+    ) -> Result<(), E> {
+        // Release, paired with the fence in `still_is`: a stalled reader that sees anything stored
+        // below also sees that the word has left that cell.
+        fence(Release);
+        // No backoff: a change is rare and slow, and would starve if it gave way to checks.
+        loop {
+            let Some(seen) = self.snapshot(clock) else { continue };
+            let (rules, state) = convert(&seen.read())?;
+            let codec = WordCodec::new(rules.version).covering(&rules.algorithm, &state);
+            self.cells[codec.cell_index].store(&rules, &codec);
+            if self.commit(seen.word, codec.pack(&rules.algorithm, &state)) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Makes room for a state whose time is past the bound.
+    #[cold]
+    fn pass_bound(&self, seen: &Snapshot, next: &State) {
+        // After long idleness the word's time may be more than a wrap before the new bound, where
+        // it would read as debt. So it moves up first. Until the bound follows it reads as whole
+        // wraps earlier, which means the same: fully rested.
+        let caught_up = seen.codec.pack(&seen.rules.algorithm, &seen.read().caught_up());
+        if self.commit(seen.word, caught_up) {
+            self.cells[seen.codec.cell_index]
+                .raise_bound(&seen.codec, &seen.codec.covering(&seen.rules.algorithm, next));
+        }
+    }
+
+    #[inline]
+    fn snapshot(&self, clock: &impl Clock) -> Option<Snapshot> {
+        let word = self.load();
+        let tick = clock.ticks();
+        let cell = &self.cells[word.cell_index()];
+        let (rules, codec) = (cell.rules(), cell.codec(word.cell_index()));
+        self.still_is(word).then_some(Snapshot { word, codec, rules, tick })
+    }
+
+    #[inline]
+    fn load(&self) -> Word {
+        // Acquire, paired with `commit`: the cell and bound are at least as new as this word.
+        Word(self.word.load(Acquire))
+    }
+
+    /// Whether what has been read from the cell since `word` was loaded belongs to it.
+    #[inline]
+    fn still_is(&self, word: Word) -> bool {
+        // Acquire, paired with `replace_rules` and `raise_bound`: if a cell or bound too new for `word`
+        // was read, the load below sees a newer word. That fence is all the order it needs.
+        fence(Acquire);
+        self.word.load(Relaxed) == word.0
+    }
+
+    #[inline]
+    fn commit(&self, seen: Word, next: Word) -> bool {
+        // Release, paired with `load`: publishes the cell and bound that `next` was packed for.
+        // Relaxed on failure: the loser starts again from `load`.
+        self.word.compare_exchange_weak(seen.0, next.0, Release, Relaxed).is_ok()
+    }
+}
+
+impl Snapshot {
+    #[inline]
+    fn read(&self) -> Reading<'_> {
+        self.rules.read(self.codec.unpack(&self.rules.algorithm, self.word), self.tick)
+    }
+}
