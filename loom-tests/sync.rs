@@ -19,11 +19,13 @@ pub struct AtomicU64 {
     latest: std::sync::atomic::AtomicU64,
 }
 
-impl AtomicU64 {
-    pub fn new(value: u64) -> Self {
+impl From<u64> for AtomicU64 {
+    fn from(value: u64) -> Self {
         Self { atomic: loom::sync::atomic::AtomicU64::new(value), latest: value.into() }
     }
+}
 
+impl AtomicU64 {
     pub fn load(&self, order: Ordering) -> u64 {
         self.atomic.load(order)
     }

@@ -47,20 +47,26 @@
 
 mod arithmetic;
 mod atomic;
+mod bucket;
 mod clock;
 mod error;
 #[cfg(feature = "keyed")]
 mod keyed;
 mod limiter;
+mod plan;
 mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
+#[cfg(feature = "serde")]
+mod serde;
 mod sync;
 mod throttle;
 #[cfg(feature = "tower")]
 pub mod tower;
 mod waiting;
 
+pub use arithmetic::Timestamp;
+pub use bucket::{AtomicBucket, Bucket, PreparedQuota};
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock, SystemClock};
@@ -70,6 +76,7 @@ pub use error::{Denied, Reason};
 #[cfg(feature = "keyed")]
 pub use keyed::KeyedLimiter;
 pub use limiter::{LocalLimiter, RateLimiter, try_acquire_all};
+pub use plan::Plan;
 pub use quota::{Quota, QuotaError};
 pub use throttle::Throttled;
 #[cfg(feature = "tokio")]

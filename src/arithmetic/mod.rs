@@ -10,14 +10,18 @@ mod rules;
 mod scale;
 #[cfg(test)]
 mod tests;
+mod timestamp;
 mod warm_up;
+mod window;
 
 pub(crate) use bucket::{BucketCosts, Decision};
 pub(crate) use reading::Reading;
 pub(crate) use rules::{Algorithm, BucketRules, Rules, State, Version};
 pub use scale::TickLength;
 pub(crate) use scale::{Scale, Wait};
+pub use timestamp::Timestamp;
 pub(crate) use warm_up::WarmUp;
+pub(crate) use window::Window;
 
 /// How many bits the arithmetic may use. The word's layout is built from these.
 pub(crate) mod widths {

@@ -1,6 +1,6 @@
 //! What a state keeps across a change of quota or a pause.
 
-use super::widths::{BUCKET_HORIZON_UNITS, EMPTY_STORE_HORIZON_UNITS};
+use super::widths::EMPTY_STORE_HORIZON_UNITS;
 use super::{Algorithm, BucketRules, Reading, Rules, State, WarmUp};
 
 /// A state in terms that mean the same under every quota.
@@ -22,7 +22,7 @@ enum Share {
         stored: u64,
         capacity: u64,
     },
-    /// There was no room to store anything. That leaves a bucket empty and a warm-up cold.
+    /// Nothing could be stored. That leaves a bucket empty and a warm-up cold.
     ZeroCapacity,
     /// There was no limit. That leaves a bucket full and a warm-up warm.
     Unlimited,
@@ -56,10 +56,13 @@ impl Reading<'_> {
     }
 
     /// The rules and state that release nothing before `resume_tick`, and then one permit at most.
+    /// A fixed window keeps what is left of its allowance, which it could not earn back.
     pub(crate) fn paused_until(&self, resume_tick: u64) -> (Rules, State) {
         let rules = Rules { resume_tick: resume_tick.max(self.rules.resume_tick), ..*self.rules };
         let mut resumed = rules.read(self.settled(), self.tick);
-        if let Algorithm::Bucket(BucketRules { bucket, .. }) = rules.algorithm {
+        if let Algorithm::Bucket(BucketRules { bucket, .. }) = rules.algorithm
+            && rules.window.is_none()
+        {
             resumed.deficit_units =
                 resumed.deficit_units.max(bucket.burst_units.saturating_sub(bucket.upfront_units));
         }
@@ -68,9 +71,9 @@ impl Reading<'_> {
 }
 
 impl PortableState {
-    /// The carried state under `rules`, or `None` if its debt is beyond that rules's horizon.
+    /// This state under `rules`, or `None` if its debt is beyond their horizon.
     pub(crate) fn apply(&self, rules: &Rules) -> Option<(Rules, State)> {
-        let debt_units = rules.scale.at(self.free_tick).units - rules.scale.at(self.tick).units;
+        let debt_units = rules.moment(self.free_tick).units - rules.moment(self.tick).units;
         let within = |horizon_units: u64| {
             u64::try_from(debt_units)
                 .ok()
@@ -78,8 +81,8 @@ impl PortableState {
         };
         let state = self.state(rules);
         let state_holds_debt = match &rules.algorithm {
-            Algorithm::Bucket(BucketRules { bucket, .. }) => {
-                within(BUCKET_HORIZON_UNITS - bucket.burst_units)?;
+            Algorithm::Bucket(rule @ BucketRules { bucket, .. }) => {
+                within(rule.most_debt_units() - bucket.burst_units)?;
                 debt_units == 0 || self.share.of(bucket.burst_units, 0) == 0
             }
             Algorithm::WarmUp(warm_up) => {
@@ -92,9 +95,9 @@ impl PortableState {
         Some((Rules { resume_tick, ..*rules }, state))
     }
 
-    /// The carried state under `rules`, however far ahead it lies.
+    /// This state under `rules`, however far ahead it lies.
     pub(crate) fn state(&self, rules: &Rules) -> State {
-        let free_units = rules.scale.at(self.free_tick).units;
+        let free_units = rules.moment(self.free_tick).units;
         match &rules.algorithm {
             Algorithm::Bucket(BucketRules { bucket, .. }) => {
                 let unstored_units = bucket.burst_units - self.share.of(bucket.burst_units, 0);
@@ -110,7 +113,7 @@ impl PortableState {
 }
 
 impl Share {
-    /// This share of `new_capacity`, given what to store if there was no room before.
+    /// This share of `new_capacity`, given what to store if nothing could be stored before.
     fn of(self, new_capacity: u64, after_zero_capacity: u64) -> u64 {
         match self {
             Self::Of { stored, capacity } => {

@@ -1,10 +1,10 @@
 //! A state seen at one tick, and what each verb makes of it.
 
-use std::time::Duration;
+use core::time::Duration;
 
 use super::scale::Moment;
 use super::widths::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
-use super::{Algorithm, BucketRules, Rules, State, Wait};
+use super::{Algorithm, BucketRules, Decision, Rules, State, Wait};
 use crate::error::{Denied, Reason};
 
 /// Past every horizon, yet small enough that sums of a few such deficits fit 64 bits.
@@ -36,7 +36,7 @@ pub(crate) struct Grant {
 impl Rules {
     #[inline]
     pub(crate) fn read(&self, found: State, tick: u64) -> Reading<'_> {
-        let mut now = self.scale.at(tick.max(self.resume_tick));
+        let mut now = self.moment(tick.max(self.resume_tick));
         let lag_units = found.time_units.saturating_sub(now.units + u128::from(MAX_AHEAD_UNITS));
         now.units += lag_units;
         let ahead_units = found.time_units.saturating_sub(now.units) as u64;
@@ -122,14 +122,7 @@ impl Reading<'_> {
     #[inline]
     pub(crate) fn take(&self, permits: u64, max_wait: Duration) -> Result<Grant, Denied> {
         self.rules.admit(permits)?;
-        let after = self.charged(permits);
-        let (wait_units, horizon_units) = match &self.rules.algorithm {
-            Algorithm::Bucket(rule) => {
-                (rule.bucket.decide(self.deficit_units, permits).wait_units, rule.horizon_units)
-            }
-            Algorithm::WarmUp(warm_up) => (self.deficit_units, warm_up.horizon_units(after.drawn)),
-            Algorithm::Unlimited | Algorithm::Closed => (0, 0),
-        };
+        let (wait_units, after) = self.decide(permits);
         let wait = match (wait_units, self.held_ticks()) {
             (0, 0) => Duration::ZERO,
             (_, 0) if max_wait.is_zero() => return Err(Denied::not_yet(self.wait(wait_units))),
@@ -138,11 +131,67 @@ impl Reading<'_> {
         if wait > max_wait {
             return Err(Denied::new(Reason::NotYet, Some(wait)));
         }
-        if after.deficit_units > horizon_units {
-            let until_it_fits = self.duration_until(after.deficit_units - horizon_units);
-            return Err(Denied::new(self.rules.overflow_reason(), Some(until_it_fits)));
+        let horizon_units = after.horizon_units(|rule| rule.horizon_units);
+        Ok(Grant { state: after.within(horizon_units, self.rules.overflow_reason())?, wait })
+    }
+
+    /// The state with `permits` charged for work that is already done, if it can hold the debt.
+    pub(crate) fn charge(&self, permits: u64) -> Result<State, Denied> {
+        if !self.rules.keeps_count() {
+            return self.rules.admit(permits).map(|()| self.settled());
         }
-        Ok(Grant { state: after.settled(), wait })
+        let most_permits = match &self.rules.algorithm {
+            Algorithm::Bucket(rule) => rule.most_debt_units() / rule.bucket.permit_units,
+            _ => self.rules.max_request(),
+        };
+        if permits > most_permits {
+            return Err(Denied::new(Reason::BeyondHorizon, None));
+        }
+        let after = self.charged(permits);
+        after.within(after.horizon_units(BucketRules::most_debt_units), Reason::BeyondHorizon)
+    }
+
+    /// How long `permits` wait, not counting a pause, and the reading once they are taken.
+    #[inline]
+    pub(super) fn decide(&self, permits: u64) -> (u64, Self) {
+        let Algorithm::Bucket(rule) = &self.rules.algorithm else {
+            return (self.deficit_units, self.charged(permits));
+        };
+        let start_units = (self.rules.window)
+            .map_or(self.deficit_units, |window| window.start_units(self.deficit_units, permits));
+        let Decision { wait_units, deficit_units } = rule.bucket.decide(start_units, permits);
+        (wait_units, Self { deficit_units, ..*self })
+    }
+
+    #[inline]
+    fn horizon_units(&self, of_bucket: impl FnOnce(&BucketRules) -> u64) -> u64 {
+        match &self.rules.algorithm {
+            Algorithm::Bucket(rule) => of_bucket(rule),
+            Algorithm::WarmUp(warm_up) => warm_up.horizon_units(self.drawn),
+            Algorithm::Unlimited | Algorithm::Closed => 0,
+        }
+    }
+
+    /// The settled state, or a refusal that says when its deficit would fit.
+    #[inline]
+    fn within(&self, horizon_units: u64, reason: Reason) -> Result<State, Denied> {
+        match self.deficit_units.saturating_sub(horizon_units) {
+            0 => Ok(self.settled()),
+            excess_units => Err(Denied::new(reason, Some(self.duration_until(excess_units)))),
+        }
+    }
+
+    /// The deficit in other units, of which a permit is `permit_units`. Rounds up.
+    pub(crate) fn deficit_in(&self, permit_units: u64) -> u64 {
+        let deficit_units = u128::from(self.deficit_units) + u128::from(self.lag_units);
+        let own_permit_units = self.rules.permit_units().max(1);
+        saturate((deficit_units * u128::from(permit_units)).div_ceil(own_permit_units.into()))
+    }
+
+    /// How far short of full a bucket is, in units.
+    #[inline]
+    pub(crate) fn deficit_units(&self) -> u64 {
+        self.deficit_units
     }
 
     /// The whole permits that are stored.
@@ -165,9 +214,9 @@ impl Reading<'_> {
         refused.and_then(|denied| denied.retry_after()).unwrap_or_default()
     }
 
-    /// The state with `permits` given back, as far as there is room for them.
+    /// The state with `permits` given back, as far as the burst can hold them.
     pub(crate) fn refunded(&self, permits: u64) -> State {
-        self.credited(permits.saturating_mul(self.permit_units()))
+        self.credited(permits.saturating_mul(self.rules.permit_units()))
     }
 
     /// The state with `permits` given back that were taken at `taken_tick` and never released,
@@ -180,7 +229,7 @@ impl Reading<'_> {
             {
                 // Had we never come, what was earned since might have overflowed a full bucket.
                 let earned_units =
-                    self.now.units.saturating_sub(self.rules.scale.at(taken_tick).units);
+                    self.now.units.saturating_sub(self.rules.moment(taken_tick).units);
                 self.credited(
                     (permits * bucket.permit_units).saturating_sub(saturate(earned_units)),
                 )
@@ -192,15 +241,14 @@ impl Reading<'_> {
     /// How much of a transfer of `wanted` permits to ask for at once: what is stored, or else what
     /// `span` earns. At least one, so that a quota which can grant nothing says so.
     pub(crate) fn instalment(&self, wanted: u64, span: Duration) -> u64 {
-        let span_units = saturate(self.rules.scale.at(self.rules.tick_length.ticks(span)).units);
-        let earned = span_units / self.permit_units().max(1);
+        let earned = self.rules.permits_earned_in(span);
         wanted.min(self.available().max(earned)).min(self.rules.max_request()).max(1)
     }
 
     /// This reading as it will be for a request behind `permits` that are queued elsewhere.
     #[cfg(feature = "tokio")]
     pub(crate) fn behind(&self, permits: u128) -> Self {
-        self.charged(saturate(permits).min(MAX_AHEAD_UNITS / self.permit_units().max(1)))
+        self.charged(saturate(permits).min(MAX_AHEAD_UNITS / self.rules.permit_units().max(1)))
     }
 
     /// Grants `permits` if they fell due between `since_tick` and now, as of the moment they did.
@@ -240,14 +288,6 @@ impl Reading<'_> {
             .settled()
     }
 
-    fn permit_units(&self) -> u64 {
-        match &self.rules.algorithm {
-            Algorithm::Bucket(rule) => rule.bucket.permit_units,
-            Algorithm::WarmUp(warm_up) => warm_up.permit_units,
-            Algorithm::Unlimited | Algorithm::Closed => 0,
-        }
-    }
-
     #[inline]
     fn held_ticks(&self) -> u64 {
         self.rules.resume_tick.saturating_sub(self.tick)
@@ -255,13 +295,7 @@ impl Reading<'_> {
 
     #[inline]
     pub(super) fn wait(&self, units: u64) -> Wait {
-        let Rules { scale, tick_length, .. } = *self.rules;
-        Wait {
-            units: units.saturating_add(self.lag_units),
-            passed: self.now.fraction,
-            scale,
-            tick_length,
-        }
+        self.rules.wait(self.tick.max(self.rules.resume_tick), units.saturating_add(self.lag_units))
     }
 
     /// The time from the reading until a pause is over and `units` more have passed.

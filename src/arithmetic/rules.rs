@@ -1,10 +1,11 @@
 //! A quota, worked out in units for one clock.
 
-use std::time::Duration;
+use core::time::Duration;
 
+use super::scale::Moment;
 use super::widths::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
-use super::{BucketCosts, Scale, TickLength, WarmUp};
-use crate::quota::{Burst, Policy, Quota};
+use super::{BucketCosts, Scale, TickLength, Wait, WarmUp, Window};
+use crate::quota::{Burst, CENTURY, Policy, Quota, round_up};
 
 /// A lease, and all handles together, each get at most one part in this many of the burst.
 const BURST_PARTS: u64 = 4;
@@ -17,7 +18,9 @@ const MAX_BATCH_PERMITS: u64 = 1024;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rules {
     pub(crate) algorithm: Algorithm,
+    /// From ticks to units, or to nanoseconds if there is a `window`.
     pub(crate) scale: Scale,
+    pub(crate) window: Option<Window>,
     pub(crate) tick_length: TickLength,
     /// Nothing is released before this tick, and the state's time stands still until then.
     pub(crate) resume_tick: u64,
@@ -91,7 +94,7 @@ impl Rules {
         // A unit is a nanosecond or just under, unless `most_units` calls for a longer one.
         let scaled = |most_units: f64| {
             let permit_units =
-                (interval_nanos.ceil().min(most_units) as u64).clamp(1, MAX_SPAN_UNITS);
+                round_up(interval_nanos).min(most_units as u64).clamp(1, MAX_SPAN_UNITS);
             (
                 permit_units,
                 Scale::per_nanosecond(quota.earned_permits(), quota.period, permit_units),
@@ -119,6 +122,9 @@ impl Rules {
                     scaled(MAX_SPAN_UNITS as f64 / (f64::from(queue) + 1.0));
                 (Algorithm::Bucket(BucketRules::leaky(permit_units, queue)), scale)
             }
+            Policy::FixedWindow => {
+                (Algorithm::Bucket(BucketRules::fixed_window(quota)), Scale::ONE)
+            }
             Policy::PayFirst | Policy::PayLater => {
                 let (permit_units, scale) = scaled(MAX_SPAN_UNITS as f64 / quota.burst());
                 let slack = quota.slack.unwrap_or(default_slack);
@@ -134,13 +140,88 @@ impl Rules {
                 )
             }
         };
+        let window = (quota.policy == Policy::FixedWindow && !quota.is_closed()).then(|| Window {
+            period_nanos: quota.period.as_nanos() as u64,
+            allowance: quota.permits.0 as u64,
+            origin_nanos: 0,
+        });
         Self {
             algorithm,
+            window,
             scale: per_nanosecond.per_tick(tick_length),
             tick_length,
             resume_tick: 0,
             version: Version::default(),
             changed_in: Version::default(),
+        }
+    }
+
+    /// These rules for a clock whose timestamp at tick zero is `origin_nanos`.
+    pub(crate) fn with_origin(self, origin_nanos: u64) -> Self {
+        Self { window: self.window.map(|window| Window { origin_nanos, ..window }), ..self }
+    }
+
+    /// `tick` in units.
+    #[inline]
+    pub(crate) fn moment(&self, tick: u64) -> Moment {
+        let scaled = self.scale.at(tick);
+        match &self.window {
+            None => scaled,
+            Some(window) => Moment { units: window.units_at(scaled.units as u64), ..scaled },
+        }
+    }
+
+    /// The first tick whose moment is `units` or more; `u64::MAX` if there is none.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn first_tick_at(&self, units: u128) -> u64 {
+        let in_range = |nanos: u128| nanos.min(1 << u64::BITS);
+        self.scale.first_tick_at(
+            self.window.map_or(units, |window| in_range(window.first_nanos_at(units))),
+        )
+    }
+
+    /// The time from `tick` until `units` more have passed.
+    #[inline]
+    pub(crate) fn wait(&self, tick: u64, units: u64) -> Wait {
+        let scaled = self.scale.at(tick);
+        Wait {
+            units: self
+                .window
+                .map_or(units, |window| window.wait_nanos(scaled.units as u64, units)),
+            passed: scaled.fraction,
+            scale: self.scale,
+            tick_length: self.tick_length,
+        }
+    }
+
+    /// The whole permits that `span` earns, on average.
+    pub(crate) fn permits_earned_in(&self, span: Duration) -> u64 {
+        let scaled = self.scale.at(self.tick_length.ticks(span)).units;
+        let earned = match self.window {
+            None => scaled / u128::from(self.permit_units().max(1)),
+            Some(window) => scaled * u128::from(window.allowance) / u128::from(window.period_nanos),
+        };
+        u64::try_from(earned).unwrap_or(u64::MAX)
+    }
+
+    /// What a permit costs; 0 if grants are not counted.
+    pub(crate) fn permit_units(&self) -> u64 {
+        match &self.algorithm {
+            Algorithm::Bucket(rule) => rule.bucket.permit_units,
+            Algorithm::WarmUp(warm_up) => warm_up.permit_units,
+            Algorithm::Unlimited | Algorithm::Closed => 0,
+        }
+    }
+
+    /// The bucket, if this is one and `permits` is a request that it could grant and must charge.
+    /// Such a request needs no more than [`BucketCosts::decide`].
+    #[inline]
+    pub(crate) fn bucket_for(&self, permits: u64) -> Option<&BucketCosts> {
+        match &self.algorithm {
+            Algorithm::Bucket(rule) if (1..=rule.max_request).contains(&permits) => {
+                Some(&rule.bucket)
+            }
+            _ => None,
         }
     }
 
@@ -179,7 +260,7 @@ impl Rules {
             }
             _ => 0,
         };
-        State::at(self.scale.at(tick).units + u128::from(deficit_units))
+        State::at(self.moment(tick).units + u128::from(deficit_units))
     }
 }
 
@@ -229,6 +310,33 @@ impl BucketRules {
             batch_permits: (lending_permits / MIN_BATCHES).min(MAX_BATCH_PERMITS),
             lendable_permits: lending_permits.saturating_sub(lent_permits),
         }
+    }
+
+    /// A lease or a batch could be spent in a later window than it was taken in, so there are none.
+    fn fixed_window(quota: &Quota) -> Self {
+        let allowance = quota.permits.0 as u64;
+        let windows_in_century = (CENTURY.as_nanos() / quota.period.as_nanos()) as u64;
+        Self {
+            bucket: BucketCosts {
+                permit_units: 1,
+                upfront_units: 1,
+                burst_units: allowance,
+                floor_units: 0,
+                lease_permits: 0,
+            },
+            max_request: allowance,
+            horizon_units: allowance
+                .saturating_mul(windows_in_century + 1)
+                .min(BUCKET_HORIZON_UNITS),
+            is_queue: false,
+            batch_permits: 0,
+            lendable_permits: 0,
+        }
+    }
+
+    /// The largest deficit that can be held. Work that is already done does not stop at a queue.
+    pub(crate) fn most_debt_units(&self) -> u64 {
+        if self.is_queue { BUCKET_HORIZON_UNITS } else { self.horizon_units }
     }
 
     /// Pay-later with no burst, and a horizon of the queue plus the permit in service.

@@ -1,6 +1,6 @@
 //! From a clock's ticks to a quota's units of time, and back.
 
-use std::time::Duration;
+use core::time::Duration;
 
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
@@ -22,6 +22,12 @@ impl TickLength {
         u64::try_from(nanos / NANOS_PER_SECOND).map_or(Duration::MAX, |seconds| {
             Duration::new(seconds, (nanos % NANOS_PER_SECOND) as u32)
         })
+    }
+
+    /// The whole nanoseconds from tick zero to `tick`, wrapping after 584 years.
+    #[inline]
+    pub(crate) fn nanos_at(self, tick: u64) -> u64 {
+        ((u128::from(tick) * u128::from(self.0)) >> 32) as u64
     }
 
     /// Rounds up, and stops at the end of the clock's range.

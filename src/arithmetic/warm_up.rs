@@ -1,6 +1,6 @@
 //! Guava's warm-up: a store that fills while idle, and whose permits cost extra.
 
-use std::time::Duration;
+use core::time::Duration;
 
 use super::widths::{EMPTY_STORE_HORIZON_UNITS, MAX_STORE_COUNT, WARM_UP_HORIZON_UNITS};
 
@@ -38,7 +38,7 @@ impl WarmUp {
         Self {
             permit_units,
             permit_count,
-            store_count: if period.is_zero() { 0 } else { store_count.round() as u64 },
+            store_count: if period.is_zero() { 0 } else { (store_count + 0.5) as u64 },
             ramp_per_count: 1.0 / (ramp_permits * permit_count as f64),
             ramp_surcharge_units: period_units * (cold_factor - 1.0) / (cold_factor + 1.0),
             cooling_count_per_unit: store_count / period_units,

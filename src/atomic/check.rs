@@ -60,7 +60,7 @@ impl AtomicState {
         grant: impl FnOnce(Word) -> Attempt,
     ) -> Attempt {
         let cell = &self.cells[word.cell_index()];
-        if permits > cell.max_bucket_request() {
+        if permits > cell.max_steady_request() {
             return Attempt::Rare;
         }
         let tick = clock.ticks();

@@ -42,7 +42,7 @@ struct Snapshot {
 impl AtomicState {
     pub(crate) fn new(rules: &Rules, state: &State) -> (Self, RulesWriter) {
         let codec = WordCodec::new(rules.version).covering(&rules.algorithm, state);
-        let word = CachePadded::new(AtomicU64::new(codec.pack(&rules.algorithm, state).0));
+        let word = CachePadded::new(AtomicU64::from(codec.pack(&rules.algorithm, state).0));
         let atomic = Self { word, cells: Default::default() };
         atomic.cells[codec.cell_index].store(rules, &codec);
         (atomic, RulesWriter(()))

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::word::WordCodec;
 use crate::arithmetic::{
-    Algorithm, BucketCosts, BucketRules, Rules, Scale, TickLength, Version, WarmUp,
+    Algorithm, BucketCosts, BucketRules, Rules, Scale, TickLength, Version, WarmUp, Window,
 };
 use crate::sync::AtomicU64;
 
@@ -16,14 +16,14 @@ const BUCKET: u64 = 0;
 const WARM_UP: u64 = 1;
 const UNLIMITED: u64 = 2;
 const CLOSED: u64 = 3;
-const ALGORITHM_FIELDS: usize = 9;
+const ALGORITHM_FIELDS: usize = 10;
 
 /// In the order of use, so that a bucket's check touches two cache lines of it.
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct RulesCell {
-    /// 0 unless the algorithm is a bucket, so that one comparison tests for both.
-    max_bucket_request: AtomicU64,
+    /// 0 unless this is a bucket that refills steadily, so that one comparison tests for both.
+    max_steady_request: AtomicU64,
     resume_tick: AtomicU64,
     scale_whole: AtomicU64,
     scale_fraction: AtomicU64,
@@ -33,6 +33,8 @@ pub(super) struct RulesCell {
     algorithm: [AtomicU64; ALGORITHM_FIELDS],
     kind: AtomicU64,
     tick_length: AtomicU64,
+    /// A period of 0 means that there is no window.
+    window: [AtomicU64; 3],
     version: AtomicU64,
     changed_in: AtomicU64,
 }
@@ -52,6 +54,7 @@ impl RulesCell {
                     algorithm.is_queue.into(),
                     algorithm.batch_permits,
                     algorithm.lendable_permits,
+                    algorithm.max_request,
                 ],
             ),
             Algorithm::WarmUp(warm_up) => (
@@ -69,8 +72,8 @@ impl RulesCell {
             Algorithm::Closed => (CLOSED, &[]),
         };
         self.kind.store(kind, Relaxed);
-        self.max_bucket_request
-            .store(if kind == BUCKET { rules.max_request() } else { 0 }, Relaxed);
+        let is_steady = kind == BUCKET && rules.window.is_none();
+        self.max_steady_request.store(if is_steady { rules.max_request() } else { 0 }, Relaxed);
         self.resume_tick.store(rules.resume_tick, Relaxed);
         self.scale_whole.store(rules.scale.whole, Relaxed);
         self.scale_fraction.store(rules.scale.fraction, Relaxed);
@@ -80,6 +83,12 @@ impl RulesCell {
             cell.store(*value, Relaxed);
         }
         self.tick_length.store(rules.tick_length.0, Relaxed);
+        let window = rules
+            .window
+            .map_or([0; 3], |window| [window.period_nanos, window.allowance, window.origin_nanos]);
+        for (field, value) in self.window.iter().zip(window) {
+            field.store(value, Relaxed);
+        }
         self.version.store(rules.version.0, Relaxed);
         self.changed_in.store(rules.changed_in.0, Relaxed);
     }
@@ -88,11 +97,12 @@ impl RulesCell {
     pub(super) fn rules(&self) -> Rules {
         let algorithm = match self.kind.load(Relaxed) {
             BUCKET => {
-                let [horizon_units, is_queue, batch_permits, lendable_permits] = self.fields(5);
+                let [horizon_units, is_queue, batch_permits, lendable_permits, max_request] =
+                    self.fields(5);
                 let (bucket, is_queue) = (self.bucket(), is_queue != 0);
                 Algorithm::Bucket(BucketRules {
                     bucket,
-                    max_request: self.max_bucket_request(),
+                    max_request,
                     horizon_units,
                     is_queue,
                     batch_permits,
@@ -115,9 +125,12 @@ impl RulesCell {
             UNLIMITED => Algorithm::Unlimited,
             _ => Algorithm::Closed,
         };
+        let [period_nanos, allowance, origin_nanos] =
+            self.window.each_ref().map(|field| field.load(Relaxed));
         Rules {
             algorithm,
             scale: self.scale(),
+            window: (period_nanos > 0).then_some(Window { period_nanos, allowance, origin_nanos }),
             tick_length: TickLength(self.tick_length.load(Relaxed)),
             resume_tick: self.resume_tick(),
             version: Version(self.version.load(Relaxed)),
@@ -126,8 +139,8 @@ impl RulesCell {
     }
 
     #[inline]
-    pub(super) fn max_bucket_request(&self) -> u64 {
-        self.max_bucket_request.load(Relaxed)
+    pub(super) fn max_steady_request(&self) -> u64 {
+        self.max_steady_request.load(Relaxed)
     }
 
     /// Whether this grants everything, whatever the time.

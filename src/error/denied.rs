@@ -1,8 +1,8 @@
 //! The answer to a request that is not granted.
 
-use std::error::Error;
-use std::fmt;
-use std::time::Duration;
+use core::error::Error;
+use core::fmt;
+use core::time::Duration;
 
 use crate::arithmetic::Wait;
 
@@ -27,7 +27,11 @@ pub struct Denied(Refusal);
 enum Refusal {
     /// The common refusal, kept as cheap to make as it can be.
     NotYet(Wait),
-    Other(Reason, Option<Duration>),
+    Other {
+        reason: Reason,
+        retry_after: Option<Duration>,
+        quota_index: Option<u8>,
+    },
 }
 
 /// Why a request was refused.
@@ -40,7 +44,7 @@ pub enum Reason {
     ExceedsBurst,
     /// The rate is zero.
     ZeroRate,
-    /// The leaky bucket's queue has no room for the request.
+    /// The leaky bucket's queue is too full for the request.
     QueueFull,
     /// The request would end further ahead than the limiter can count: at least 84 days at rates
     /// up to 10⁹ a second and 4 hours at 10¹², less the time that the burst takes to refill.
@@ -55,6 +59,9 @@ pub enum Reason {
     UnknownFormat,
     /// The key's value on the server is not a limiter's state.
     DamagedState,
+    /// The request needs a wait, and the clock cannot sleep: it has no sleep of that kind, its time
+    /// does not move, or its runtime has shut down. Nothing was taken.
+    CannotWait,
 }
 
 impl Denied {
@@ -64,7 +71,20 @@ impl Denied {
     }
 
     pub(crate) fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
-        Self(Refusal::Other(reason, retry_after))
+        Self(Refusal::Other { reason, retry_after, quota_index: None })
+    }
+
+    /// This refusal as that of a plan's quota.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn in_quota(self, index: usize) -> Self {
+        let (reason, retry_after) = (self.reason(), self.retry_after());
+        Self(Refusal::Other { reason, retry_after, quota_index: u8::try_from(index).ok() })
+    }
+
+    /// Whichever refusal lasts longer, where one that waiting will not help lasts longest.
+    pub(crate) fn longer(self, other: Self) -> Self {
+        let wait = |denied: Self| denied.retry_after().unwrap_or(Duration::MAX);
+        if wait(other) > wait(self) { other } else { self }
     }
 
     /// Why the request was refused.
@@ -72,7 +92,7 @@ impl Denied {
     pub fn reason(&self) -> Reason {
         match self.0 {
             Refusal::NotYet(_) => Reason::NotYet,
-            Refusal::Other(reason, _) => reason,
+            Refusal::Other { reason, .. } => reason,
         }
     }
 
@@ -82,11 +102,22 @@ impl Denied {
     pub fn retry_after(&self) -> Option<Duration> {
         match self.0 {
             Refusal::NotYet(wait) => Some(wait.duration()),
-            Refusal::Other(_, retry_after) => retry_after,
+            Refusal::Other { retry_after, .. } => retry_after,
+        }
+    }
+
+    /// Which of a plan's quotas refused, as an index into [`Plan::quotas`](crate::Plan::quotas). If
+    /// several did, it is the one with the longest wait. `None` if no plan's quota is the cause.
+    #[must_use]
+    pub fn quota_index(&self) -> Option<usize> {
+        match self.0 {
+            Refusal::NotYet(_) => None,
+            Refusal::Other { quota_index, .. } => quota_index.map(usize::from),
         }
     }
 }
 
+/// Refusals are equal if their reasons and their waits are.
 impl PartialEq for Denied {
     fn eq(&self, other: &Self) -> bool {
         (self.reason(), self.retry_after()) == (other.reason(), other.retry_after())
@@ -126,6 +157,7 @@ impl fmt::Display for Reason {
             Self::KeyTooLong => "the key is longer than 1024 bytes",
             Self::UnknownFormat => "the key's stored state has an unknown format version",
             Self::DamagedState => "the key's stored state is damaged",
+            Self::CannotWait => "the request needs a wait, and the clock cannot sleep",
         })
     }
 }

@@ -75,7 +75,7 @@ impl<K> Shard<K> {
         else {
             return None;
         };
-        if permits.wrapping_sub(1) >= rule.max_request {
+        if self.rules.window.is_some() || permits.wrapping_sub(1) >= rule.max_request {
             return None;
         }
         // The clock first: the CPU can then go on past a miss in the table.
@@ -120,12 +120,12 @@ impl<K> Shard<K> {
             return u64::MAX;
         }
         let offset = self.earliest_offset.max(self.absent_offset);
-        self.rules.scale.first_tick_at(self.origin_units + u128::from(offset))
+        self.rules.first_tick_at(self.origin_units + u128::from(offset))
     }
 
     /// One step of a sweep, which forgets the keys that were full at `tick`.
     pub(super) fn sweep(&mut self, tick: u64, rehash: impl Fn(&K) -> u64) -> Swept {
-        let full_units = self.rules.scale.at(tick).units;
+        let full_units = self.rules.moment(tick).units;
         let (keys, all_slots) = (self.table.len(), self.table.num_buckets());
         let slots = self.sweep_slot..all_slots.min(self.sweep_slot + STEP_SLOTS);
         for slot in slots.clone() {
@@ -168,7 +168,7 @@ impl<K> Shard<K> {
     }
 
     fn convert(&mut self, rules: Arc<Rules>, tick: u64, convert: impl Fn(State) -> State) {
-        let (old_origin_units, origin_units) = (self.origin_units, rules.scale.at(tick).units);
+        let (old_origin_units, origin_units) = (self.origin_units, rules.moment(tick).units);
         let moved = |offset: u64| {
             let state = convert(State::at(old_origin_units + u128::from(offset)));
             u64::try_from(state.time_units.saturating_sub(origin_units)).unwrap_or(u64::MAX)

@@ -198,6 +198,26 @@ impl<C: Clock> RateLimiter<C> {
         self.give_back(permits);
     }
 
+    /// Records work that is already done, such as a cost that is known only from the reply. It never
+    /// waits, and may go past the burst or a leaky bucket's queue, into debt that later callers
+    /// wait out.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{ManualClock, Quota, RateLimiter};
+    /// let tokens = RateLimiter::with_clock(Quota::per_second(100), ManualClock::new());
+    /// tokens.try_acquire_n(100)?; // an estimate
+    /// tokens.charge(199)?; // it was 299
+    /// assert_eq!(tokens.acquire()?, Duration::from_secs(2));
+    /// # Ok::<(), tickbucket::Denied>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The debt is beyond the horizon, or the rate is zero. Nothing changes then.
+    pub fn charge(&self, permits: u64) -> Result<(), Denied> {
+        self.add_charge(permits)
+    }
+
     /// The whole permits stored now, without taking any; `u64::MAX` when unlimited.
     ///
     /// The policies that pay later can grant a request while this is 0.

@@ -1,20 +1,39 @@
 //! A quota as text, in the form that `parse` reads back.
 
-use std::fmt;
-use std::time::Duration;
+use core::fmt;
+use core::time::Duration;
 
-use super::parse::TIME_UNITS;
 use super::{Burst, DEFAULT_COLD_FACTOR, Policy, Quota};
+
+/// Nanoseconds in each unit, from the smallest, and its names. `Display` writes the first name.
+pub(super) const TIME_UNITS: [(u128, &[&str]); 8] = [
+    (1, &["ns", "nsec", "nanos", "nanosecond", "nanoseconds"]),
+    (1_000, &["us", "µs", "μs", "usec", "micros", "microsecond", "microseconds"]),
+    (1_000_000, &["ms", "msec", "millis", "millisecond", "milliseconds"]),
+    (1_000_000_000, &["s", "sec", "secs", "second", "seconds"]),
+    (60_000_000_000, &["min", "m", "mins", "minute", "minutes"]),
+    (3_600_000_000_000, &["h", "hr", "hrs", "hour", "hours"]),
+    (86_400_000_000_000, &["day", "d", "days"]),
+    (604_800_000_000_000, &["week", "w", "wk", "weeks"]),
+];
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match Span::of(self.period) {
+        let (permits, period) = match self.as_at_most() {
+            Some((permits, period)) => {
+                f.write_str("at most ")?;
+                (permits as f64, period)
+            }
+            None => (self.permits.0, self.period),
+        };
+        match Span::of(period) {
             _ if self.is_unlimited() => f.write_str("unlimited")?,
-            Span { count: 1, unit } => write!(f, "{}/{unit}", self.permits.0)?,
-            period => write!(f, "{}/{period}", self.permits.0)?,
+            Span { count: 1, unit } => write!(f, "{permits}/{unit}")?,
+            period => write!(f, "{permits}/{period}")?,
         }
         match self.policy {
             Policy::PayFirst => {}
+            Policy::FixedWindow => f.write_str(" fixed")?,
             Policy::PayLater => f.write_str(" smooth")?,
             Policy::Leaky { queue } => write!(f, " leaky queue {queue}")?,
             Policy::WarmUp { period, cold_factor } => {
@@ -25,7 +44,7 @@ impl fmt::Display for Quota {
             }
         }
         match self.burst {
-            Burst::Permits(permits) if self.policy.stores_permits() => {
+            Burst::Permits(permits) if self.policy.has_burst_setting() => {
                 write!(f, " burst {permits}")?
             }
             Burst::Window(window) if window != self.period => {

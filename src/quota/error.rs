@@ -1,5 +1,10 @@
-use std::error::Error;
-use std::fmt;
+use core::error::Error;
+use core::fmt::{self, Write};
+
+#[cfg(target_os = "none")]
+use super::inline_text::InlineText as Message;
+#[cfg(not(target_os = "none"))]
+use std::string::String as Message;
 
 /// A quota that cannot be built, read or applied. Its message names the cause.
 ///
@@ -13,12 +18,15 @@ use std::fmt;
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuotaError {
-    message: String,
+    message: Message,
 }
 
 impl QuotaError {
-    pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into() }
+    pub(crate) fn new(cause: impl fmt::Display) -> Self {
+        let mut message = Message::default();
+        // Only a message with no heap behind it can fill up, and its start is still worth having.
+        let _cut_short = write!(message, "{cause}");
+        Self { message }
     }
 
     pub(crate) fn out_of_range(
@@ -26,13 +34,13 @@ impl QuotaError {
         value: impl fmt::Debug,
         range: impl fmt::Display,
     ) -> Self {
-        Self::new(format!("{setting} {value:?} is out of range: it must be {range}"))
+        Self::new(format_args!("{setting} {value:?} is out of range: it must be {range}"))
     }
 }
 
 impl fmt::Display for QuotaError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(self.message.as_str())
     }
 }
 

@@ -2,26 +2,24 @@
 
 mod display;
 mod error;
+#[cfg(any(test, target_os = "none"))]
+mod inline_text;
+mod limits;
+#[cfg(not(target_os = "none"))]
 mod parse;
-#[cfg(feature = "serde")]
-mod serde;
 
-use std::hash::{Hash, Hasher};
-use std::time::Duration;
+use core::hash::{Hash, Hasher};
+use core::time::Duration;
 
 pub use error::QuotaError;
+pub(crate) use limits::round_up;
+use limits::{check_period, check_span};
+#[cfg(not(target_os = "none"))]
+pub(crate) use parse::{is_space, starts_with_setting};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// The longest period, window, slack or pause.
 pub(crate) const CENTURY: Duration = Duration::from_secs(36_525 * 86_400);
-const MIN_PER_SECOND: f64 = 1e-8;
-const MAX_PER_SECOND: f64 = 1e12;
-/// A quarter of the word's time field, when a permit is a single unit of time.
-const MAX_BURST: u64 = 1 << 52;
-/// A burst that takes longer to refill leaves too few digits to hold the rate to 1 ppm.
-const MAX_REFILL_SECONDS: f64 = (1_u64 << 59) as f64;
-/// The store holds up to 1.5 times this many permits, and has 30 bits of the word.
-const MAX_WARM_UP_PERMITS: f64 = (1_u64 << 29) as f64;
 const DEFAULT_COLD_FACTOR: f64 = 3.0;
 const MAX_COLD_FACTOR: f64 = 1000.0;
 
@@ -35,6 +33,7 @@ const MAX_COLD_FACTOR: f64 = 1000.0;
 /// | Pay-later | [`smooth`](Self::smooth) | once earlier requests are paid for |
 /// | Warm-up | [`warming_up`](Self::warming_up) | as pay-later, but more slowly after idleness |
 /// | Leaky bucket | [`leaky`](Self::leaky) | evenly spaced, from a bounded queue |
+/// | Fixed window | [`fixed_window`](Self::fixed_window) | while this period's allowance lasts |
 ///
 /// Rates run from 10⁻⁸ to 10¹² permits a second, and a rate of zero refuses everything.
 /// Modifiers give the same quota in any order. A quota can also be read from text, and its
@@ -63,6 +62,7 @@ pub struct Quota {
 pub(crate) enum Policy {
     PayFirst,
     PayLater,
+    FixedWindow,
     Leaky { queue: u32 },
     WarmUp { period: Duration, cold_factor: Real },
 }
@@ -153,12 +153,39 @@ impl Quota {
             return Self::new(0, period);
         }
         if !(1..=permits).contains(&burst) {
-            let range = format!("from 1 to the {permits} permits of a window");
-            return Err(QuotaError::out_of_range("burst", burst, range));
+            return Err(QuotaError::out_of_range(
+                "burst",
+                burst,
+                format_args!("from 1 to the {permits} permits of a window"),
+            ));
         }
         // Stretched, so that the last permit of the refill falls just outside the window.
         let stretched = period + period / 1_000_000 + Duration::from_nanos(2);
         Self::limited((permits - burst + 1) as f64, stretched)?.try_with_burst(burst)
+    }
+
+    /// An allowance of `permits`, all of which comes back at each multiple of `period`.
+    ///
+    /// Periods count from midnight UTC on 1 January 1970 on the real clocks, and from zero on other
+    /// clocks and on timestamps. The real clocks look at the wall clock once in a process, so a
+    /// boundary on [`DefaultClock`](crate::DefaultClock) can then drift by up to 9 s a day.
+    ///
+    /// No window releases more than `permits`, but twice that can pass around a boundary: all of
+    /// one window just before it, and all of the next just after.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tickbucket::Quota;
+    ///
+    /// let daily = Quota::fixed_window(1000, Duration::from_secs(86_400))?;
+    /// assert_eq!("1000/day fixed".parse(), Ok(daily));
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The period is zero or over a century, the rate is out of range, or `permits` is over 2⁵².
+    pub fn fixed_window(permits: u64, period: Duration) -> Result<Self, QuotaError> {
+        Self::limited(permits as f64, period)?.with_policy(Policy::FixedWindow)
     }
 
     /// Guava's `RateLimiter.create(rate)`: a request of any size passes as soon as the earlier
@@ -192,9 +219,9 @@ impl Quota {
 
     /// Stores up to `permits`, also after a change of rate.
     ///
-    /// Warm-up and leaky quotas store nothing, and come back unchanged.
+    /// Warm-up, leaky and fixed-window quotas have no such setting, and come back unchanged.
     pub const fn with_burst(mut self, permits: u32) -> Self {
-        if self.policy.stores_permits() {
+        if self.policy.has_burst_setting() {
             self.burst = Burst::Permits(permits as u64);
         }
         self
@@ -203,7 +230,7 @@ impl Quota {
     /// [`with_burst`](Self::with_burst) for bursts of up to 2⁵².
     ///
     /// # Errors
-    /// The burst is out of range, or the policy stores nothing.
+    /// The burst is out of range, or the policy has no such setting.
     pub fn try_with_burst(self, permits: u64) -> Result<Self, QuotaError> {
         self.storing(Burst::Permits(permits))
     }
@@ -212,7 +239,7 @@ impl Quota {
     /// A token bucket stores at least one permit.
     ///
     /// # Errors
-    /// The window is over a century, the burst is out of range, or the policy stores nothing.
+    /// The window is over a century, the burst is out of range, or the policy has no such setting.
     pub fn with_burst_window(self, window: Duration) -> Result<Self, QuotaError> {
         check_span("burst window", window)?;
         self.storing(Burst::Window(window))
@@ -224,8 +251,11 @@ impl Quota {
     /// The factor is not from 1 to 1,000, or this is no warm-up quota.
     pub fn with_cold_factor(self, factor: f64) -> Result<Self, QuotaError> {
         if !(1.0..=MAX_COLD_FACTOR).contains(&factor) {
-            let range = format!("from 1 to {MAX_COLD_FACTOR}");
-            return Err(QuotaError::out_of_range("cold factor", factor, range));
+            return Err(QuotaError::out_of_range(
+                "cold factor",
+                factor,
+                format_args!("from 1 to {MAX_COLD_FACTOR}"),
+            ));
         }
         let Policy::WarmUp { period, .. } = self.policy else {
             return Err(QuotaError::new("a cold factor needs a warm-up quota"));
@@ -236,9 +266,9 @@ impl Quota {
 
     /// Starts a new limiter with `permits` stored, or with its burst if that is less.
     ///
-    /// Warm-up and leaky quotas store nothing, and come back unchanged.
+    /// Warm-up, leaky and fixed-window quotas have no such setting, and come back unchanged.
     pub const fn with_initial(mut self, permits: u32) -> Self {
-        if self.policy.stores_permits() {
+        if self.policy.has_burst_setting() {
             self.initial = Some(permits);
         }
         self
@@ -264,7 +294,8 @@ impl Quota {
     pub fn burst(&self) -> f64 {
         match self.burst {
             _ if self.is_unlimited() => f64::INFINITY,
-            _ if self.is_closed() || !self.policy.stores_permits() => 0.0,
+            _ if self.policy == Policy::FixedWindow => self.permits.0,
+            _ if self.is_closed() || !self.policy.has_burst_setting() => 0.0,
             Burst::Permits(permits) => permits as f64,
             Burst::Window(window) => {
                 let earned = self.permits.0 * window.div_duration_f64(self.period);
@@ -275,37 +306,39 @@ impl Quota {
 
     /// The same policy and settings at another rate.
     pub(crate) fn with_rate(self, per_second: f64) -> Result<Self, QuotaError> {
-        let Self { permits, period, .. } = Self::from_rate(per_second)?;
-        Self { permits, period, ..self }.checked()
+        let mut rated = Self::from_rate(per_second)?;
+        if self.policy == Policy::FixedWindow {
+            // The window keeps its length, and gets the nearest whole allowance that is not none.
+            let permits = (per_second * self.period.as_secs_f64() + 0.5) as u64;
+            rated = Self::fixed_window(permits.max(u64::from(per_second > 0.0)), self.period)?;
+        }
+        Self { permits: rated.permits, period: rated.period, ..self }.checked()
+    }
+
+    /// The permits and the period that [`Self::at_most`] was given, if it would make this quota
+    /// from a whole number of milliseconds. Text that holds only the rate says the same.
+    pub(crate) fn as_at_most(&self) -> Option<(u64, Duration)> {
+        let Burst::Permits(burst) = self.burst else { return None };
+        let period = Duration::from_millis((self.period.as_nanos() / 1_000_001) as u64);
+        let permits = (self.permits.0 as u64).checked_add(burst.checked_sub(1)?)?;
+        // A round period can look stretched by chance, as 2,000 s does.
+        let is_round = self.period.subsec_nanos().is_multiple_of(1_000_000);
+        let remade = Self::at_most(permits, period, burst).ok()?;
+        let remade = Self { initial: self.initial, slack: self.slack, ..remade };
+        (remade == *self && !is_round && permits < 1 << f64::MANTISSA_DIGITS)
+            .then_some((permits, period))
+    }
+
+    /// The period as its author wrote it, which `at_most` stretches.
+    pub(crate) fn nominal_period(&self) -> Duration {
+        self.as_at_most().map_or(self.period, |(_, period)| period)
     }
 
     /// The permits to earn in a period. A fraction is rounded up: the float for 0.3 lies just below
     /// 0.3, and would earn less than 3 permits in 10 s.
     pub(crate) fn earned_permits(&self) -> f64 {
         let permits = self.permits.0;
-        if permits.fract() == 0.0 { permits } else { permits.next_up() }
-    }
-
-    /// Refuses a quota under which a bucket that is full again differs from a new one.
-    #[cfg(feature = "keyed")]
-    pub(crate) fn check_forgettable(&self) -> Result<(), QuotaError> {
-        let initial = match (self.policy, self.initial) {
-            (Policy::WarmUp { .. }, _) => {
-                return Err(QuotaError::new(format!(
-                    "the quota \"{self}\" cannot be kept by key: a key has no room for a warm-up"
-                )));
-            }
-            (_, Some(initial)) => f64::from(initial),
-            (Policy::PayLater, None) => 0.0,
-            _ => f64::INFINITY,
-        };
-        if initial < self.burst() && !self.is_unlimited() {
-            let burst = self.burst().ceil();
-            return Err(QuotaError::new(format!(
-                "the quota \"{self}\" cannot be kept by key: keys start full, so it needs \"initial {burst}\" or more"
-            )));
-        }
-        Ok(())
+        if permits as u128 as f64 == permits { permits } else { permits.next_up() }
     }
 
     pub(crate) fn is_unlimited(&self) -> bool {
@@ -327,60 +360,19 @@ impl Quota {
         }
     }
 
-    /// A token bucket whose rate is in range. Its burst is left for [`Self::checked`], since a
-    /// modifier may yet replace it.
-    fn limited(permits: f64, period: Duration) -> Result<Self, QuotaError> {
-        check_period(period)?;
-        let rate = permits / period.as_secs_f64();
-        if permits != 0.0 && !(MIN_PER_SECOND..=MAX_PER_SECOND).contains(&rate) {
-            let range =
-                format!("0, or from {MIN_PER_SECOND:e} to {MAX_PER_SECOND:e} permits a second");
-            return Err(QuotaError::out_of_range("rate", rate, range));
-        }
-        Ok(Self::token_bucket(permits.abs(), period))
-    }
-
     fn with_policy(mut self, policy: Policy) -> Result<Self, QuotaError> {
         self.policy = policy;
-        if !policy.stores_permits() {
+        if matches!(policy, Policy::Leaky { .. } | Policy::WarmUp { .. }) {
             self.burst = Burst::Permits(0);
         }
         self.checked()
     }
 
     fn storing(self, burst: Burst) -> Result<Self, QuotaError> {
-        if !self.policy.stores_permits() {
-            return Err(QuotaError::new("warm-up and leaky quotas have no burst"));
+        if !self.policy.has_burst_setting() {
+            return Err(self.policy.no_burst_error(""));
         }
         Self { burst, ..self }.checked()
-    }
-
-    /// Checks the limits that depend on more than one setting.
-    fn checked(self) -> Result<Self, QuotaError> {
-        let refills = !self.is_closed() && !self.is_unlimited();
-        let refillable = if refills { self.rate() * MAX_REFILL_SECONDS } else { f64::INFINITY };
-        let most = MAX_BURST.min(refillable as u64);
-        let burst = match self.burst {
-            Burst::Permits(permits) => permits,
-            Burst::Window(_) if refills => self.burst() as u64,
-            Burst::Window(_) => 0,
-        };
-        if burst > most {
-            return Err(QuotaError::out_of_range(
-                "burst",
-                burst,
-                format_args!("at most {most} permits"),
-            ));
-        }
-        if let Policy::WarmUp { period, .. } = self.policy {
-            check_span("warm-up period", period)?;
-            if self.rate() * period.as_secs_f64() > MAX_WARM_UP_PERMITS {
-                let (rate, most) = (self.rate(), MAX_WARM_UP_PERMITS / self.rate());
-                let range = format!("at most {most} s at {rate} permits a second (2^29 permits)");
-                return Err(QuotaError::out_of_range("warm-up period", period, range));
-            }
-        }
-        Ok(self)
     }
 }
 
@@ -389,21 +381,13 @@ impl Policy {
         Self::WarmUp { period, cold_factor: Real(DEFAULT_COLD_FACTOR) }
     }
 
-    const fn stores_permits(&self) -> bool {
+    const fn has_burst_setting(&self) -> bool {
         matches!(self, Self::PayFirst | Self::PayLater)
     }
-}
 
-fn check_period(period: Duration) -> Result<(), QuotaError> {
-    if period.is_zero() || period > CENTURY {
-        return Err(QuotaError::out_of_range("period", period, "from 1 ns to 100 years"));
+    fn no_burst_error(&self, other_settings: &str) -> QuotaError {
+        let kind =
+            if *self == Self::FixedWindow { "fixed windows" } else { "warm-up and leaky quotas" };
+        QuotaError::new(format_args!("{kind} have no burst{other_settings}"))
     }
-    Ok(())
-}
-
-fn check_span(setting: &str, span: Duration) -> Result<(), QuotaError> {
-    if span > CENTURY {
-        return Err(QuotaError::out_of_range(setting, span, "at most 100 years"));
-    }
-    Ok(())
 }

@@ -3,20 +3,16 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::display::TIME_UNITS;
+use super::limits::check_span;
 use super::{CENTURY, Policy, Quota, QuotaError};
 
 const MAX_TEXT_BYTES: usize = 256;
 
-/// Nanoseconds in each unit, from the smallest, and its names. `Display` writes the first name.
-pub(super) const TIME_UNITS: [(u128, &[&str]); 8] = [
-    (1, &["ns", "nsec", "nanos", "nanosecond", "nanoseconds"]),
-    (1_000, &["us", "µs", "μs", "usec", "micros", "microsecond", "microseconds"]),
-    (1_000_000, &["ms", "msec", "millis", "millisecond", "milliseconds"]),
-    (1_000_000_000, &["s", "sec", "secs", "second", "seconds"]),
-    (60_000_000_000, &["min", "m", "mins", "minute", "minutes"]),
-    (3_600_000_000_000, &["h", "hr", "hrs", "hour", "hours"]),
-    (86_400_000_000_000, &["day", "d", "days"]),
-    (604_800_000_000_000, &["week", "w", "wk", "weeks"]),
+/// The words that may follow a rate.
+const SETTINGS: [&str; 12] = [
+    "burst", "window", "initial", "slack", "smooth", "fixed", "leaky", "queue", "warmup",
+    "warm-up", "warm_up", "cold",
 ];
 
 /// Words that may follow a count without changing it, in the singular.
@@ -26,24 +22,34 @@ impl FromStr for Quota {
     type Err = QuotaError;
 
     /// Reads text such as `100/s`, `2.5/s burst 5`, `90 per minute`, `10/5m`, `150MB/s`,
-    /// `5/s smooth`, `5/s warmup 2s cold 4`, `5/s leaky queue 10` or `unlimited`, in any letter
-    /// case and spacing, of up to 256 bytes.
+    /// `5/s smooth`, `5/s warmup 2s cold 4`, `5/s leaky queue 10`, `1000/day fixed`,
+    /// `at most 60/min burst 10` or `unlimited`, in any letter case and spacing, of up to 256 bytes.
     fn from_str(text: &str) -> Result<Self, QuotaError> {
-        let text = text.trim();
+        let text = text.trim_matches(is_space);
         if text.len() > MAX_TEXT_BYTES {
             let range = format!("at most {MAX_TEXT_BYTES} bytes");
             return Err(QuotaError::out_of_range("quota text length", text.len(), range));
         }
-        let mut reader = Reader { rest: text };
-        let quota = reader.rate().and_then(|rate| reader.settings()?.apply(rate));
+        let quota = Reader { rest: text }.quota();
         quota.map_err(|cause| QuotaError::new(format!("cannot read quota {text:?}: {cause}")))
     }
+}
+
+/// Whether `text` goes on with the settings of a quota, rather than start one.
+pub(crate) fn starts_with_setting(text: &str) -> bool {
+    Reader { rest: text }.skip_word(&SETTINGS)
+}
+
+/// White space, or the byte-order mark that some editors put at the start of a file.
+pub(crate) fn is_space(letter: char) -> bool {
+    letter.is_whitespace() || letter == '\u{feff}'
 }
 
 /// What followed the rate. Gathered first, so that its order does not matter.
 #[derive(Default)]
 struct Settings {
     smooth: Option<()>,
+    fixed: Option<()>,
     leaky: Option<()>,
     queue: Option<u32>,
     warm_up: Option<Duration>,
@@ -60,21 +66,25 @@ impl Settings {
             (_, None, _) if self.leaky.is_some() => {
                 return Err(QuotaError::new("\"leaky\" needs a queue, as in \"leaky queue 10\""));
             }
-            (None, None, None) => Policy::PayFirst,
+            (None, None, None) if self.fixed.is_none() => Policy::PayFirst,
             _ if quota.is_unlimited() => {
                 return Err(QuotaError::new("\"unlimited\" has no policy"));
+            }
+            (None, None, None) => Policy::FixedWindow,
+            _ if self.fixed.is_some() => {
+                return Err(QuotaError::new(
+                    "choose one of \"fixed\", \"smooth\", \"leaky\" and \"warmup\"",
+                ));
             }
             (Some(()), None, None) => Policy::PayLater,
             (None, Some(queue), None) => Policy::Leaky { queue },
             (None, None, Some(period)) => Policy::warm_up(period),
             _ => return Err(QuotaError::new("choose one of \"smooth\", \"leaky\" and \"warmup\"")),
         };
-        if !policy.stores_permits()
+        if !policy.has_burst_setting()
             && (self.burst.is_some() || self.window.is_some() || self.initial.is_some())
         {
-            return Err(QuotaError::new(
-                "warm-up and leaky quotas have no burst, window or initial permits",
-            ));
+            return Err(policy.no_burst_error(", window or initial permits"));
         }
         quota = match (self.burst, self.window) {
             (Some(_), Some(_)) => {
@@ -97,22 +107,51 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn rate(&mut self) -> Result<Quota, QuotaError> {
+    fn quota(&mut self) -> Result<Quota, QuotaError> {
         if self.skip_word(&["unlimited"]) {
-            return Ok(Quota::unlimited());
+            return self.settings()?.apply(Quota::unlimited());
         }
+        if self.skip_word(&["at_most", "at-most", "atmost"]) || self.skip_words(["at", "most"]) {
+            return self.at_most();
+        }
+        let (permits, period) = self.rate()?;
+        let rated = Quota::limited(permits, period)?;
+        self.settings()?.apply(rated)
+    }
+
+    fn at_most(&mut self) -> Result<Quota, QuotaError> {
+        let (permits, period) = self.rate()?;
+        if permits as u64 as f64 != permits {
+            return Err(QuotaError::out_of_range("\"at most\"", permits, "a whole number"));
+        }
+        let settings = self.settings()?;
+        let burst = settings.burst.ok_or_else(|| {
+            QuotaError::new("\"at most\" needs a burst, as in \"at most 60/min burst 10\"")
+        })?;
+        let quota = settings.apply(Quota::at_most(permits as u64, period, burst)?)?;
+        match quota.policy {
+            Policy::PayFirst => Ok(quota),
+            _ => Err(QuotaError::new("\"at most\" is a token bucket, and takes no other policy")),
+        }
+    }
+
+    fn rate(&mut self) -> Result<(f64, Duration), QuotaError> {
         let permits = self.count("a rate such as \"100/s\"")?;
-        let period = if self.skip_word(&["rps", "qps"]) {
+        let period = if self.skip_word(&["rps", "qps", "tps"]) {
             Duration::from_secs(1)
-        } else if self.skip_word(&["rpm", "qpm"]) {
+        } else if self.skip_word(&["rpm", "qpm", "tpm"]) {
             Duration::from_secs(60)
+        } else if self.skip_word(&["rph", "qph", "tph"]) {
+            Duration::from_secs(3_600)
+        } else if self.skip_word(&["rpd", "qpd", "tpd"]) {
+            Duration::from_secs(86_400)
         } else if self.skip_slash() || self.skip_word(&["per", "every", "a", "an"]) {
             let count = self.number()?;
-            self.time_in_unit("period", count.as_deref().unwrap_or("1"))?
+            self.time_from("period", count.as_deref().unwrap_or("1"))?
         } else {
             return Err(self.expected("a period such as \"/s\" or \"per minute\""));
         };
-        Quota::limited(permits, period)
+        Ok((permits, period))
     }
 
     fn settings(&mut self) -> Result<Settings, QuotaError> {
@@ -125,11 +164,13 @@ impl<'a> Reader<'a> {
 
         let mut found = Settings::default();
         while !self.skip_separators().is_empty() {
-            let unknown = self
-                .expected("burst, window, initial, slack, smooth, leaky, queue, warmup or cold");
+            let unknown = self.expected(
+                "burst, window, initial, slack, smooth, fixed, leaky, queue, warmup or cold",
+            );
             let name = self.word().to_lowercase();
             match name.as_str() {
                 "smooth" => once(&mut found.smooth, &name, ()),
+                "fixed" => once(&mut found.fixed, &name, ()),
                 "leaky" => once(&mut found.leaky, &name, ()),
                 "queue" => once(&mut found.queue, &name, self.small_count(&name)?),
                 "warmup" | "warm-up" | "warm_up" => {
@@ -183,10 +224,29 @@ impl<'a> Reader<'a> {
 
     fn time(&mut self, setting: &str) -> Result<Duration, QuotaError> {
         let count = self.number()?.ok_or_else(|| self.expected("a time such as \"2s\""))?;
-        self.time_in_unit(setting, &count)
+        self.time_from(setting, &count)
     }
 
-    fn time_in_unit(&mut self, setting: &str, count: &str) -> Result<Duration, QuotaError> {
+    /// A time whose first number has been read. Smaller units may follow, as in `1h30m`.
+    fn time_from(&mut self, setting: &str, count: &str) -> Result<Duration, QuotaError> {
+        let (mut total, mut unit_nanos) = self.time_in_unit(setting, count)?;
+        // Not past a separator, after which a number may start a plan's next quota.
+        while self.rest.trim_start().starts_with(|letter: char| letter.is_ascii_digit())
+            && let Some(count) = self.number()?
+        {
+            let (part, smaller_nanos) = self.time_in_unit(setting, &count)?;
+            if smaller_nanos >= unit_nanos {
+                return Err(QuotaError::new(format_args!(
+                    "the units of the {setting} must go from larger to smaller, as in \"1h30m\""
+                )));
+            }
+            (total, unit_nanos) = (total + part, smaller_nanos);
+        }
+        check_span(setting, total).map(|()| total)
+    }
+
+    /// The time, and the nanoseconds in its unit.
+    fn time_in_unit(&mut self, setting: &str, count: &str) -> Result<(Duration, u128), QuotaError> {
         let unknown = self.expected("a unit of time (ns, us, ms, s, min, h, day or week)");
         let unit = self.word().to_lowercase();
         if ["mo", "month", "months", "y", "yr", "year", "years"].contains(&unit.as_str()) {
@@ -206,7 +266,7 @@ impl<'a> Reader<'a> {
                 "from 0 to 100 years",
             ));
         }
-        Ok(Duration::from_nanos(nanos as u64))
+        Ok((Duration::from_nanos(nanos as u64), *unit_nanos))
     }
 
     /// The next number, without its underscores, if a number is next.
@@ -255,6 +315,15 @@ impl<'a> Reader<'a> {
         found
     }
 
+    fn skip_words(&mut self, [first, second]: [&str; 2]) -> bool {
+        let mut ahead = Reader { rest: self.rest };
+        let found = ahead.skip_word(&[first]) && ahead.skip_word(&[second]);
+        if found {
+            self.rest = ahead.rest;
+        }
+        found
+    }
+
     fn skip_slash(&mut self) -> bool {
         self.skip_separators().strip_prefix('/').inspect(|rest| self.rest = rest).is_some()
     }
@@ -262,8 +331,7 @@ impl<'a> Reader<'a> {
     /// Skips spaces and punctuation, but no comma that could be part of a number.
     fn skip_separators(&mut self) -> &'a str {
         loop {
-            self.rest =
-                self.rest.trim_start_matches(|c: char| c.is_whitespace() || ";:=".contains(c));
+            self.rest = self.rest.trim_start_matches(|c: char| is_space(c) || ";:=".contains(c));
             match self.rest.strip_prefix(',') {
                 Some(rest) if !rest.starts_with(|c: char| c.is_ascii_digit()) => self.rest = rest,
                 _ => return self.rest,

@@ -20,6 +20,13 @@ pub(crate) trait SharedBucket {
     /// Tells whoever is waiting to look again.
     fn wake_waiters(&self);
 
+    fn add_charge(&self, permits: u64) -> Result<(), Denied> {
+        match permits {
+            0 => Ok(()),
+            _ => self.transact(|reading| Ok((Some(reading.charge(permits)?), ()))),
+        }
+    }
+
     fn give_back(&self, permits: u64) {
         if permits > 0 && self.transact(|reading| Ok((Some(reading.refunded(permits)), ()))).is_ok()
         {

@@ -1,0 +1,192 @@
+use super::PreparedQuota;
+use crate::arithmetic::{Algorithm, Decision, Reading, State, Timestamp};
+use crate::error::Denied;
+
+/// The one value that is no time. Zeroed memory is therefore a full bucket.
+const FULL: u64 = 0;
+
+/// One limit's state in 8 bytes, to embed in a connection, a flow or a tenant. The caller brings
+/// the quota and the time. To share one between threads, use `AtomicBucket`.
+///
+/// ```
+/// use std::time::Duration;
+/// use tickbucket::{Bucket, Quota, Timestamp};
+///
+/// let quota = Quota::per_second(10).with_burst(1).prepare()?;
+/// let at = |millis| Timestamp::from(Duration::from_millis(millis));
+///
+/// let mut bucket = Bucket::full();
+/// assert!(bucket.try_acquire(&quota, at(0)).is_ok());
+/// assert!(bucket.try_acquire(&quota, at(99)).is_err());
+/// assert!(bucket.try_acquire(&quota, at(100)).is_ok());
+/// # Ok::<(), tickbucket::QuotaError>(())
+/// ```
+///
+/// Its answers are those of a `RateLimiter` with zero slack. Any timestamp will do, Unix time
+/// included, and one that is earlier than the last mints nothing.
+///
+/// - **Timestamps must not lie too far apart.** Each must be within a century of the last that
+///   changed the bucket, or within the time that earns 2⁶² permits if that is less: 53 days at
+///   10¹² a second. Further away, before or after, the bucket may read as full or as in debt.
+/// - **A bucket means something only beside its own quota.** With another the answers may be
+///   wrong, though nothing panics. [`convert`](Self::convert) moves it to another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Bucket {
+    /// The low 64 bits of the time at which it is full, in its quota's units. Under a rate of
+    /// zero, where no time would fill it, the permits that it is short of full.
+    pub(super) word: u64,
+}
+
+impl Bucket {
+    /// A bucket that is full under any quota, at any time. It is also the default.
+    #[must_use]
+    pub const fn full() -> Self {
+        Self { word: FULL }
+    }
+
+    /// Takes one permit if that needs no wait.
+    ///
+    /// # Errors
+    /// It would need a wait, or the quota can never grant it.
+    #[inline]
+    pub fn try_acquire(&mut self, quota: &PreparedQuota, now: Timestamp) -> Result<(), Denied> {
+        self.try_acquire_n(quota, 1, now)
+    }
+
+    /// Takes all of `permits` if that needs no wait, or else none.
+    ///
+    /// # Errors
+    /// They would need a wait, or the quota can never grant that many.
+    #[inline]
+    pub fn try_acquire_n(
+        &mut self,
+        quota: &PreparedQuota,
+        permits: u64,
+        now: Timestamp,
+    ) -> Result<(), Denied> {
+        let rules = &quota.rules;
+        // What is left is a request for nothing, an unlimited quota, or a refusal for good.
+        let Some(costs) = rules.bucket_for(permits) else { return rules.admit(permits) };
+        let now_units = rules.moment(now.as_nanos()).units as u64;
+        let Decision { wait_units, deficit_units } =
+            costs.decide(costs.settle(self.ahead_units(now_units), None), permits);
+        if wait_units > 0 {
+            return Err(Denied::not_yet(rules.wait(now.as_nanos(), wait_units)));
+        }
+        *self = Self::short_until(now_units.wrapping_add(deficit_units));
+        Ok(())
+    }
+
+    /// The whole permits stored, without taking any; `u64::MAX` when unlimited.
+    #[must_use]
+    pub fn available(&self, quota: &PreparedQuota, now: Timestamp) -> u64 {
+        self.read(quota, now).available()
+    }
+
+    /// Gives back permits that were taken and not used, as far as the burst can hold them.
+    pub fn refund(&mut self, quota: &PreparedQuota, permits: u64, now: Timestamp) {
+        if permits > 0 && quota.rules.keeps_count() {
+            *self = Self::from_state(quota, self.read(quota, now).refunded(permits), now);
+        }
+    }
+
+    /// Records work that is already done. It may go past the burst, into debt that later requests
+    /// wait out.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{Bucket, Quota, Timestamp};
+    /// let (quota, now) = (Quota::per_second(10).prepare()?, Timestamp::from_nanos(0));
+    /// let mut bucket = Bucket::full();
+    /// bucket.charge(&quota, 29, now)?;
+    /// let denied = bucket.try_acquire(&quota, now).unwrap_err();
+    /// assert_eq!(denied.retry_after(), Some(Duration::from_secs(2)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The debt is beyond the horizon, or the rate is zero. Nothing changes then.
+    pub fn charge(
+        &mut self,
+        quota: &PreparedQuota,
+        permits: u64,
+        now: Timestamp,
+    ) -> Result<(), Denied> {
+        if permits == 0 || !quota.rules.keeps_count() {
+            return quota.rules.admit(permits);
+        }
+        *self = Self::from_state(quota, self.read(quota, now).charge(permits)?, now);
+        Ok(())
+    }
+
+    /// Moves the bucket to another quota. The permits that it is short of full stay the same, which
+    /// under a smaller burst may be a debt, as far as the new quota's horizon can hold it. Under an
+    /// unlimited quota a bucket is always full.
+    ///
+    /// ```
+    /// # use tickbucket::{Bucket, Quota, Timestamp};
+    /// let (free, paid) = (Quota::per_minute(10).prepare()?, Quota::per_minute(100).prepare()?);
+    /// let (mut bucket, now) = (Bucket::full(), Timestamp::from_nanos(0));
+    /// bucket.try_acquire_n(&free, 7, now)?;
+    /// bucket.convert(&free, &paid, now);
+    /// assert_eq!(bucket.available(&paid, now), 93);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn convert(&mut self, from: &PreparedQuota, to: &PreparedQuota, now: Timestamp) {
+        *self = match &to.rules.algorithm {
+            Algorithm::Bucket(rule) => {
+                let deficit_units = self.short_of_full(from, rule.bucket.permit_units, now);
+                Self::with_deficit(to, deficit_units.min(rule.most_debt_units()), now)
+            }
+            Algorithm::Closed => Self { word: self.short_of_full(from, 1, now) },
+            _ => Self::full(),
+        };
+    }
+
+    /// How far short of full it is, in units of which a permit is `permit_units`. Rounds up.
+    pub(crate) fn short_of_full(
+        self,
+        quota: &PreparedQuota,
+        permit_units: u64,
+        now: Timestamp,
+    ) -> u64 {
+        match quota.rules.algorithm {
+            Algorithm::Closed => self.word.saturating_mul(permit_units),
+            _ => self.read(quota, now).deficit_in(permit_units),
+        }
+    }
+
+    pub(crate) fn with_deficit(quota: &PreparedQuota, deficit_units: u64, now: Timestamp) -> Self {
+        let now_units = quota.rules.moment(now.as_nanos()).units as u64;
+        match deficit_units {
+            0 => Self { word: now_units },
+            _ => Self::short_until(now_units.wrapping_add(deficit_units)),
+        }
+    }
+
+    pub(super) fn from_state(quota: &PreparedQuota, state: State, now: Timestamp) -> Self {
+        if !quota.rules.keeps_count() {
+            return Self::full();
+        }
+        let deficit_units = state.time_units - quota.rules.moment(now.as_nanos()).units;
+        Self::with_deficit(quota, deficit_units as u64, now)
+    }
+
+    pub(crate) fn read(self, quota: &PreparedQuota, now: Timestamp) -> Reading<'_> {
+        let now_units = quota.rules.moment(now.as_nanos()).units;
+        let ahead_units = self.ahead_units(now_units as u64).max(0) as u128;
+        quota.rules.read(State::at(now_units + ahead_units), now.as_nanos())
+    }
+
+    /// A time that happens to be the mark of a full bucket is put off by one unit.
+    #[inline]
+    fn short_until(time_units: u64) -> Self {
+        Self { word: time_units.max(FULL + 1) }
+    }
+
+    /// How far its time lies after `now_units`. The nearer way round the 64 bits is the right one.
+    #[inline]
+    fn ahead_units(self, now_units: u64) -> i64 {
+        if self.word == FULL { 0 } else { self.word.wrapping_sub(now_units) as i64 }
+    }
+}

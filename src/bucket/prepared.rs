@@ -1,0 +1,56 @@
+use core::fmt;
+use core::time::Duration;
+
+use super::Bucket;
+use crate::arithmetic::{Rules, TickLength, Timestamp};
+use crate::quota::{Policy, Quota, QuotaError};
+
+/// A quota, worked out once for any number of [`Bucket`]s and `AtomicBucket`s. Made by
+/// [`Quota::prepare`].
+#[derive(Clone)]
+pub struct PreparedQuota {
+    /// For ticks of a nanosecond, with no lease and no pause.
+    pub(crate) rules: Rules,
+    pub(crate) quota: Quota,
+}
+
+impl Quota {
+    /// Works this quota out for bare buckets. Its slack plays no part: their answers are exact.
+    ///
+    /// # Errors
+    /// The quota is a warm-up, whose store does not fit beside a plain time.
+    pub fn prepare(&self) -> Result<PreparedQuota, QuotaError> {
+        if matches!(self.policy, Policy::WarmUp { .. }) {
+            return Err(QuotaError::new(
+                "a bare bucket holds one time, and a warm-up needs a count too: use a RateLimiter",
+            ));
+        }
+        let exact = self.with_slack(Duration::ZERO);
+        let rules = Rules::new(&exact, TickLength::NANOSECOND, Duration::ZERO, 0);
+        Ok(PreparedQuota { rules, quota: *self })
+    }
+}
+
+impl PreparedQuota {
+    /// A bucket as the quota starts at `now`: empty for [`Quota::smooth`], with the permits of
+    /// [`Quota::with_initial`], or else full.
+    ///
+    /// ```
+    /// use tickbucket::{Quota, Timestamp};
+    ///
+    /// let (quota, now) = (Quota::per_second(10).with_initial(3).prepare()?, Timestamp::from_nanos(0));
+    /// assert_eq!(quota.bucket(now).available(&quota, now), 3);
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    #[must_use]
+    pub fn bucket(&self, now: Timestamp) -> Bucket {
+        let state = self.rules.initial_state(&self.quota, now.as_nanos());
+        Bucket::from_state(self, state, now)
+    }
+}
+
+impl fmt::Debug for PreparedQuota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PreparedQuota({})", self.quota)
+    }
+}

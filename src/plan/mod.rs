@@ -1,0 +1,83 @@
+//! Several quotas that hold together.
+
+mod text;
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use crate::bucket::PreparedQuota;
+use crate::quota::{Quota, QuotaError};
+
+pub(crate) const MAX_QUOTAS: usize = 8;
+
+/// Several quotas that a request must pass together, such as 10 a second and 1,000 a day. It is
+/// what a `PlanLimiter` is given with each call, and is cheap to clone.
+///
+/// Its text is that of its quotas, with `;` or a line break between them. `Display` writes text
+/// that reads back as an equal plan.
+///
+/// ```
+/// use std::time::Duration;
+/// use tickbucket::{Plan, Quota};
+///
+/// let daily = Quota::fixed_window(1000, Duration::from_secs(86_400))?;
+/// let plan = Plan::new([Quota::per_second(10), daily])?;
+/// assert_eq!("10/s; 1000/day fixed".parse(), Ok(plan));
+/// # Ok::<(), tickbucket::QuotaError>(())
+/// ```
+#[derive(Clone)]
+pub struct Plan(Arc<Quotas>);
+
+struct Quotas {
+    written: Box<[Quota]>,
+    prepared: Box<[PreparedQuota]>,
+}
+
+impl Plan {
+    /// A plan of 1 to 8 quotas.
+    ///
+    /// # Errors
+    /// There are none or too many, or one of them is a warm-up or does not start full. A key that
+    /// is full again is forgotten, and would come back with more than such a quota starts with.
+    pub fn new(quotas: impl IntoIterator<Item = Quota>) -> Result<Self, QuotaError> {
+        let written: Box<[Quota]> = quotas.into_iter().take(MAX_QUOTAS + 1).collect();
+        if !(1..=MAX_QUOTAS).contains(&written.len()) {
+            return Err(QuotaError::new(format_args!(
+                "a plan must have from 1 to {MAX_QUOTAS} quotas"
+            )));
+        }
+        let prepare = |quota: &Quota| quota.check_forgettable().and_then(|()| quota.prepare());
+        let prepared = written.iter().map(prepare).collect::<Result<_, _>>()?;
+        Ok(Self(Arc::new(Quotas { written, prepared })))
+    }
+
+    /// The quotas, in the order in which they were given.
+    pub fn quotas(&self) -> &[Quota] {
+        &self.0.written
+    }
+
+    #[inline]
+    pub(crate) fn prepared(&self) -> &[PreparedQuota] {
+        &self.0.prepared
+    }
+
+    /// Whether `other` is a clone of this plan, which is quicker to tell than whether it is equal.
+    #[inline]
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl PartialEq for Plan {
+    fn eq(&self, other: &Self) -> bool {
+        self.is_clone_of(other) || self.quotas() == other.quotas()
+    }
+}
+
+impl Eq for Plan {}
+
+impl Hash for Plan {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.quotas().hash(state);
+    }
+}

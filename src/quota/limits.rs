@@ -1,0 +1,107 @@
+//! The ranges that a quota's settings must keep to.
+
+use core::time::Duration;
+
+use super::{Burst, CENTURY, Policy, Quota, QuotaError};
+
+const MIN_PER_SECOND: f64 = 1e-8;
+const MAX_PER_SECOND: f64 = 1e12;
+/// A quarter of the word's time field, when a permit is a single unit of time.
+const MAX_BURST: u64 = 1 << 52;
+/// A burst that takes longer to refill leaves too few digits to hold the rate to 1 ppm.
+const MAX_REFILL_SECONDS: f64 = (1_u64 << 59) as f64;
+/// The store holds up to 1.5 times this many permits, and has 30 bits of the word.
+const MAX_WARM_UP_PERMITS: f64 = (1_u64 << 29) as f64;
+
+impl Quota {
+    /// A token bucket whose rate is in range. Its burst is left for [`Self::checked`], since a
+    /// modifier may yet replace it.
+    pub(super) fn limited(permits: f64, period: Duration) -> Result<Self, QuotaError> {
+        check_period(period)?;
+        let rate = permits / period.as_secs_f64();
+        if permits != 0.0 && !(MIN_PER_SECOND..=MAX_PER_SECOND).contains(&rate) {
+            return Err(QuotaError::out_of_range(
+                "rate",
+                rate,
+                format_args!(
+                    "0, or from {MIN_PER_SECOND:e} to {MAX_PER_SECOND:e} permits a second"
+                ),
+            ));
+        }
+        Ok(Self::token_bucket(permits.abs(), period))
+    }
+
+    /// Checks the limits that depend on more than one setting.
+    pub(super) fn checked(self) -> Result<Self, QuotaError> {
+        let refills = !self.is_closed() && !self.is_unlimited();
+        let refillable = if refills { self.rate() * MAX_REFILL_SECONDS } else { f64::INFINITY };
+        let most = MAX_BURST.min(refillable as u64);
+        let burst = match self.burst {
+            Burst::Permits(permits) => permits,
+            Burst::Window(_) if refills => self.burst() as u64,
+            Burst::Window(_) => 0,
+        };
+        if burst > most {
+            return Err(QuotaError::out_of_range(
+                "burst",
+                burst,
+                format_args!("at most {most} permits"),
+            ));
+        }
+        if self.policy == Policy::FixedWindow && self.permits.0 != burst as f64 {
+            return Err(QuotaError::out_of_range("allowance", self.permits.0, "a whole number"));
+        }
+        if let Policy::WarmUp { period, .. } = self.policy {
+            check_span("warm-up period", period)?;
+            if self.rate() * period.as_secs_f64() > MAX_WARM_UP_PERMITS {
+                let (rate, most) = (self.rate(), MAX_WARM_UP_PERMITS / self.rate());
+                return Err(QuotaError::out_of_range(
+                    "warm-up period",
+                    period,
+                    format_args!("at most {most} s at {rate} permits a second (2^29 permits)"),
+                ));
+            }
+        }
+        Ok(self)
+    }
+
+    /// Refuses a quota under which a bucket that is full again differs from a new one.
+    pub(crate) fn check_forgettable(&self) -> Result<(), QuotaError> {
+        let initial = match (self.policy, self.initial) {
+            (Policy::WarmUp { .. }, _) => {
+                return Err(QuotaError::new(format_args!(
+                    "the quota \"{self}\" cannot be kept by key: a key has no room for a warm-up"
+                )));
+            }
+            (_, Some(initial)) => f64::from(initial),
+            (Policy::PayLater, None) => 0.0,
+            _ => f64::INFINITY,
+        };
+        if initial < self.burst() && !self.is_unlimited() {
+            let burst = round_up(self.burst());
+            return Err(QuotaError::new(format_args!(
+                "the quota \"{self}\" cannot be kept by key: keys start full, so it needs \"initial {burst}\" or more"
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn check_period(period: Duration) -> Result<(), QuotaError> {
+    if period.is_zero() || period > CENTURY {
+        return Err(QuotaError::out_of_range("period", period, "from 1 ns to 100 years"));
+    }
+    Ok(())
+}
+
+pub(super) fn check_span(setting: &str, span: Duration) -> Result<(), QuotaError> {
+    if span > CENTURY {
+        return Err(QuotaError::out_of_range(setting, span, "at most 100 years"));
+    }
+    Ok(())
+}
+
+/// `f64::ceil` needs the standard library. This stops at `u64::MAX`.
+pub(crate) fn round_up(number: f64) -> u64 {
+    (number as u64).saturating_add(u64::from((number as u64 as f64) < number))
+}
