@@ -8,12 +8,12 @@ use crate::race::Call::{self, *};
 use crate::race::{LoomClock, Race, quota};
 
 const A_MOMENT: Call = Advance(Duration::from_millis(400));
-/// Several turns of every time field but that of an empty warm-up store, which turns in 9 years.
+/// Several wraps of every time field but that of an empty warm-up store, which wraps in 9 years.
 const TWO_YEARS: Call = Advance(Duration::from_secs(2 * 365 * 86_400));
 const TWENTY_YEARS: Call = Advance(Duration::from_secs(20 * 365 * 86_400));
 
 /// After this, an old time that was not caught up reads as a day of debt under the new bound.
-const ALMOST_A_TURN: Call = Advance(Duration::from_nanos((1 << 54) - 86_400_000_000_000));
+const ALMOST_A_WRAP: Call = Advance(Duration::from_nanos((1 << 54) - 86_400_000_000_000));
 
 const BUCKET: &str = "1/s burst 2";
 const PAY_LATER: &str = "1/s smooth burst 2";
@@ -95,9 +95,9 @@ fn a_caller_stalls_through_a_long_idle_spell() {
 #[test]
 fn an_old_word_is_never_read_under_a_new_bound() {
     for call in [Try(1), Reserve(1)] {
-        Race::new(BUCKET, &[ALMOST_A_TURN], &[&[call], &[Try(1)]]).assert_sequential();
+        Race::new(BUCKET, &[ALMOST_A_WRAP], &[&[call], &[Try(1)]]).assert_sequential();
         // The first caller may commit its old time just as the second is catching the word up.
-        Race::new(BUCKET, &[], &[&[call], &[ALMOST_A_TURN, Try(1)]])
+        Race::new(BUCKET, &[], &[&[call], &[ALMOST_A_WRAP, Try(1)]])
             .preempted(2)
             .assert_sequential();
     }
@@ -108,6 +108,21 @@ fn an_empty_store_wraps_and_cools() {
     Race::new(WARM_UP, &[Try(1000), TWENTY_YEARS], &[&[Try(1)], &[Reserve(1000)]])
         .preempted(2)
         .assert_sequential();
+}
+
+#[test]
+fn a_charge_races_each_verb() {
+    for rival in [
+        Try(1),
+        Reserve(2),
+        Refund(1),
+        Charge(1),
+        Change("2/s burst 4"),
+        Pause(Duration::from_secs(3)),
+        Cancel,
+    ] {
+        Race::new(BUCKET, &[Reserve(1)], &[&[Charge(3)], &[rival]]).assert_sequential();
+    }
 }
 
 #[test]
@@ -172,7 +187,7 @@ fn several_limits_are_taken_together_or_not_at_all() {
         let spawn = || {
             let (global, user) = (Arc::clone(&global), Arc::clone(&user));
             let take = move || try_acquire_all([(&global, 1), (&user, 1)]).is_ok();
-            loom::thread::Builder::new().stack_size(1 << 15).spawn(take).unwrap()
+            crate::race::spawn(take)
         };
         let [first, second] = [spawn(), spawn()].map(|thread| thread.join().unwrap());
         assert_ne!(first, second);

@@ -1,7 +1,8 @@
 //! Loom models of the shipped source.
 //!
 //! This crate compiles the library's own files, unchanged, over a `sync` module that holds loom's
-//! atomics. The fields keep their real widths: where a model needs a wrap, its clock jumps a turn.
+//! atomics and locks. The fields keep their real widths: where a model needs one to wrap, its clock
+//! jumps that far.
 
 #![allow(dead_code, unused_imports, reason = "the models use only a part of the library")]
 
@@ -9,12 +10,19 @@
 mod arithmetic;
 #[path = "../src/atomic/mod.rs"]
 mod atomic;
+#[path = "../src/bucket/mod.rs"]
+mod bucket;
 #[path = "../src/clock/mod.rs"]
 mod clock;
 #[path = "../src/error/mod.rs"]
 mod error;
+#[cfg(feature = "keyed")]
+#[path = "../src/keyed/mod.rs"]
+mod keyed;
 #[path = "../src/limiter/mod.rs"]
 mod limiter;
+#[path = "../src/plan/mod.rs"]
+mod plan;
 #[path = "../src/quota/mod.rs"]
 mod quota;
 mod sync;
@@ -26,5 +34,10 @@ mod exact;
 mod race;
 mod sequential;
 
+mod bare_races;
 mod exact_races;
+#[cfg(feature = "keyed")]
+mod keyed_races;
+#[cfg(feature = "async")]
+mod queue_races;
 mod slack_races;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::clock::{Clock, Ticks};
+use crate::arithmetic::Timestamp;
+use crate::clock::{Clock, Sleep};
 use crate::error::Denied;
 use crate::limiter::{LocalLimiter, RateLimiter};
 use crate::quota::Quota;
@@ -20,6 +21,7 @@ pub enum Call {
     /// Cancels this thread's last reservation. Each thread inherits one from the set-up, in order.
     Cancel,
     Refund(u64),
+    Charge(u64),
     Change(&'static str),
     Pause(Duration),
     /// Through this thread's handle. The first thread inherits the set-up's.
@@ -76,20 +78,14 @@ impl Race {
 
     /// Runs `check` on the outcome of each execution that loom finds.
     pub fn explore(&self, check: impl Fn(&Outcome) -> bool + Send + Sync + 'static) {
-        let mut builder = loom::model::Builder::new();
-        // `LOOM_MAX_PREEMPTIONS` deepens the bounded models, and leaves the others unbounded.
-        builder.preemption_bound =
-            self.max_preemptions.map(|times| times.max(builder.preemption_bound.unwrap_or(0)));
-        builder.max_branches = 20_000;
         let race = self.clone();
-        builder.check(move || {
+        explore(self.max_preemptions, move || {
             let outcome = race.run();
             assert!(check(&outcome), "{race:?} gave {outcome:?}");
         });
     }
 
     fn run(&self) -> Outcome {
-        SPURIOUS_FAILURES.set(0);
         let moves = self.threads.iter().flatten().any(|call| matches!(call, Call::Advance(_)));
         let clock = LoomClock { ordered: moves.then(Arc::default), ..LoomClock::default() };
         let limiter = Arc::new(RateLimiter::with_clock(quota(self.quota), clock.clone()));
@@ -113,10 +109,7 @@ impl Race {
                     local: main.local.take(),
                     ..caller()
                 };
-                loom::thread::Builder::new()
-                    .stack_size(1 << 15)
-                    .spawn(move || (caller.make(&calls), caller.local))
-                    .unwrap()
+                spawn(move || (caller.make(&calls), caller.local))
             })
             .collect();
         let (mut outcome, locals): (Outcome, Vec<_>) =
@@ -172,6 +165,7 @@ impl Caller {
             }
             Call::DropLocal => self.local = None,
             Call::Refund(permits) => limiter.refund(permits),
+            Call::Charge(permits) => limiter.charge(permits).unwrap(),
             Call::Change(text) => limiter.set_quota(quota(text)).unwrap(),
             Call::Pause(pause) => limiter.pause_for(pause).unwrap(),
             Call::Advance(by) => _ = self.clock.advance(by.as_nanos() as u64),
@@ -194,7 +188,7 @@ pub struct LoomClock {
 }
 
 impl LoomClock {
-    fn advance(&self, by_nanos: u64) -> u64 {
+    pub fn advance(&self, by_nanos: u64) -> u64 {
         if let Some(ordered) = &self.ordered {
             ordered.fetch_add(0, Relaxed);
         }
@@ -202,14 +196,37 @@ impl LoomClock {
     }
 }
 
-impl Clock for LoomClock {}
+impl Clock for LoomClock {
+    const KEY_GRACE: Duration = Duration::ZERO;
 
-impl Ticks for LoomClock {
-    const FOR_TESTS: bool = true;
-
-    fn ticks(&self) -> u64 {
+    fn now(&self) -> Timestamp {
         let nanos = self.advance(0);
         LAST_READING.with(|reading| reading.set(nanos));
-        nanos
+        Timestamp::from_nanos(nanos)
     }
+
+    /// No timer ever ends, so a waiter that is not woken stays asleep.
+    fn sleep_until_async(&self, _: Timestamp) -> Option<Sleep> {
+        Some(Box::pin(std::future::pending()))
+    }
+}
+
+/// Runs `work` on a thread of the model.
+pub fn spawn<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> loom::thread::JoinHandle<T> {
+    loom::thread::Builder::new().stack_size(1 << 15).spawn(work).unwrap()
+}
+
+/// Runs `model` in each order that loom finds with up to that many preemptions, or with any number.
+pub fn explore(max_preemptions: Option<usize>, model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    // `LOOM_MAX_PREEMPTIONS` deepens the bounded models, and leaves the others unbounded.
+    builder.preemption_bound =
+        max_preemptions.map(|times| times.max(builder.preemption_bound.unwrap_or(0)));
+    builder.max_branches = 20_000;
+    builder.check(move || {
+        SPURIOUS_FAILURES.set(0);
+        model();
+    });
 }

@@ -151,6 +151,7 @@ impl World {
                     last.map(|(_, version, model)| (self.version, self.model) = (version, model));
                 return Answer::Cancelled(restored.is_some());
             }
+            Call::Charge(permits) => self.changed().take(permits, &now),
             Call::Refund(permits) => self.changed().refund(permits, &now),
             Call::Change(text) => self.changed().change(limit(text), &now),
             Call::Pause(pause) => self.changed().pause(&(now + exact(pause.as_nanos()))),

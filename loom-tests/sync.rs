@@ -1,10 +1,12 @@
-//! Loom's primitives, in the place of `src/sync.rs`.
+//! Loom's primitives, in the place of `src/sync`.
 
 use std::cell::Cell;
+use std::hash::{BuildHasherDefault, DefaultHasher};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{self, Relaxed};
 
-pub use loom::sync::Mutex;
 pub use loom::sync::atomic::fence;
+pub use loom::sync::{Mutex, MutexGuard};
 
 thread_local! {
     /// A bit for each coming weak CAS, lowest first: whether it fails for no reason. Loom never
@@ -12,22 +14,58 @@ thread_local! {
     pub static SPURIOUS_FAILURES: Cell<u32> = const { Cell::new(0) };
 }
 
-#[derive(Default)]
+/// Few enough that keys meet, and that a sweep's look at every shard stays cheap to explore.
+pub const SHARDS: usize = 2;
+/// A model must do the same at each run, so there is no random seed.
+pub type KeyHasher = BuildHasherDefault<DefaultHasher>;
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap()
+}
+
 pub struct AtomicU64 {
-    atomic: loom::sync::atomic::AtomicU64,
+    /// Loom's cannot be made in a `const fn`. One from `new` must be used once before it is shared.
+    atomic: OnceLock<loom::sync::atomic::AtomicU64>,
     /// The value last written, out of loom's sight.
     latest: std::sync::atomic::AtomicU64,
 }
 
 impl From<u64> for AtomicU64 {
     fn from(value: u64) -> Self {
-        Self { atomic: loom::sync::atomic::AtomicU64::new(value), latest: value.into() }
+        Self { atomic: loom::sync::atomic::AtomicU64::new(value).into(), latest: value.into() }
+    }
+}
+
+impl Default for AtomicU64 {
+    fn default() -> Self {
+        Self::from(0)
     }
 }
 
 impl AtomicU64 {
+    pub const fn new(value: u64) -> Self {
+        Self { atomic: OnceLock::new(), latest: std::sync::atomic::AtomicU64::new(value) }
+    }
+
+    fn atomic(&self) -> &loom::sync::atomic::AtomicU64 {
+        self.atomic.get_or_init(|| loom::sync::atomic::AtomicU64::new(self.latest.load(Relaxed)))
+    }
+
+    pub fn fetch_sub(&self, value: u64, order: Ordering) -> u64 {
+        self.atomic().fetch_sub(value, order)
+    }
+
+    pub fn fetch_update(
+        &self,
+        set: Ordering,
+        fetch: Ordering,
+        change: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<u64, u64> {
+        self.atomic().fetch_update(set, fetch, change)
+    }
+
     pub fn load(&self, order: Ordering) -> u64 {
-        self.atomic.load(order)
+        self.atomic().load(order)
     }
 
     /// Skips a relaxed store of the value that is already there. Loom would try every mix of old
@@ -36,7 +74,7 @@ impl AtomicU64 {
         if order != Relaxed || self.latest.load(Relaxed) != value {
             // Loom does not order a plain store against a racing CAS, and lets the CAS's value
             // outlive it. A swap is ordered.
-            self.atomic.swap(value, order);
+            self.atomic().swap(value, order);
             self.latest.store(value, Relaxed);
         }
     }
@@ -48,7 +86,7 @@ impl AtomicU64 {
         success: Ordering,
         failure: Ordering,
     ) -> Result<u64, u64> {
-        self.atomic
+        self.atomic()
             .compare_exchange(seen, next, success, failure)
             .inspect(|_| self.latest.store(next, Relaxed))
     }
@@ -62,11 +100,7 @@ impl AtomicU64 {
     ) -> Result<u64, u64> {
         match SPURIOUS_FAILURES.replace(SPURIOUS_FAILURES.get() >> 1) & 1 {
             0 => self.compare_exchange(seen, next, success, failure),
-            _ => Err(self.atomic.load(failure)),
+            _ => Err(self.atomic().load(failure)),
         }
     }
-}
-
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap()
 }

@@ -42,45 +42,66 @@
 //! | `redis` | the `redis` module: one quota across machines. Turns on `keyed` and `tokio`. |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
+#![cfg_attr(target_os = "none", no_std)]
+// What only the limiters or only async waiting use is left for the compiler to drop.
+#![cfg_attr(any(target_os = "none", not(feature = "async")), allow(dead_code, unused_imports))]
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod arithmetic;
-mod atomic;
 mod bucket;
-mod clock;
 mod error;
+mod quota;
+mod sync;
+
+pub use arithmetic::Timestamp;
+#[cfg(target_has_atomic = "64")]
+pub use bucket::AtomicBucket;
+pub use bucket::{Bucket, PreparedQuota};
+pub use error::{Denied, Reason};
+pub use quota::{Quota, QuotaError};
+
+// The rest needs the standard library, as every feature does.
+#[cfg(not(target_os = "none"))]
+mod atomic;
+#[cfg(not(target_os = "none"))]
+mod clock;
 #[cfg(feature = "keyed")]
 mod keyed;
+#[cfg(not(target_os = "none"))]
 mod limiter;
+#[cfg(not(target_os = "none"))]
 mod plan;
-mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
 #[cfg(feature = "serde")]
 mod serde;
-mod sync;
+#[cfg(not(target_os = "none"))]
 mod throttle;
 #[cfg(feature = "tower")]
 pub mod tower;
+#[cfg(not(target_os = "none"))]
 mod waiting;
 
-pub use arithmetic::Timestamp;
-pub use bucket::{AtomicBucket, Bucket, PreparedQuota};
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
+#[cfg(not(target_os = "none"))]
 pub use clock::{Clock, DefaultClock, ManualClock, SystemClock};
 #[cfg(any(feature = "redis", feature = "tower"))]
 pub use error::SetupError;
-pub use error::{Denied, Reason};
 #[cfg(feature = "keyed")]
-pub use keyed::KeyedLimiter;
+pub use keyed::{KeyedLimiter, PlanLimiter, Usage};
+#[cfg(feature = "async")]
+pub use limiter::acquire_all_async;
+#[cfg(not(target_os = "none"))]
 pub use limiter::{LocalLimiter, RateLimiter, try_acquire_all};
+#[cfg(not(target_os = "none"))]
 pub use plan::Plan;
-pub use quota::{Quota, QuotaError};
+#[cfg(not(target_os = "none"))]
 pub use throttle::Throttled;
-#[cfg(feature = "tokio")]
+#[cfg(feature = "async")]
 pub use throttle::ThrottledStream;
+#[cfg(not(target_os = "none"))]
 pub use waiting::Reservation;
 
 /// Compiles and runs the code in the manual.

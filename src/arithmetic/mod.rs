@@ -5,7 +5,9 @@
 
 mod bucket;
 mod portable;
+mod queued;
 mod reading;
+mod receipt;
 mod rules;
 mod scale;
 #[cfg(test)]
@@ -16,6 +18,7 @@ mod window;
 
 pub(crate) use bucket::{BucketCosts, Decision};
 pub(crate) use reading::Reading;
+pub(crate) use receipt::Receipt;
 pub(crate) use rules::{Algorithm, BucketRules, Rules, State, Version};
 pub use scale::TickLength;
 pub(crate) use scale::{Scale, Wait};

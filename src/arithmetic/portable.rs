@@ -55,6 +55,16 @@ impl Reading<'_> {
         PortableState { share, tick, free_tick, resume_tick }
     }
 
+    /// The deficit under `rules`, on the same clock, of a key that has used these permits. It is no
+    /// more than an empty bucket's, and the debt that takes as long to pay as this one's does.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn carried_units(&self, rules: &Rules) -> u64 {
+        let Algorithm::Bucket(BucketRules { bucket, .. }) = &rules.algorithm else { return 0 };
+        let debt_units = rules.moment(self.due_tick(0)).units - rules.moment(self.tick).units;
+        let most_units = debt_units + u128::from(bucket.burst_units);
+        most_units.min(self.deficit_in(bucket.permit_units).into()) as u64
+    }
+
     /// The rules and state that release nothing before `resume_tick`, and then one permit at most.
     /// A fixed window keeps what is left of its allowance, which it could not earn back.
     pub(crate) fn paused_until(&self, resume_tick: u64) -> (Rules, State) {

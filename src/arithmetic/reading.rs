@@ -8,7 +8,7 @@ use super::{Algorithm, BucketRules, Decision, Rules, State, Wait};
 use crate::error::{Denied, Reason};
 
 /// Past every horizon, yet small enough that sums of a few such deficits fit 64 bits.
-const MAX_AHEAD_UNITS: u64 = 2 * EMPTY_STORE_HORIZON_UNITS;
+pub(super) const MAX_AHEAD_UNITS: u64 = 2 * EMPTY_STORE_HORIZON_UNITS;
 
 /// A state, settled to the tick at which it was read.
 #[derive(Clone, Copy)]
@@ -188,8 +188,8 @@ impl Reading<'_> {
         saturate((deficit_units * u128::from(permit_units)).div_ceil(own_permit_units.into()))
     }
 
-    /// How far short of full a bucket is, in units.
-    #[inline]
+    /// How far short of full a bucket is.
+    #[cfg(feature = "keyed")]
     pub(crate) fn deficit_units(&self) -> u64 {
         self.deficit_units
     }
@@ -207,6 +207,11 @@ impl Reading<'_> {
         }
     }
 
+    /// Whether earlier requests are not yet paid for.
+    pub(crate) fn is_in_debt(&self) -> bool {
+        self.decide(0).0 > 0
+    }
+
     /// How long it is until a request for one more than is stored could pass; zero if it never could.
     #[cfg(feature = "tower")]
     pub(crate) fn until_more(&self) -> Duration {
@@ -216,26 +221,7 @@ impl Reading<'_> {
 
     /// The state with `permits` given back, as far as the burst can hold them.
     pub(crate) fn refunded(&self, permits: u64) -> State {
-        self.credited(permits.saturating_mul(self.rules.permit_units()))
-    }
-
-    /// The state with `permits` given back that were taken at `taken_tick` and never released,
-    /// after others have come in between. Unlike a refund, this cannot lead to an extra grant.
-    pub(crate) fn rolled_back(&self, permits: u64, taken_tick: u64) -> State {
-        match &self.rules.algorithm {
-            // In debt, someone may hold a place behind ours, which a newcomer would come to share.
-            Algorithm::Bucket(BucketRules { bucket, .. })
-                if self.deficit_units <= bucket.burst_units =>
-            {
-                // Had we never come, what was earned since might have overflowed a full bucket.
-                let earned_units =
-                    self.now.units.saturating_sub(self.rules.moment(taken_tick).units);
-                self.credited(
-                    (permits * bucket.permit_units).saturating_sub(saturate(earned_units)),
-                )
-            }
-            _ => self.settled(),
-        }
+        self.credited(permits.saturating_mul(self.rules.permit_units())).settled()
     }
 
     /// How much of a transfer of `wanted` permits to ask for at once: what is stored, or else what
@@ -245,28 +231,8 @@ impl Reading<'_> {
         wanted.min(self.available().max(earned)).min(self.rules.max_request()).max(1)
     }
 
-    /// This reading as it will be for a request behind `permits` that are queued elsewhere.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn behind(&self, permits: u128) -> Self {
-        self.charged(saturate(permits).min(MAX_AHEAD_UNITS / self.rules.permit_units().max(1)))
-    }
-
-    /// Grants `permits` if they fell due between `since_tick` and now, as of the moment they did.
-    /// A caller who has been waiting that long then loses nothing to a coarse timer.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn take_since(&self, permits: u64, since_tick: u64) -> Result<Grant, Denied> {
-        // Leased permits may have been taken a moment ago, and nothing may be dated before them.
-        if self.found.lease_left.is_none() && since_tick < self.tick {
-            let waited = self.rules.tick_length.duration((self.tick - since_tick).into());
-            if let Ok(grant) = self.rules.read(self.found, since_tick).take(permits, waited) {
-                return Ok(Grant { wait: Duration::ZERO, ..grant });
-            }
-        }
-        self.take(permits, Duration::ZERO)
-    }
-
     #[inline]
-    fn charged(&self, permits: u64) -> Self {
+    pub(super) fn charged(&self, permits: u64) -> Self {
         match &self.rules.algorithm {
             Algorithm::Bucket(rule) => {
                 Self { deficit_units: rule.bucket.charge(self.deficit_units, permits), ..*self }
@@ -279,17 +245,16 @@ impl Reading<'_> {
         }
     }
 
-    fn credited(&self, units: u64) -> State {
+    pub(super) fn credited(&self, units: u64) -> Self {
         let floor_units = match &self.rules.algorithm {
             Algorithm::Bucket(rule) => rule.bucket.floor_units,
             _ => 0,
         };
         Self { deficit_units: self.deficit_units.saturating_sub(units).max(floor_units), ..*self }
-            .settled()
     }
 
     #[inline]
-    fn held_ticks(&self) -> u64 {
+    pub(crate) fn held_ticks(&self) -> u64 {
         self.rules.resume_tick.saturating_sub(self.tick)
     }
 
@@ -299,12 +264,12 @@ impl Reading<'_> {
     }
 
     /// The time from the reading until a pause is over and `units` more have passed.
-    pub(super) fn duration_until(&self, units: u64) -> Duration {
+    pub(crate) fn duration_until(&self, units: u64) -> Duration {
         self.rules.tick_length.duration(self.wait(units).ticks() + u128::from(self.held_ticks()))
     }
 }
 
 #[inline]
-fn saturate(units: u128) -> u64 {
+pub(super) fn saturate(units: u128) -> u64 {
     u64::try_from(units).unwrap_or(u64::MAX)
 }

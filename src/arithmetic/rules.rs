@@ -204,6 +204,17 @@ impl Rules {
         u64::try_from(earned).unwrap_or(u64::MAX)
     }
 
+    /// The ticks that earn `permits`, on average.
+    pub(crate) fn ticks_to_earn(&self, permits: u64) -> u64 {
+        let units = match self.window {
+            None => u128::from(permits) * u128::from(self.permit_units()),
+            Some(window) => {
+                u128::from(permits) * u128::from(window.period_nanos) / u128::from(window.allowance)
+            }
+        };
+        self.scale.first_tick_at(units.min(1 << u64::BITS))
+    }
+
     /// What a permit costs; 0 if grants are not counted.
     pub(crate) fn permit_units(&self) -> u64 {
         match &self.algorithm {

@@ -24,6 +24,11 @@ impl TickLength {
         })
     }
 
+    /// The time from one tick to another; zero if that is not later.
+    pub(crate) fn between(self, from_tick: u64, to_tick: u64) -> Duration {
+        self.duration(to_tick.saturating_sub(from_tick).into())
+    }
+
     /// The whole nanoseconds from tick zero to `tick`, wrapping after 584 years.
     #[inline]
     pub(crate) fn nanos_at(self, tick: u64) -> u64 {
@@ -77,7 +82,6 @@ impl Scale {
     }
 
     /// The first tick that scales to `units` or more; `u64::MAX` if there is none.
-    #[cfg(feature = "keyed")]
     pub(crate) fn first_tick_at(self, units: u128) -> u64 {
         // In two halves: `units` has up to 74 bits, so it cannot be shifted by 64 at once.
         let (high, rest) = ((units << 32) / self.bits(), (units << 32) % self.bits());

@@ -24,14 +24,25 @@ fn at_second(second: u64) -> State {
 }
 
 #[test]
-fn a_roll_back_returns_what_was_not_earned_meanwhile_and_nothing_in_debt() {
+fn a_roll_back_returns_what_a_full_bucket_could_not_have_lost_and_nothing_in_debt() {
     let rules = rules("1/s burst 10", 0);
+    let taken_at_98 = |full_at, permits| {
+        let reading = rules.read(at_second(full_at), 98 * SECOND);
+        reading.receipt(permits, reading.take(permits, Duration::ZERO).unwrap().state)
+    };
     // Each case: when the bucket is full, and when it is after 5 taken at 98 s come back at 100 s.
-    for (full_at, then_full_at) in [(109, 106), (110, 107), (101, 100), (111, 111)] {
+    for (full_at, then_full_at) in [(109, 106), (110, 107), (101, 100)] {
         let reading = rules.read(at_second(full_at), 100 * SECOND);
-        assert_eq!(reading.rolled_back(5, 98 * SECOND), at_second(then_full_at));
-        assert_eq!(reading.rolled_back(2, 98 * SECOND), at_second(full_at));
+        assert_eq!(reading.rolled_back(&taken_at_98(0, 5)), Some(at_second(then_full_at)));
+        assert_eq!(reading.rolled_back(&taken_at_98(0, 2)), Some(at_second(full_at)));
     }
+    // It was so far from full that it has lost nothing since.
+    let not_full = taken_at_98(103, 5);
+    assert_eq!(
+        rules.read(at_second(109), 100 * SECOND).rolled_back(&not_full),
+        Some(at_second(104))
+    );
+    assert_eq!(rules.read(at_second(111), 100 * SECOND).rolled_back(&not_full), None);
 }
 
 #[test]
@@ -94,7 +105,6 @@ fn a_measured_tick_has_its_length_and_a_round_rate_its_exact_scale() {
     );
 }
 
-#[cfg(feature = "keyed")]
 #[test]
 fn the_first_tick_at_a_time_is_the_inverse_of_the_scale() {
     for quota in ["3/s", "1e12/s", "1/day burst 4e9"] {
@@ -108,7 +118,6 @@ fn the_first_tick_at_a_time_is_the_inverse_of_the_scale() {
     }
 }
 
-#[cfg(feature = "tokio")]
 #[test]
 fn a_forecast_counts_every_queued_permit() {
     let rules = rules("1e9/s", 0);
@@ -116,20 +125,16 @@ fn a_forecast_counts_every_queued_permit() {
     assert_eq!(grant.wait, Duration::from_nanos(500));
 }
 
-#[cfg(feature = "tokio")]
 #[test]
 fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
     let rules = rules("1/s burst 4 slack 1s", 0);
     let full_at = |found, since_second| {
-        let grant = rules.read(found, 100 * SECOND).take_since(4, since_second * SECOND).ok()?;
-        Some((grant.state.time_units / u128::from(SECOND), grant.wait))
+        let receipt = rules.read(found, 100 * SECOND).take_since(4, since_second * SECOND)?;
+        Some(receipt.after.time_units / u128::from(SECOND))
     };
-    assert_eq!(full_at(at_second(98), 97), Some((102, Duration::ZERO)));
-    assert_eq!(full_at(at_second(98), 99), Some((103, Duration::ZERO)));
+    assert_eq!(full_at(at_second(98), 97), Some(102));
+    assert_eq!(full_at(at_second(98), 99), Some(103));
     assert_eq!(full_at(at_second(101), 97), None);
-    assert_eq!(
-        full_at(State { lease_left: Some(1), ..at_second(98) }, 97),
-        Some((104, Duration::ZERO))
-    );
+    assert_eq!(full_at(State { lease_left: Some(1), ..at_second(98) }, 97), Some(104));
     assert!(rules.read(at_second(0), 0).behind(u128::MAX).take(1, Duration::MAX).is_err());
 }

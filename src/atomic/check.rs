@@ -11,7 +11,7 @@ use crossbeam_utils::Backoff;
 use super::AtomicState;
 use super::word::Word;
 use crate::arithmetic::{Decision, Wait};
-use crate::clock::Clock;
+use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 
 /// The first steps of a backoff are shorter than a cache line's trip between cores, so a retry

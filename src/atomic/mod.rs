@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crossbeam_utils::{Backoff, CachePadded};
 
 use crate::arithmetic::{Reading, Rules, State};
-use crate::clock::Clock;
+use crate::clock::{Clock, Ticks};
 use crate::sync::{AtomicU64, fence};
 use rules_cell::RulesCell;
 use word::{Word, WordCodec};

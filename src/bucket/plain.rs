@@ -135,8 +135,7 @@ impl Bucket {
     pub fn convert(&mut self, from: &PreparedQuota, to: &PreparedQuota, now: Timestamp) {
         *self = match &to.rules.algorithm {
             Algorithm::Bucket(rule) => {
-                let deficit_units = self.short_of_full(from, rule.bucket.permit_units, now);
-                Self::with_deficit(to, deficit_units.min(rule.most_debt_units()), now)
+                Self::with_deficit(to, self.short_of_full(from, rule.bucket.permit_units, now), now)
             }
             Algorithm::Closed => Self { word: self.short_of_full(from, 1, now) },
             _ => Self::full(),
@@ -144,19 +143,30 @@ impl Bucket {
     }
 
     /// How far short of full it is, in units of which a permit is `permit_units`. Rounds up.
-    pub(crate) fn short_of_full(
-        self,
-        quota: &PreparedQuota,
-        permit_units: u64,
-        now: Timestamp,
-    ) -> u64 {
+    fn short_of_full(self, quota: &PreparedQuota, permit_units: u64, now: Timestamp) -> u64 {
         match quota.rules.algorithm {
             Algorithm::Closed => self.word.saturating_mul(permit_units),
             _ => self.read(quota, now).deficit_in(permit_units),
         }
     }
 
+    /// A bucket that is short of full by that much, or by as much as its horizon can hold.
     pub(crate) fn with_deficit(quota: &PreparedQuota, deficit_units: u64, now: Timestamp) -> Self {
+        let Algorithm::Bucket(rule) = &quota.rules.algorithm else { return Self::full() };
+        Self::at_deficit(quota, deficit_units.min(rule.most_debt_units()), now)
+    }
+
+    /// This bucket, which is right at `then`, as it is at `now`, however much later that is.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn aged(self, quota: &PreparedQuota, then: Timestamp, now: Timestamp) -> Self {
+        Self::from_state(
+            quota,
+            quota.rules.read(self.read(quota, then).found, now.as_nanos()).settled(),
+            now,
+        )
+    }
+
+    fn at_deficit(quota: &PreparedQuota, deficit_units: u64, now: Timestamp) -> Self {
         let now_units = quota.rules.moment(now.as_nanos()).units as u64;
         match deficit_units {
             0 => Self { word: now_units },
@@ -169,7 +179,7 @@ impl Bucket {
             return Self::full();
         }
         let deficit_units = state.time_units - quota.rules.moment(now.as_nanos()).units;
-        Self::with_deficit(quota, deficit_units as u64, now)
+        Self::at_deficit(quota, deficit_units as u64, now)
     }
 
     pub(crate) fn read(self, quota: &PreparedQuota, now: Timestamp) -> Reading<'_> {

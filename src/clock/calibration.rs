@@ -3,9 +3,10 @@
 //! quanta's own calibration stops when its offset is small, which can leave the rate 0.3 % off.
 //! This one stops when the rate's worst-case error is small.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
+use super::os;
 use crate::arithmetic::TickLength;
 
 const KERNEL_CLOCK_SOURCES: &str =
@@ -18,6 +19,9 @@ const MAX_ROUNDS: u32 = 50;
 const TRIES: u32 = 32;
 
 pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
+    if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        return None;
+    }
     // Without the file (another OS, or a bare container) there is only the CPU's word to go by.
     if cfg!(target_arch = "x86_64")
         && fs::read_to_string(KERNEL_CLOCK_SOURCES).is_ok_and(|list| !lists_tsc(&list))
@@ -25,12 +29,18 @@ pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
         return None;
     }
     let counter = quanta::Clock::new();
-    // quanta leaves readings unscaled only when it has fallen back to the OS clock itself.
-    if counter.delta_as_nanos(0, 1 << 40) == 1 << 40 {
+    let is_arm = cfg!(all(target_arch = "aarch64", not(target_os = "ios")));
+    if !reads_a_counter(is_arm, counter.delta_as_nanos(0, 1 << 40) != 1 << 40) {
         return None;
     }
     let tick_length = measure(|| Sample::best(&counter), || thread::sleep(ROUND))?;
     Some((counter, tick_length))
+}
+
+/// quanta does not say whether it has fallen back to the OS clock, except by leaving its readings
+/// unscaled. On Arm it never falls back, and a counter that runs at exactly 1 GHz is common there.
+fn reads_a_counter(is_arm: bool, is_scaled: bool) -> bool {
+    is_arm || is_scaled
 }
 
 fn lists_tsc(clock_sources: &str) -> bool {
@@ -40,7 +50,7 @@ fn lists_tsc(clock_sources: &str) -> bool {
 /// A reading of the OS clock, and the counter just before and after it.
 #[derive(Clone, Copy)]
 struct Sample {
-    instant: Instant,
+    os_time: Duration,
     before_tick: u64,
     width_ticks: u64,
 }
@@ -48,8 +58,9 @@ struct Sample {
 impl Sample {
     fn best(counter: &quanta::Clock) -> Self {
         let take = || {
-            let (before_tick, instant, after_tick) = (counter.raw(), Instant::now(), counter.raw());
-            Self { instant, before_tick, width_ticks: after_tick.wrapping_sub(before_tick) }
+            let (before_tick, os_time, after_tick) =
+                (counter.raw(), os::unadjusted_time(), counter.raw());
+            Self { os_time, before_tick, width_ticks: after_tick.wrapping_sub(before_tick) }
         };
         (1..TRIES).map(|_| take()).fold(take(), |best, next| {
             if next.width_ticks < best.width_ticks { next } else { best }
@@ -67,10 +78,10 @@ fn measure(mut sample: impl FnMut() -> Sample, mut pause: impl FnMut()) -> Optio
         pause();
         let last = sample();
         let ticks = last.middle_tick().checked_sub(first.middle_tick())?;
-        // Each instant lies within half its sample's width of the middle, give or take a tick.
+        // Each OS time lies within half its sample's width of the middle, give or take a tick.
         let error_ticks = first.width_ticks / 2 + last.width_ticks / 2 + 2;
         let allowed_ppm = if round < MAX_ROUNDS { WANTED_ERROR_PPM } else { MAX_ERROR_PPM };
-        let elapsed = last.instant - first.instant;
+        let elapsed = last.os_time.saturating_sub(first.os_time);
         if u128::from(error_ticks) * 1_000_000 <= u128::from(ticks) * u128::from(allowed_ppm)
             && !elapsed.is_zero()
         {
@@ -86,11 +97,11 @@ mod tests {
 
     /// Measures a made-up counter, one sample a millisecond. Returns its second and the samples.
     fn measure_counter(ticks_per_ms: i64, width_ticks: u64) -> (Option<Duration>, u32) {
-        let (start, mut samples) = (Instant::now(), 0);
+        let mut samples = 0;
         let sample = || {
             samples += 1;
             let before_tick = (1_u64 << 40).wrapping_add_signed(ticks_per_ms * i64::from(samples));
-            Sample { instant: start + ROUND * samples, before_tick, width_ticks }
+            Sample { os_time: ROUND * samples, before_tick, width_ticks }
         };
         let length = measure(sample, || ());
         (length.map(|length| length.duration(ticks_per_ms as u128 * 1000)), samples)
@@ -109,6 +120,12 @@ mod tests {
         assert_eq!(measure_counter(0, 0).0, None);
         assert_eq!(measure_counter(-2_000_000, 60).0, None);
         assert_eq!(measure_counter(2_000_000, 11_000).0, None);
+    }
+
+    #[test]
+    fn an_arm_counter_of_one_gigahertz_is_used() {
+        assert!(reads_a_counter(true, false) && !reads_a_counter(false, false));
+        assert_eq!(measure_counter(1_000_000, 20).0, Some(Duration::from_secs(1)));
     }
 
     #[test]

@@ -1,14 +1,17 @@
 use std::fmt;
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use super::{Clock, SystemClock, Ticks, calibration};
-use crate::arithmetic::TickLength;
+use super::{
+    Clock, Private, REAL_CLOCK_SLACK, Sleep, SystemClock, Ticks, calibration, os, runtime,
+};
+use crate::arithmetic::{TickLength, Timestamp};
 
 /// The CPU's time-stamp counter, read through quanta, or the OS clock where that is not to be
 /// trusted.
 ///
-/// The first one made in a process measures the counter against the OS clock, which takes a few
-/// milliseconds. No check ever does. The OS clock is used if the CPU has no steady counter, if
+/// The first one made in a process measures the counter against the OS clock, which usually takes a
+/// few milliseconds, and at worst a quarter of a second. No check ever does. The OS clock is used if the CPU has no steady counter, if
 /// Linux has rejected it, or if its speed cannot be measured to 100 ppm.
 ///
 /// ```
@@ -19,6 +22,8 @@ use crate::arithmetic::TickLength;
 pub struct DefaultClock {
     source: Source,
     tick_length: TickLength,
+    /// The timestamp at tick zero.
+    origin_nanos: u64,
 }
 
 #[derive(Clone)]
@@ -30,11 +35,14 @@ enum Source {
 static PROCESS_CLOCK: LazyLock<DefaultClock> =
     LazyLock::new(|| match calibration::trusted_counter() {
         Some((counter, tick_length)) => {
-            DefaultClock { source: Source::Counter(counter), tick_length }
+            let now_nanos = SystemClock::new().now().as_nanos();
+            let origin_nanos = now_nanos.wrapping_sub(tick_length.nanos_at(counter.raw()));
+            DefaultClock { source: Source::Counter(counter), tick_length, origin_nanos }
         }
         None => DefaultClock {
             source: Source::System(SystemClock::new()),
             tick_length: TickLength::NANOSECOND,
+            origin_nanos: 0,
         },
     });
 
@@ -64,13 +72,24 @@ impl fmt::Debug for DefaultClock {
     }
 }
 
-impl Clock for DefaultClock {}
-
-impl Ticks for DefaultClock {
-    const FOR_TESTS: bool = false;
+impl Clock for DefaultClock {
+    const DEFAULT_SLACK: Duration = REAL_CLOCK_SLACK;
 
     #[inline]
-    fn ticks(&self) -> u64 {
+    fn now(&self) -> Timestamp {
+        self.timestamp_at(self.ticks())
+    }
+
+    fn sleep_until(&self, deadline: Timestamp) -> bool {
+        os::sleep_until(self, deadline)
+    }
+
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
+        runtime::sleep_until(self, deadline)
+    }
+
+    #[inline]
+    fn raw_ticks(&self, _: Private) -> u64 {
         match &self.source {
             Source::Counter(counter) => counter.raw(),
             Source::System(system) => system.ticks(),
@@ -78,8 +97,8 @@ impl Ticks for DefaultClock {
     }
 
     #[inline]
-    fn tick_length(&self) -> TickLength {
-        self.tick_length
+    fn raw_timebase(&self, _: Private) -> (TickLength, u64) {
+        (self.tick_length, self.origin_nanos)
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::{Clock, Ticks, nanosecond_ticks};
+use super::{Clock, Sleep, runtime};
+use crate::arithmetic::Timestamp;
 
 /// A clock for tests, which moves only when told to. Its clones share the time.
 ///
@@ -38,19 +39,19 @@ impl ManualClock {
 
     /// Moves the clock forward.
     pub fn advance(&self, by: Duration) {
-        let advanced = |nanos: u64| Some(nanos.saturating_add(nanosecond_ticks(by)));
+        let advanced = |nanos: u64| Some(Timestamp::from_nanos(nanos).after(by).as_nanos());
         let _always_ok = self.nanos.fetch_update(SeqCst, SeqCst, advanced);
     }
 
     /// Sets the clock, forward or back.
     pub fn set(&self, elapsed: Duration) {
-        self.nanos.store(nanosecond_ticks(elapsed), SeqCst);
+        self.nanos.store(Timestamp::from(elapsed).as_nanos(), SeqCst);
     }
 
     /// What the clock reads.
     #[must_use]
     pub fn elapsed(&self) -> Duration {
-        Duration::from_nanos(self.ticks())
+        Duration::from_nanos(self.now().as_nanos())
     }
 }
 
@@ -60,21 +61,26 @@ impl fmt::Debug for ManualClock {
     }
 }
 
-impl Clock for ManualClock {}
-
-impl Ticks for ManualClock {
-    const FOR_TESTS: bool = true;
+impl Clock for ManualClock {
+    const KEY_GRACE: Duration = Duration::ZERO;
+    const SLEEP_MOVES_TIME: bool = true;
 
     #[inline]
-    fn ticks(&self) -> u64 {
-        self.nanos.load(SeqCst)
+    fn now(&self) -> Timestamp {
+        Timestamp::from_nanos(self.nanos.load(SeqCst))
     }
 
-    fn sleep(&self, from_tick: u64, wait: Duration) {
-        self.nanos.fetch_max(from_tick.saturating_add(nanosecond_ticks(wait)), SeqCst);
-    }
-
-    fn jumps(&self) -> bool {
+    fn sleep_until(&self, deadline: Timestamp) -> bool {
+        self.nanos.fetch_max(deadline.as_nanos(), SeqCst);
         true
+    }
+
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
+        let clock = self.clone();
+        Some(Box::pin(async move {
+            // Other tasks get to run at the old time first, as they would on any other clock.
+            runtime::yield_now().await;
+            clock.sleep_until(deadline);
+        }))
     }
 }

@@ -1,26 +1,34 @@
-//! Sources of time.
+//! Sources of time, and sleeping on them.
 
 mod calibration;
 mod default;
 mod manual;
+mod os;
+#[cfg_attr(not(feature = "async"), path = "no_runtime.rs")]
+pub(crate) mod runtime;
 mod system;
 #[cfg(feature = "tokio")]
 mod tokio;
 
 use std::fmt::Debug;
-use std::thread;
+use std::pin::Pin;
 use std::time::Duration;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::TokioClock;
-#[cfg(feature = "tokio")]
-pub(crate) use self::tokio::sleep_async;
-use crate::arithmetic::TickLength;
+use crate::arithmetic::{TickLength, Timestamp};
+use crate::error::{Denied, Reason};
+use crate::quota::CENTURY;
 pub use default::DefaultClock;
 pub use manual::ManualClock;
 pub use system::SystemClock;
 
-/// A source of time for a limiter. It cannot be implemented outside this crate.
+/// On the real clocks: long enough for leases at high rates, and shorter than a thread's wake-up.
+const REAL_CLOCK_SLACK: Duration = Duration::from_micros(100);
+
+pub(crate) type Sleep = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// A source of time for a limiter. The rate's bound holds in the clock's own time.
 ///
 /// | Clock | Reads | Default slack |
 /// |---|---|---|
@@ -28,48 +36,135 @@ pub use system::SystemClock;
 /// | [`SystemClock`] | the OS clock | 100 µs |
 /// | [`ManualClock`] | what a test has set | none |
 /// | `TokioClock` | tokio's clock, which a test can pause | none |
-pub trait Clock: Ticks + Clone + Debug + Send + Sync + 'static {}
+///
+/// For a clock of your own, [`now`](Self::now) is enough for every call that does not wait. One
+/// that has to wait is refused with [`Reason::CannotWait`] until the clock also has a sleep.
+///
+/// ```
+/// use std::sync::Arc;
+/// use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+/// use std::time::Duration;
+/// use tickbucket::{Clock, Quota, RateLimiter, Timestamp};
+///
+/// #[derive(Clone, Debug, Default)]
+/// struct Simulated(Arc<AtomicU64>);
+///
+/// impl Clock for Simulated {
+///     fn now(&self) -> Timestamp {
+///         Timestamp::from_nanos(self.0.load(SeqCst))
+///     }
+///
+///     fn sleep_until(&self, deadline: Timestamp) -> bool {
+///         self.0.fetch_max(deadline.as_nanos(), SeqCst);
+///         true
+///     }
+/// }
+///
+/// let limiter = RateLimiter::with_clock(Quota::per_hour(1), Simulated::default());
+/// limiter.try_acquire()?;
+/// assert_eq!(limiter.acquire()?, Duration::from_secs(3600));
+/// # Ok::<(), tickbucket::Denied>(())
+/// ```
+pub trait Clock: Clone + Debug + Send + Sync + 'static {
+    /// The slack of a quota that does not set its own. Zero gives exact answers.
+    const DEFAULT_SLACK: Duration = Duration::ZERO;
 
-/// What a limiter needs of a clock. Users cannot name this trait, which seals [`Clock`].
-pub trait Ticks {
-    /// Whether the clock is made for tests, which want exact answers more than speed.
-    #[doc(hidden)]
-    const FOR_TESTS: bool;
+    /// How long a key is kept once it is full again. A busy key is full between its calls, and
+    /// keeping it saves adding it each time. Answers are the same whatever this is.
+    const KEY_GRACE: Duration = Duration::from_secs(1);
 
-    #[doc(hidden)]
-    fn ticks(&self) -> u64;
+    /// Whether a sleep moves the clock to its deadline, rather than wait for it. Async waiters then
+    /// set no timer past the time of the first in the queue, which would make that one late.
+    const SLEEP_MOVES_TIME: bool = false;
 
-    #[doc(hidden)]
-    #[inline]
-    fn tick_length(&self) -> TickLength {
-        TickLength::NANOSECOND
-    }
+    /// The time. It may stand still or step back, which delays grants and mints nothing. The real
+    /// clocks count from the Unix epoch, as the wall clock had it when the process first used them.
+    ///
+    /// This is called on every check, sometimes under a lock, and must not call the limiter.
+    fn now(&self) -> Timestamp;
 
-    /// Returns once `wait` has passed since `from_tick`, by this clock and by the OS clock.
-    #[doc(hidden)]
-    fn sleep(&self, from_tick: u64, wait: Duration) {
-        let due_tick = from_tick.saturating_add(self.tick_length().ticks(wait));
-        let mut left = wait;
-        while !left.is_zero() {
-            thread::sleep(left);
-            left = self.tick_length().duration(due_tick.saturating_sub(self.ticks()).into());
-        }
-    }
-
-    /// Whether [`Self::sleep`] moves the clock rather than waiting for it.
-    #[doc(hidden)]
-    fn jumps(&self) -> bool {
+    /// Blocks the thread until the clock reads `deadline`, which may have passed, and returns `true`.
+    /// The default returns `false` at once, to say that this clock cannot block.
+    fn sleep_until(&self, deadline: Timestamp) -> bool {
+        let _ = deadline;
         false
     }
+
+    /// A future that ends when the clock reads `deadline`. The default is `None`, to say that this
+    /// clock has no timer.
+    fn sleep_until_async(
+        &self,
+        deadline: Timestamp,
+    ) -> Option<Pin<Box<dyn Future<Output = ()> + Send>>> {
+        let _ = deadline;
+        None
+    }
+
+    /// The reading that `now` is worked out from. Only this crate can name the argument.
+    #[doc(hidden)]
+    #[inline]
+    fn raw_ticks(&self, _: Private) -> u64 {
+        self.now().as_nanos()
+    }
+
+    /// How long a tick is, and the timestamp's nanoseconds at tick zero.
+    #[doc(hidden)]
+    #[inline]
+    fn raw_timebase(&self, _: Private) -> (TickLength, u64) {
+        (TickLength::NANOSECOND, 0)
+    }
 }
 
-/// The slack of a quota that does not set its own.
-pub(crate) fn default_slack<C: Clock>() -> Duration {
-    if C::FOR_TESTS { Duration::ZERO } else { Duration::from_micros(100) }
+/// Keeps a method of [`Clock`] to this crate.
+#[derive(Debug)]
+pub struct Private;
+
+/// A clock as the limiters use it: in ticks, which a check need not turn into nanoseconds.
+pub(crate) trait Ticks: Clock {
+    #[inline]
+    fn ticks(&self) -> u64 {
+        self.raw_ticks(Private)
+    }
+
+    #[inline]
+    fn tick_length(&self) -> TickLength {
+        self.raw_timebase(Private).0
+    }
+
+    #[inline]
+    fn origin_nanos(&self) -> u64 {
+        self.raw_timebase(Private).1
+    }
+
+    #[inline]
+    fn timestamp_at(&self, tick: u64) -> Timestamp {
+        Timestamp::from_nanos(self.tick_length().nanos_at(tick).wrapping_add(self.origin_nanos()))
+    }
+
+    /// The first timestamp at which the clock is sure to have reached `tick`.
+    fn deadline_for(&self, tick: u64) -> Timestamp {
+        self.timestamp_at(tick.saturating_sub(1)).after(Duration::from_nanos(1))
+    }
+
+    /// The length of a pause; `None` for a pause of zero, which does nothing.
+    fn pause_ticks(&self, pause: Duration) -> Result<Option<u64>, Denied> {
+        if pause > CENTURY {
+            return Err(Denied::new(Reason::BeyondHorizon, None));
+        }
+        Ok((!pause.is_zero()).then(|| self.tick_length().ticks(pause)))
+    }
+
+    /// Whether [`Clock::sleep_until`] works.
+    fn can_block(&self) -> bool {
+        self.sleep_until(Timestamp::default())
+    }
+
+    /// Blocks until `wait` has passed since `from_tick`.
+    fn block(&self, from_tick: u64, wait: Duration) -> Result<(), Denied> {
+        let due_tick = from_tick.saturating_add(self.tick_length().ticks(wait));
+        let has_slept = self.sleep_until(self.deadline_for(due_tick));
+        has_slept.then_some(()).ok_or(Denied::new(Reason::CannotWait, Some(wait)))
+    }
 }
 
-/// A duration as the ticks of a nanosecond clock, whose range ends after 584 years.
-#[inline]
-fn nanosecond_ticks(duration: Duration) -> u64 {
-    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
-}
+impl<C: Clock> Ticks for C {}

@@ -1,11 +1,21 @@
-use std::time::Instant;
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use super::{Clock, Ticks, nanosecond_ticks};
+use super::os::{self, Instant, SystemTime};
+use super::{Clock, REAL_CLOCK_SLACK, Sleep, runtime};
+use crate::arithmetic::Timestamp;
 
-/// The operating system's monotonic clock, through [`Instant`].
+/// One look at the wall clock for the whole process, so that all its clocks agree.
+static PROCESS_CLOCK: LazyLock<SystemClock> = LazyLock::new(|| SystemClock {
+    start: Instant::now(),
+    start_timestamp: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().into(),
+});
+
+/// The operating system's monotonic clock, through [`Instant`](std::time::Instant).
 ///
 /// It is slower to read than [`DefaultClock`](crate::DefaultClock) and needs no calibration.
-/// Choose it where the CPU's counter may restart after a suspend or a migration.
+/// Choose it where the CPU's counter may restart after a suspend or a migration, or to keep a fixed
+/// window from drifting: a time daemon corrects this clock's rate, and not the counter's.
 ///
 /// ```
 /// use tickbucket::{Quota, RateLimiter, SystemClock};
@@ -15,14 +25,15 @@ use super::{Clock, Ticks, nanosecond_ticks};
 /// ```
 #[derive(Clone, Debug)]
 pub struct SystemClock {
-    origin: Instant,
+    start: Instant,
+    start_timestamp: Timestamp,
 }
 
 impl SystemClock {
     /// The operating system's clock.
     #[must_use]
     pub fn new() -> Self {
-        Self { origin: Instant::now() }
+        PROCESS_CLOCK.clone()
     }
 }
 
@@ -32,12 +43,18 @@ impl Default for SystemClock {
     }
 }
 
-impl Clock for SystemClock {}
+impl Clock for SystemClock {
+    const DEFAULT_SLACK: Duration = REAL_CLOCK_SLACK;
 
-impl Ticks for SystemClock {
-    const FOR_TESTS: bool = false;
+    fn now(&self) -> Timestamp {
+        self.start_timestamp.after(self.start.elapsed())
+    }
 
-    fn ticks(&self) -> u64 {
-        nanosecond_ticks(self.origin.elapsed())
+    fn sleep_until(&self, deadline: Timestamp) -> bool {
+        os::sleep_until(self, deadline)
+    }
+
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
+        runtime::sleep_until(self, deadline)
     }
 }

@@ -3,7 +3,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Clock, Ticks, nanosecond_ticks};
+use super::{Clock, Sleep, runtime};
+use crate::arithmetic::Timestamp;
 
 /// tokio's clock, which follows `tokio::time::pause` and `advance`. Use it in async tests.
 ///
@@ -40,30 +41,20 @@ impl Default for TokioClock {
     }
 }
 
-impl Clock for TokioClock {}
+impl Clock for TokioClock {
+    const KEY_GRACE: Duration = Duration::ZERO;
 
-impl Ticks for TokioClock {
-    const FOR_TESTS: bool = true;
-
-    fn ticks(&self) -> u64 {
-        nanosecond_ticks(self.origin.elapsed())
+    fn now(&self) -> Timestamp {
+        self.origin.elapsed().into()
     }
 
     /// Sleeps once, since paused time would never reach the deadline while this thread blocks.
-    fn sleep(&self, _from_tick: u64, wait: Duration) {
-        thread::sleep(wait);
+    fn sleep_until(&self, deadline: Timestamp) -> bool {
+        thread::sleep(self.now().until(deadline));
+        true
     }
-}
 
-/// Ends once `wait` has passed since `from_tick` by `clock`, which may run slower than the timer.
-pub(crate) async fn sleep_async(clock: &impl Clock, from_tick: u64, wait: Duration) {
-    if clock.jumps() {
-        // Other tasks get to run at the old time first, as they would on any other clock.
-        tokio::task::yield_now().await;
-        return clock.sleep(from_tick, wait);
-    }
-    let due_tick = from_tick.saturating_add(clock.tick_length().ticks(wait));
-    while let left_ticks @ 1.. = due_tick.saturating_sub(clock.ticks()) {
-        tokio::time::sleep(clock.tick_length().duration(left_ticks.into())).await;
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
+        runtime::sleep_until(self, deadline)
     }
 }

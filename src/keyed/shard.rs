@@ -1,183 +1,170 @@
-//! Some of the keys, each with one word: the time at which its bucket is full again.
-
-use std::sync::Arc;
-use std::time::Duration;
+//! Some of the keys, and where among them to look for ones that can be forgotten.
 
 use hashbrown::HashTable;
 
-use crate::arithmetic::{Algorithm, Decision, Rules, State, Wait};
-use crate::clock::Clock;
-use crate::error::Denied;
-
-/// The most slots that one step of a sweep looks at.
-const STEP_SLOTS: usize = 256;
+/// The table's slots are grouped in blocks of this many, each with the earliest of its idle times.
+/// Finding the one key that can go then takes a look at one block, however large the table.
+const BLOCK_SLOTS: usize = 64;
+/// The most blocks that one step of a sweep looks through.
+const STEP_BLOCKS: usize = 4;
 /// A table is rebuilt smaller once it has this many slots for each key.
 const SPARSE_SLOTS_PER_KEY: usize = 8;
+/// The idle time of a key that must be kept, and of a block with no keys.
+pub(super) const NEVER: u64 = u64::MAX;
 
-/// Times here are *offsets*: units since `origin_units`, which moves up before they can overflow.
+/// What gives a shard's entries their meaning. Each kind of limiter has its own.
 ///
-/// In the order of use, so that a check writes only the cache line that holds the lock.
-#[repr(C)]
-pub(super) struct Shard<K> {
-    /// Calls on this shard until one of them sweeps.
-    pub(super) calls_until_sweep: u32,
-    pub(super) table: HashTable<(K, u64)>,
-    pub(super) rules: Arc<Rules>,
-    origin_units: u128,
-    /// The time of every key that is not held. It is no earlier than that of any key forgotten, so
-    /// a clock that steps back cannot give such a key its burst twice.
-    pub(super) absent_offset: u64,
-    /// The shard where this one's next sweep starts to look.
-    pub(super) next_to_sweep: usize,
-    /// No key is full before this.
-    earliest_offset: u64,
-    /// Where the current sweep has got to, and what `earliest_offset` will be when it ends.
-    sweep_slot: usize,
-    sweep_earliest_offset: u64,
+/// A key's *idle time* is when it will answer as a new key does, and so can be forgotten. The ledger
+/// chooses the measure.
+pub(super) trait Ledger {
+    /// A key's state as the table holds it.
+    type Entry;
+    /// A key's state as it is worked on.
+    type Open;
+
+    /// Takes the state out of `entry`, or makes that of a key which is not held.
+    fn open(&mut self, entry: Option<&mut Self::Entry>, tick: u64) -> Self::Open;
+    fn close(&mut self, open: Self::Open) -> Self::Entry;
+    /// Whether a key that was not held still answers as one.
+    fn is_blank(&self, open: &Self::Open) -> bool;
+
+    fn idle_time(&self, entry: &Self::Entry) -> u64;
+    /// `None` if `tick` is before any time that can be measured.
+    fn time_at(&self, tick: u64) -> Option<u64>;
+    fn first_tick_at(&self, time: u64) -> u64;
+    /// A clock that steps back must not find the key full before `idle_time`.
+    fn forget(&mut self, entry: &Self::Entry, idle_time: u64);
+
+    /// Rewrites the entries if they could not hold a time near `tick`, and says whether it did.
+    fn make_current<'a>(
+        &mut self,
+        _entries: impl Iterator<Item = &'a mut Self::Entry>,
+        _tick: u64,
+    ) -> bool
+    where
+        Self::Entry: 'a,
+    {
+        false
+    }
 }
 
-#[derive(Clone, Copy)]
+/// In the order of use, so that a check writes only the cache line that holds the lock.
+#[repr(C)]
+pub(super) struct Shard<K, L: Ledger> {
+    /// Calls on this shard until one of them sweeps.
+    pub(super) calls_until_sweep: u32,
+    /// The shard where this one's next sweep starts to look.
+    pub(super) next_to_sweep: u32,
+    pub(super) table: HashTable<(K, L::Entry)>,
+    /// No key is idle before this, or before its block's time. Both may err on the early side.
+    earliest_time: u64,
+    block_times: Box<[u64]>,
+    pub(super) ledger: L,
+}
+
+#[derive(Clone, Copy, Default)]
 pub(super) struct Swept {
     pub(super) slots: usize,
     pub(super) forgotten: usize,
 }
 
-impl<K> Shard<K> {
-    pub(super) fn new(rules: Arc<Rules>, index: usize) -> Self {
+impl<K, L: Ledger> Shard<K, L> {
+    pub(super) fn new(ledger: L, index: usize) -> Self {
         Self {
-            table: HashTable::new(),
-            rules,
-            origin_units: 0,
-            absent_offset: 0,
             calls_until_sweep: 0,
-            next_to_sweep: index,
-            earliest_offset: u64::MAX,
-            sweep_slot: 0,
-            sweep_earliest_offset: u64::MAX,
+            next_to_sweep: index as u32,
+            table: HashTable::new(),
+            earliest_time: NEVER,
+            block_times: Box::default(),
+            ledger,
         }
     }
 
-    #[inline]
-    pub(super) fn origin_units(&self) -> u128 {
-        self.origin_units
-    }
-
-    /// Answers a request for a key that is held, in 64 bits. `None` leaves it to the full path.
-    #[inline]
-    pub(super) fn check(
+    /// Adds a key, and returns its slot.
+    pub(super) fn insert(
         &mut self,
         hash: u64,
-        is_key: impl Fn(&K) -> bool,
-        clock: &impl Clock,
-        permits: u64,
-    ) -> Option<Result<(), Denied>> {
-        let Rules { algorithm: Algorithm::Bucket(rule), scale, tick_length, .. } = &*self.rules
-        else {
-            return None;
-        };
-        if self.rules.window.is_some() || permits.wrapping_sub(1) >= rule.max_request {
-            return None;
-        }
-        // The clock first: the CPU can then go on past a miss in the table.
-        let now = scale.at(clock.ticks());
-        let now_offset = i64::try_from(now.units.wrapping_sub(self.origin_units)).ok()?;
-        let (_, offset) = self.table.find_mut(hash, |(key, _)| is_key(key))?;
-        let deficit_units = rule.bucket.settle(i64::try_from(*offset).ok()? - now_offset, None);
-        let Decision { wait_units, deficit_units } = rule.bucket.decide(deficit_units, permits);
-        if wait_units > 0 {
-            let wait = Wait {
-                units: wait_units,
-                passed: now.fraction,
-                scale: *scale,
-                tick_length: *tick_length,
-            };
-            return Some(Err(Denied::not_yet(wait)));
-        }
-        *offset = now_offset as u64 + deficit_units;
-        Some(Ok(()))
-    }
-
-    /// Adds a key. Follow it with [`Self::note`].
-    pub(super) fn insert(&mut self, hash: u64, key: K, offset: u64, rehash: impl Fn(&K) -> u64) {
-        // The keys are about to move, and a sweep that went on would miss some.
+        key: K,
+        entry: L::Entry,
+        rehash: impl Fn(&K) -> u64,
+    ) -> usize {
         if self.table.len() == self.table.capacity() {
-            self.sweep_slot = 0;
+            self.rearrange(|table, _| table.reserve(1, |(key, _)| rehash(key)));
         }
-        self.table.insert_unique(hash, (key, offset), |(key, _)| rehash(key));
+        self.table.insert_unique(hash, (key, entry), |(key, _)| rehash(key)).bucket_index()
     }
 
-    /// Records that a key is full at `offset`, and says whether that is the earliest.
-    pub(super) fn note(&mut self, offset: u64) -> bool {
-        self.sweep_earliest_offset = self.sweep_earliest_offset.min(offset);
-        let is_earliest = offset < self.earliest_offset;
-        self.earliest_offset = self.earliest_offset.min(offset);
+    /// Records the idle time of the key in `slot`, and says whether that is the shard's earliest.
+    pub(super) fn record_idle_time(&mut self, slot: usize) -> bool {
+        let time =
+            self.table.get_bucket(slot).map_or(NEVER, |(_, entry)| self.ledger.idle_time(entry));
+        let block_time = &mut self.block_times[slot / BLOCK_SLOTS];
+        *block_time = time.min(*block_time);
+        let is_earliest = time < self.earliest_time;
+        self.earliest_time = time.min(self.earliest_time);
         is_earliest
     }
 
-    /// No key can be forgotten before this tick; `u64::MAX` if there is none.
+    /// No key can be forgotten before this tick; `u64::MAX` if none can.
     pub(super) fn earliest_tick(&self) -> u64 {
-        if self.table.is_empty() {
-            return u64::MAX;
+        if self.earliest_time == NEVER {
+            u64::MAX
+        } else {
+            self.ledger.first_tick_at(self.earliest_time)
         }
-        let offset = self.earliest_offset.max(self.absent_offset);
-        self.rules.first_tick_at(self.origin_units + u128::from(offset))
     }
 
-    /// One step of a sweep, which forgets the keys that were full at `tick`.
+    /// One step of a sweep, which forgets keys that were idle at `tick`.
     pub(super) fn sweep(&mut self, tick: u64, rehash: impl Fn(&K) -> u64) -> Swept {
-        let full_units = self.rules.moment(tick).units;
-        let (keys, all_slots) = (self.table.len(), self.table.num_buckets());
-        let slots = self.sweep_slot..all_slots.min(self.sweep_slot + STEP_SLOTS);
-        for slot in slots.clone() {
-            let Ok(entry) = self.table.get_bucket_entry(slot) else { continue };
-            let offset = entry.get().1;
-            if self.origin_units + u128::from(offset.max(self.absent_offset)) <= full_units {
-                self.absent_offset = self.absent_offset.max(offset);
-                entry.remove();
-            } else {
-                self.sweep_earliest_offset = self.sweep_earliest_offset.min(offset);
-            }
-        }
-        self.sweep_slot = slots.end;
-        if slots.end == all_slots || self.table.is_empty() {
-            self.earliest_offset = std::mem::replace(&mut self.sweep_earliest_offset, u64::MAX);
-            self.sweep_slot = 0;
-            if self.table.is_empty() {
-                (self.table, self.earliest_offset) = (HashTable::new(), u64::MAX);
-            } else if self.table.len() * SPARSE_SLOTS_PER_KEY <= all_slots {
-                self.table.shrink_to(self.table.len() * 2, |(key, _)| rehash(key));
-            }
-        }
-        Swept { slots: slots.len(), forgotten: keys - self.table.len() }
-    }
-
-    /// Counts offsets from `tick`, so that any time within the horizon has one.
-    pub(super) fn move_origin(&mut self, tick: u64) {
-        self.convert(Arc::clone(&self.rules), tick, |state| state);
-    }
-
-    /// Carries every key over to `rules` at `tick`.
-    pub(super) fn change_rules(&mut self, rules: &Arc<Rules>, tick: u64) {
-        let old = Arc::clone(&self.rules);
-        self.convert(Arc::clone(rules), tick, |state| {
-            // Under a rate of zero, a unit is a nanosecond and the time is the end of the debt.
-            let nanos = u64::try_from(state.time_units).unwrap_or(u64::MAX);
-            let free_tick = old.tick_length.ticks(Duration::from_nanos(nanos));
-            old.read(state, tick).portable(free_tick).state(rules)
-        });
-    }
-
-    fn convert(&mut self, rules: Arc<Rules>, tick: u64, convert: impl Fn(State) -> State) {
-        let (old_origin_units, origin_units) = (self.origin_units, rules.moment(tick).units);
-        let moved = |offset: u64| {
-            let state = convert(State::at(old_origin_units + u128::from(offset)));
-            u64::try_from(state.time_units.saturating_sub(origin_units)).unwrap_or(u64::MAX)
+        let Some(time) = self.ledger.time_at(tick).map(|time| time.min(NEVER - 1)) else {
+            return Swept::default();
         };
-        self.absent_offset = moved(self.absent_offset);
-        for (_, offset) in &mut self.table {
-            *offset = moved(*offset);
+        let (keys, all_slots, mut slots) = (self.table.len(), self.table.num_buckets(), 0);
+        for block in 0..self.block_times.len() {
+            if self.block_times[block] <= time && slots < STEP_BLOCKS * BLOCK_SLOTS {
+                self.block_times[block] = self.sweep_block(block, time);
+                slots += BLOCK_SLOTS.min(all_slots);
+            }
         }
-        (self.rules, self.origin_units) = (rules, origin_units);
-        (self.earliest_offset, self.sweep_slot, self.sweep_earliest_offset) = (0, 0, u64::MAX);
+        self.earliest_time = self.block_times.iter().copied().min().unwrap_or(NEVER);
+        let swept = Swept { slots, forgotten: keys - self.table.len() };
+        let is_sparse = self.table.len() * SPARSE_SLOTS_PER_KEY <= all_slots;
+        if self.table.is_empty() || (is_sparse && self.earliest_time > time) {
+            self.rearrange(|table, _| table.shrink_to(table.len() * 2, |(key, _)| rehash(key)));
+        }
+        swept
+    }
+
+    /// Forgets the block's keys that are idle at `time`, and returns the earliest time of the rest.
+    fn sweep_block(&mut self, block: usize, time: u64) -> u64 {
+        let mut earliest_time = NEVER;
+        for slot in block * BLOCK_SLOTS..(block + 1) * BLOCK_SLOTS {
+            let Ok(held) = self.table.get_bucket_entry(slot) else { continue };
+            let idle_time = self.ledger.idle_time(&held.get().1);
+            if idle_time <= time {
+                self.ledger.forget(&held.get().1, idle_time);
+                held.remove();
+            } else {
+                earliest_time = earliest_time.min(idle_time);
+            }
+        }
+        earliest_time
+    }
+
+    /// Runs `change`, which may move keys between slots or rewrite them, and works the times out again.
+    pub(super) fn rearrange(&mut self, change: impl FnOnce(&mut HashTable<(K, L::Entry)>, &mut L)) {
+        // If a key's hash panics half way, every block is left to be swept.
+        self.block_times.fill(0);
+        change(&mut self.table, &mut self.ledger);
+        self.index_idle_times();
+    }
+
+    pub(super) fn index_idle_times(&mut self) {
+        let slots = if self.table.allocation_size() == 0 { 0 } else { self.table.num_buckets() };
+        (self.block_times, self.earliest_time) =
+            (vec![NEVER; slots.div_ceil(BLOCK_SLOTS)].into(), NEVER);
+        for slot in 0..slots {
+            self.record_idle_time(slot);
+        }
     }
 }

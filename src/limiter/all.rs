@@ -29,7 +29,8 @@ use crate::waiting::Reservation;
 /// took from the others, and is refused. No limit is ever exceeded, but:
 ///
 /// - other callers may be refused during the moment in which it held those permits;
-/// - a limiter that was also used in that moment gets them back less what it earned meanwhile;
+/// - a limiter that was also used in that moment gets them back less any that it might have
+///   lost meanwhile by being full;
 /// - if that limiter is a warm-up, is in debt, or had its quota changed or paused in that moment,
 ///   they stay spent.
 ///
@@ -38,25 +39,31 @@ use crate::waiting::Reservation;
 pub fn try_acquire_all<C: Clock, const N: usize>(
     costs: [(&RateLimiter<C>, u64); N],
 ) -> Result<(), Denied> {
-    let costs = merge_repeats(costs);
-    longest_refusal(&costs).map_or(Ok(()), Err)?;
+    reserve_all(&merge_repeats(costs)).map(drop)
+}
+
+/// The reservations, each of which is due at once, in the order of `costs`.
+pub(super) fn reserve_all<C: Clock, const N: usize>(
+    costs: &[(&RateLimiter<C>, u64); N],
+) -> Result<[Option<Reservation>; N], Denied> {
+    longest_refusal(costs).map_or(Ok(()), Err)?;
 
     let mut taken: [Option<Reservation>; N] = array::from_fn(|_| None);
-    for (index, (limiter, permits)) in costs.into_iter().enumerate() {
+    for (index, (limiter, permits)) in costs.iter().copied().enumerate() {
         match limiter.reserve_within(permits, Duration::ZERO) {
             Ok(reservation) => taken[index] = Some(reservation),
             Err(denied) => {
                 for ((limiter, _), reservation) in costs.iter().zip(taken.into_iter().flatten()) {
                     reservation.roll_back(*limiter);
                 }
-                return Err(longest_refusal(&costs).unwrap_or(denied));
+                return Err(longest_refusal(costs).unwrap_or(denied));
             }
         }
     }
-    Ok(())
+    Ok(taken)
 }
 
-fn merge_repeats<C, const N: usize>(
+pub(super) fn merge_repeats<C, const N: usize>(
     mut costs: [(&RateLimiter<C>, u64); N],
 ) -> [(&RateLimiter<C>, u64); N] {
     for later in 1..N {
@@ -75,5 +82,5 @@ fn longest_refusal<C: Clock>(costs: &[(&RateLimiter<C>, u64)]) -> Option<Denied>
         .filter_map(|(limiter, permits)| {
             limiter.inspect(|reading| reading.take(*permits, Duration::ZERO).err())
         })
-        .max_by_key(|denied| denied.retry_after().unwrap_or(Duration::MAX))
+        .reduce(Denied::longer)
 }

@@ -2,18 +2,17 @@
 
 use std::convert::Infallible;
 use std::ops::DerefMut;
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use super::RateLimiter;
 use crate::arithmetic::Rules;
 use crate::atomic::RulesWriter;
-use crate::clock::{Clock, default_slack};
-use crate::error::{Denied, Reason};
+use crate::clock::{Clock, Ticks};
+use crate::error::Denied;
 use crate::quota::{CENTURY, Quota, QuotaError};
-use crate::waiting::SharedBucket;
+use crate::sync::lock;
 
-/// What the current rules was made from.
+/// What the current rules were made from.
 pub(super) struct Settings {
     pub(super) quota: Quota,
     pub(super) writer: RulesWriter,
@@ -57,7 +56,8 @@ impl<C: Clock> RateLimiter<C> {
     }
 
     /// [`set_quota`](Self::set_quota) with only the rate changed. A burst that was given in permits
-    /// stays, and any other follows the rate. An unlimited quota becomes a token bucket.
+    /// stays, and any other follows the rate. An unlimited quota becomes a token bucket. A fixed window
+    /// keeps its period, and gets the nearest whole allowance.
     ///
     /// ```
     /// # use tickbucket::{Quota, RateLimiter};
@@ -76,7 +76,8 @@ impl<C: Clock> RateLimiter<C> {
     /// Releases nothing new for `pause`, as when a server has said to back off.
     ///
     /// The limiter then comes back with at most one permit, not with a burst. A refund meanwhile
-    /// adds to that, and a change of quota keeps its share. A warm-up cools as if idle.
+    /// adds to that, and a change of quota keeps its share. A warm-up cools as if idle, and a fixed
+    /// window keeps what is left of its allowance.
     ///
     /// Reservations already made stand. Pauses overlap rather than add up, neither a
     /// refund nor a change of quota shortens one, and a pause of zero does nothing.
@@ -92,15 +93,14 @@ impl<C: Clock> RateLimiter<C> {
     /// ```
     ///
     /// # Errors
-    /// [`Reason::BeyondHorizon`] for a pause of more than a century. Nothing changes then.
+    /// [`Reason::BeyondHorizon`](crate::Reason::BeyondHorizon) for a pause of more than a century. Nothing changes then.
     pub fn pause_for(&self, pause: Duration) -> Result<(), Denied> {
-        if pause > CENTURY {
-            return Err(Denied::new(Reason::BeyondHorizon, None));
-        }
-        if !pause.is_zero() {
-            let pause_ticks = self.clock.tick_length().ticks(pause);
-            let Ok(()) = self.state.replace_rules::<Infallible>(
-                &mut self.settings().writer,
+        let Some(pause_ticks) = self.clock.pause_ticks(pause)? else { return Ok(()) };
+        let mut settings = self.settings();
+        let (Ok(()), wakers) = self.lock_queue(|queue| {
+            queue.before_pause(self);
+            let paused = self.state.replace_rules::<Infallible>(
+                &mut settings.writer,
                 &self.clock,
                 |reading| {
                     let (rules, state) =
@@ -108,8 +108,11 @@ impl<C: Clock> RateLimiter<C> {
                     Ok((rules.changed_as(rules.version.next()), state))
                 },
             );
-            self.wake_waiters();
-        }
+            queue.after_change(self);
+            paused
+        });
+        drop(settings);
+        wakers.wake();
         Ok(())
     }
 
@@ -119,33 +122,43 @@ impl<C: Clock> RateLimiter<C> {
     ) -> Result<(), QuotaError> {
         let mut settings = self.settings();
         let quota = change(settings.quota)?;
-        let fresh = self.rules(&quota, settings.lent_permits);
+        let (changed, wakers) = self.lock_queue(|queue| {
+            queue.before_change(self);
+            let changed = self.install(&mut settings, quota);
+            queue.after_change(self);
+            changed
+        });
+        drop(settings);
+        wakers.wake();
+        changed
+    }
+
+    fn install(&self, settings: &mut Settings, quota: Quota) -> Result<(), QuotaError> {
+        let fresh = rules_on(&self.clock, &quota, settings.lent_permits);
         let (earlier_free_tick, mut free_tick) = (settings.free_tick, 0);
-        let changed = self.state.replace_rules(&mut settings.writer, &self.clock, |reading| {
+        let replaced = self.state.replace_rules(&mut settings.writer, &self.clock, |reading| {
             let portable = reading.portable(earlier_free_tick);
             free_tick = portable.free_tick;
             let owed_ticks = free_tick - reading.tick;
             portable.apply(&fresh.changed_as(reading.rules.version.next())).ok_or(owed_ticks)
         });
-        if let Err(owed_ticks) = changed {
+        replaced.map_err(|owed_ticks| {
             let owed = self.clock.tick_length().duration(owed_ticks.into());
-            return Err(QuotaError::new(format!(
+            QuotaError::new(format_args!(
                 "a debt of {owed:?} is beyond the horizon of the quota \"{quota}\""
-            )));
-        }
+            ))
+        })?;
         (settings.quota, settings.free_tick) = (quota, free_tick);
-        // Waking a task runs foreign code, which must not find the lock held.
-        drop(settings);
-        self.wake_waiters();
         Ok(())
     }
 
-    pub(super) fn rules(&self, quota: &Quota, lent_permits: u64) -> Rules {
-        Rules::new(quota, self.clock.tick_length(), default_slack::<C>(), lent_permits)
-    }
-
     pub(super) fn settings(&self) -> impl DerefMut<Target = Settings> {
-        // No user code runs under this lock, so poison cannot mean a half-made change.
-        self.settings.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.settings)
     }
+}
+
+/// The rules for `quota` on `clock`, while handles have `lent_permits` of its burst.
+pub(super) fn rules_on<C: Clock>(clock: &C, quota: &Quota, lent_permits: u64) -> Rules {
+    Rules::new(quota, clock.tick_length(), C::DEFAULT_SLACK.min(CENTURY), lent_permits)
+        .with_origin(clock.origin_nanos())
 }

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::RateLimiter;
-use super::change::Settings;
+use super::change::{Settings, rules_on};
 use crate::arithmetic::{Algorithm, Reading, Rules, State, Version};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Denied;
-use crate::waiting::SharedBucket;
+use crate::waiting::QueuedBucket;
 
 /// How many checks go to the shared word after a failed refill, so that a handle on a saturated
 /// or slow limiter costs little more than the limiter itself.
@@ -176,6 +176,11 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         let limiter = &*self.limiter;
         // A check must not wait. If a change is under way, the shared word will do for now.
         let Ok(mut settings) = limiter.settings.try_lock() else { return false };
+        // A seat makes the largest request smaller, and a waiter may have asked for all of it.
+        let Ok(queue) = limiter.queue.try_lock() else { return false };
+        if queue.has_waiters() {
+            return false;
+        }
         self.leave_seat(&mut settings);
         (self.held_permits, self.seat_permits) = (0, 0);
 
@@ -217,7 +222,7 @@ impl<C: Clock> RateLimiter<C> {
         lent_permits: u64,
         convert: impl Fn(&Reading<'_>, &Rules) -> Option<State>,
     ) -> bool {
-        let algorithm = self.rules(&settings.quota, lent_permits).algorithm;
+        let algorithm = rules_on(&self.clock, &settings.quota, lent_permits).algorithm;
         let lent = self.state.replace_rules(&mut settings.writer, &self.clock, |reading| {
             let rules =
                 Rules { algorithm, version: reading.rules.version.next(), ..*reading.rules };
@@ -249,7 +254,7 @@ impl<C: Clock> Drop for LocalLimiter<'_, C> {
     fn drop(&mut self) {
         if self.seat_permits > 0 {
             self.leave_seat(&mut self.limiter.settings());
-            self.limiter.wake_waiters();
+            self.limiter.serve_waiters();
         }
     }
 }

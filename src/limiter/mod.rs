@@ -1,27 +1,30 @@
 //! The limiter, and its verbs.
 
 mod all;
+#[cfg(feature = "async")]
+mod all_async;
 mod change;
 mod local;
+mod queueing;
 mod reserving;
-#[cfg(feature = "tokio")]
+#[cfg(feature = "async")]
 mod waiting;
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::arithmetic::{Reading, Rules, State};
+use crate::arithmetic::{Reading, State};
 use crate::atomic::AtomicState;
-use crate::clock::{Clock, DefaultClock, default_slack};
+use crate::clock::{Clock, DefaultClock, Ticks};
 use crate::error::Denied;
 use crate::quota::Quota;
-use crate::sync::Mutex;
-use crate::waiting::SharedBucket;
-#[cfg(feature = "tokio")]
-use crate::waiting::queue;
+use crate::sync::{AtomicU64, Mutex};
+use crate::waiting::{InstalmentLimit, Queue, QueuedBucket, Reservation, SharedBucket};
 pub use all::try_acquire_all;
-use change::Settings;
+#[cfg(feature = "async")]
+pub use all_async::acquire_all_async;
+use change::{Settings, rules_on};
 pub use local::LocalLimiter;
 
 /// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`](std::sync::Arc).
@@ -31,7 +34,8 @@ pub use local::LocalLimiter;
 /// | refuse what is over the limit | [`try_acquire`](Self::try_acquire), [`try_acquire_n`](Self::try_acquire_n) |
 /// | take what is there | [`try_acquire_up_to`](Self::try_acquire_up_to) |
 /// | block until it is time | [`acquire`](Self::acquire), [`acquire_n`](Self::acquire_n), [`acquire_within`](Self::acquire_within) |
-/// | wait in some other way | [`reserve`](Self::reserve), [`reserve_within`](Self::reserve_within), or `acquire_async` with the `tokio` feature |
+/// | wait in some other way | [`reserve`](Self::reserve), [`reserve_within`](Self::reserve_within), or `acquire_async` with the `async` feature |
+/// | pay for work that is done | [`charge`](Self::charge) |
 /// | give permits back | [`cancel`](Self::cancel), [`refund`](Self::refund) |
 /// | change the limit | [`set_rate`](Self::set_rate), [`set_quota`](Self::set_quota), [`pause_for`](Self::pause_for) |
 /// | check from many cores at once | [`local`](Self::local) |
@@ -53,8 +57,11 @@ pub struct RateLimiter<C = DefaultClock> {
     /// Tells this limiter's reservations from those of others.
     id: u64,
     settings: Mutex<Settings>,
-    #[cfg(feature = "tokio")]
-    queue: queue::Queue,
+    /// Locked after `settings`, by whoever needs both.
+    queue: Mutex<Queue>,
+    /// Not zero while the queue has waiters, or its lock is held.
+    queue_in_use: AtomicU64,
+    pub(crate) instalment_limit: InstalmentLimit,
 }
 
 impl RateLimiter {
@@ -71,16 +78,17 @@ impl<C: Clock> RateLimiter<C> {
     pub fn with_clock(quota: Quota, clock: C) -> Self {
         static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
-        let rules = Rules::new(&quota, clock.tick_length(), default_slack::<C>(), 0);
+        let rules = rules_on(&clock, &quota, 0);
         let (state, writer) = AtomicState::new(&rules, &rules.initial_state(&quota, clock.ticks()));
         Self {
             state,
-            clock,
             // Relaxed: the ids need only differ.
             id: NEXT_ID.fetch_add(1, Relaxed),
             settings: Mutex::new(Settings::new(quota, writer)),
-            #[cfg(feature = "tokio")]
-            queue: queue::Queue::default(),
+            queue: Mutex::new(Queue::new(clock.tick_length(), C::SLEEP_MOVES_TIME)),
+            queue_in_use: AtomicU64::default(),
+            instalment_limit: InstalmentLimit::default(),
+            clock,
         }
     }
 
@@ -173,15 +181,16 @@ impl<C: Clock> RateLimiter<C> {
     /// ```
     ///
     /// # Errors
-    /// As for [`reserve_within`](Self::reserve_within), and at once.
+    /// At once: as for [`reserve_within`](Self::reserve_within), or the clock cannot block, as none
+    /// of the real ones can in a browser or in Node.js.
     pub fn acquire_within(&self, permits: u64, max_wait: Duration) -> Result<Duration, Denied> {
         if self.try_acquire_n(permits).is_ok() {
             return Ok(Duration::ZERO);
         }
-        Ok(self.reserve_within(permits, max_wait)?.sleep(&self.clock))
+        Reservation::make_and_block(self, permits, max_wait)
     }
 
-    /// Gives back permits that were taken and not used, as far as the burst has room. In debt, it
+    /// Gives back permits that were taken and not used, as far as the burst can hold them. In debt, it
     /// shortens the next caller's wait. It does not shorten a pause, or cool a warm-up.
     ///
     /// The limiter takes the caller's word for it: refunded permits are outside the rate's bound.
@@ -241,30 +250,6 @@ impl<C: Clock> RateLimiter<C> {
 
     pub(crate) fn inspect<T>(&self, look: impl Fn(&Reading<'_>) -> T) -> T {
         self.update(|reading| (None, look(reading)))
-    }
-}
-
-impl<C: Clock> SharedBucket for RateLimiter<C> {
-    type Clock = C;
-
-    fn clock(&self) -> &C {
-        &self.clock
-    }
-
-    #[inline]
-    fn transact<T>(
-        &self,
-        mut decide: impl FnMut(&Reading<'_>) -> Result<(Option<State>, T), Denied>,
-    ) -> Result<T, Denied> {
-        self.state.update(&self.clock, |reading| match decide(reading) {
-            Ok((next, outcome)) => (next, Ok(outcome)),
-            Err(denied) => (None, Err(denied)),
-        })
-    }
-
-    fn wake_waiters(&self) {
-        #[cfg(feature = "tokio")]
-        self.queue.wake();
     }
 }
 

@@ -5,21 +5,19 @@ use std::time::Duration;
 use super::RateLimiter;
 use crate::clock::Clock;
 use crate::error::Denied;
-use crate::waiting::queue::{spend_budget, take_and_yield};
+use crate::waiting::acquire;
 
 impl<C: Clock> RateLimiter<C> {
     /// Waits for `permits` behind all earlier async callers, and returns the wait. Needs the
-    /// `tokio` feature.
+    /// `async` feature, and works on any executor.
     ///
     /// - With permits stored and nobody waiting, it takes no lock and allocates nothing.
     /// - Waiters are served in the order of their first polls. One that is kept but no longer
-    ///   polled holds up those behind it.
+    ///   polled holds nobody up: its permits are taken for it when they are due.
     /// - Dropping the future costs nobody anything, and waiters follow a change of quota, a pause
     ///   or a refund at once.
-    /// - The synchronous verbs do not queue, and may take permits ahead of a waiter. If that has
-    ///   happened by the time it was due under the current quota, the first waiter makes an ordinary
-    ///   reservation, so that it does not starve. That stands through a change or a pause, and is
-    ///   given back on drop as far as no limit is exceeded by it.
+    /// - The synchronous verbs do not queue, and may take permits ahead of a waiter, but only until
+    ///   the time at which it would have been served without them.
     ///
     /// ```
     /// use std::time::Duration;
@@ -36,9 +34,10 @@ impl<C: Clock> RateLimiter<C> {
     ///
     /// # Errors
     /// As for [`reserve`](Self::reserve): at once, or when a new quota can never grant the request.
+    /// Or it has to wait, and the clock has no async sleep.
     ///
     /// # Panics
-    /// If it has to wait outside a tokio runtime with time enabled.
+    /// If it has to wait in a tokio runtime that has no timer, or has shut down.
     #[inline]
     pub fn acquire_async(
         &self,
@@ -68,25 +67,11 @@ impl<C: Clock> RateLimiter<C> {
     /// # Panics
     /// As for `acquire_async`.
     #[inline]
-    pub async fn acquire_async_within(
+    pub fn acquire_async_within(
         &self,
         permits: u64,
         max_wait: Duration,
-    ) -> Result<Duration, Denied> {
-        if !self.has_waiters() || permits == 0 {
-            let is_taken = match spend_budget() {
-                true => self.try_acquire_n(permits).is_ok(),
-                false => take_and_yield(self, permits).await.is_ok(),
-            };
-            if is_taken {
-                return Ok(Duration::ZERO);
-            }
-        }
-        self.queue.wait(self, permits, max_wait).await
-    }
-
-    #[inline]
-    pub(crate) fn has_waiters(&self) -> bool {
-        !self.queue.is_empty()
+    ) -> impl Future<Output = Result<Duration, Denied>> + Send + '_ {
+        acquire(self, permits, max_wait)
     }
 }

@@ -1,28 +1,24 @@
 //! Readers, writers and streams that move no faster than a limiter allows.
 
+#[cfg(feature = "async")]
+mod async_credit;
 #[cfg(feature = "tokio")]
 mod async_io;
-#[cfg(feature = "tokio")]
-mod payment;
-#[cfg(feature = "tokio")]
+mod credit;
+#[cfg(feature = "async")]
 mod stream;
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::clock::{Clock, DefaultClock};
-use crate::error::{Denied, Reason};
+use crate::error::Denied;
 use crate::limiter::RateLimiter;
-use crate::waiting::SharedBucket;
-#[cfg(feature = "tokio")]
+use credit::Credit;
+#[cfg(feature = "async")]
 pub use stream::ThrottledStream;
-
-/// A transfer asks for no more than the rate earns in this time, beyond what is stored. That keeps
-/// it smooth, fair to others on the limiter, and quick to follow a change.
-const INSTALMENT_SPAN: Duration = Duration::from_millis(100);
 
 /// A reader or writer that takes one permit for each byte that it moves.
 ///
@@ -32,11 +28,14 @@ const INSTALMENT_SPAN: Duration = Duration::from_millis(100);
 /// - A large buffer is split: a call moves what is stored, or what the rate earns in 100 ms.
 /// - A read is paid for after the inner read and before its bytes are returned, so an idle
 ///   connection holds no permits.
-/// - A write is paid for before the inner write, and what that does not accept is refunded.
-/// - No byte is lost or repeated on a short write, an error or a cancelled call.
-/// - An async call that has to wait spawns a task, which joins the limiter's queue. The timer wakes
-///   it once an instalment, so the burst should hold a few milliseconds' worth.
-/// - A quota that can grant nothing fails the call with [`io::ErrorKind::QuotaExceeded`], which
+/// - A write is paid for before the inner write. What that does not accept is refunded, or kept for
+///   the next call if it had to be waited for.
+/// - No byte is lost or repeated on a short write, an error or a cancelled call. A write that was
+///   pending is tried again with no fewer bytes, as TLS libraries require.
+/// - Busy wrappers on one limiter get about equal shares, whatever the sizes of their buffers.
+/// - An async call that has to wait joins the limiter's queue. The timer wakes it once an
+///   instalment, so the burst should hold a few milliseconds' worth.
+/// - A quota that can grant nothing, or a clock that cannot wait, fails the call with [`io::ErrorKind::QuotaExceeded`], which
 ///   wraps the [`Denied`].
 ///
 /// ```
@@ -50,14 +49,13 @@ const INSTALMENT_SPAN: Duration = Duration::from_millis(100);
 /// ```
 pub struct Throttled<T, C: Clock = DefaultClock> {
     inner: T,
-    limiter: Arc<RateLimiter<C>>,
     /// Read from `inner`, and not yet paid for.
     unpaid: VecDeque<u8>,
     // One for each direction, since different tasks may be waiting on them.
-    #[cfg(feature = "tokio")]
-    read_payment: payment::Payment<C>,
-    #[cfg(feature = "tokio")]
-    write_payment: payment::Payment<C>,
+    read_credit: Credit<C>,
+    write_credit: Credit<C>,
+    /// What the inner writer was last offered, if it asked to be called again.
+    retry_bytes: u64,
 }
 
 impl<T, C: Clock> Throttled<T, C> {
@@ -67,11 +65,9 @@ impl<T, C: Clock> Throttled<T, C> {
         Self {
             inner,
             unpaid: VecDeque::new(),
-            #[cfg(feature = "tokio")]
-            read_payment: payment::Payment::new(Arc::clone(&limiter)),
-            #[cfg(feature = "tokio")]
-            write_payment: payment::Payment::new(Arc::clone(&limiter)),
-            limiter,
+            read_credit: Credit::new(Arc::clone(&limiter)),
+            write_credit: Credit::new(limiter),
+            retry_bytes: 0,
         }
     }
 
@@ -96,20 +92,45 @@ impl<T, C: Clock> Throttled<T, C> {
         self.inner
     }
 
-    /// Keeps bytes that were just read and could not be paid for at once.
-    fn hold(&mut self, bytes: &[u8]) {
-        // Starts the ring again, so that it holds them in one piece.
-        self.unpaid.clear();
-        self.unpaid.extend(bytes);
+    /// Pays for bytes that were just read, and says whether it could. If not, it keeps them.
+    fn pay_or_hold(&mut self, bytes: &[u8]) -> bool {
+        if bytes.is_empty() {
+            self.read_credit.give_back();
+        }
+        let is_paid = self.read_credit.try_spend(bytes.len() as u64);
+        if !is_paid {
+            // Starts the ring again, so that it holds them in one piece.
+            self.unpaid.clear();
+            self.unpaid.extend(bytes);
+        }
+        is_paid
     }
 
-    /// Blocks until from 1 to `wanted` bytes are paid for, and returns how many.
-    fn pay(&self, wanted: usize) -> io::Result<usize> {
-        let clock = self.limiter.clock();
-        loop {
-            let permits = instalment(&self.limiter, wanted as u64);
-            let Err(denied) = self.limiter.acquire_n(permits) else { return Ok(permits as usize) };
-            clock.sleep(clock.ticks(), retry_after(denied, permits).map_err(quota_exceeded)?);
+    /// Fills `buffer` from the bytes that were kept, once that many are paid for.
+    fn release(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read_credit.spend(buffer.len() as u64);
+        self.unpaid.read(buffer)
+    }
+
+    /// The least and the most that a write of `bytes` is to be paid for.
+    fn write_sizes(&self, bytes: &[u8]) -> (u64, u64) {
+        (self.retry_bytes.max(1).min(bytes.len() as u64), bytes.len() as u64)
+    }
+
+    /// Ends an inner write of `paid_bytes`, which has no outcome if it is pending.
+    fn settle_write(&mut self, paid_bytes: u64, outcome: Option<&io::Result<usize>>) {
+        self.retry_bytes = 0;
+        match outcome {
+            Some(Ok(written)) => self.write_credit.spend(*written as u64),
+            Some(Err(error))
+                if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                self.write_credit.give_back()
+            }
+            _ => {
+                self.retry_bytes = paid_bytes;
+                self.write_credit.spend(0);
+            }
         }
     }
 }
@@ -120,23 +141,24 @@ impl<T: Read, C: Clock> Read for Throttled<T, C> {
             return Ok(0);
         }
         if self.unpaid.is_empty() {
-            let most = instalment(&self.limiter, buffer.len() as u64) as usize;
+            let most = self.read_credit.read_size(buffer.len());
             let read = self.inner.read(&mut buffer[..most])?;
-            if self.limiter.acquire_n(read as u64).is_ok() {
+            if self.pay_or_hold(&buffer[..read]) {
                 return Ok(read);
             }
-            self.hold(&buffer[..read]);
         }
-        let paid = self.pay(self.unpaid.len().min(buffer.len()))?;
-        self.unpaid.read(&mut buffer[..paid])
+        let wanted = self.unpaid.len().min(buffer.len()) as u64;
+        let paid = self.read_credit.pay(1, wanted).map_err(quota_exceeded)?;
+        self.release(&mut buffer[..paid as usize])
     }
 }
 
 impl<T: Write, C: Clock> Write for Throttled<T, C> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let paid = if bytes.is_empty() { 0 } else { self.pay(bytes.len())? };
-        let written = self.inner.write(&bytes[..paid]);
-        self.limiter.refund(paid.saturating_sub(*written.as_ref().unwrap_or(&0)) as u64);
+        let (needed, wanted) = self.write_sizes(bytes);
+        let paid = self.write_credit.pay(needed, wanted).map_err(quota_exceeded)?;
+        let written = self.inner.write(&bytes[..paid as usize]);
+        self.settle_write(paid, Some(&written));
         written
     }
 
@@ -149,23 +171,12 @@ impl<T: fmt::Debug, C: Clock> fmt::Debug for Throttled<T, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Throttled")
             .field("inner", &self.inner)
-            .field("limiter", &self.limiter)
+            .field("limiter", &self.read_credit.limiter)
             .field("buffered", &self.unpaid.len())
             .finish_non_exhaustive()
     }
 }
 
-fn instalment<C: Clock>(limiter: &RateLimiter<C>, wanted: u64) -> u64 {
-    limiter.inspect(|reading| reading.instalment(wanted, INSTALMENT_SPAN))
-}
-
-/// When to ask again after an instalment of `permits` was refused. A leaky bucket's queue may have
-/// been full, or the burst may have shrunk since the instalment was sized.
-fn retry_after(denied: Denied, permits: u64) -> Result<Duration, Denied> {
-    let may_be_smaller = permits > 1 && denied.reason() != Reason::ZeroRate;
-    denied.retry_after().or(may_be_smaller.then_some(Duration::ZERO)).ok_or(denied)
-}
-
 fn quota_exceeded(denied: Denied) -> io::Error {
-    io::Error::new(io::ErrorKind::QuotaExceeded, denied)
+    io::Error::new(ErrorKind::QuotaExceeded, denied)
 }

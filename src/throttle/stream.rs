@@ -7,12 +7,12 @@ use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 
-use super::payment::Payment;
+use super::credit::Credit;
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Denied;
 use crate::limiter::RateLimiter;
 
-/// A stream that takes permits for each item before it yields it. Needs the `tokio` feature.
+/// A stream that takes permits for each item before it yields it. Needs the `async` feature.
 ///
 /// An idle stream holds no permits, and a cost larger than the burst is paid in parts. If the quota
 /// can grant nothing, the stream yields the [`Denied`] and keeps the item for the next poll.
@@ -36,7 +36,7 @@ pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {
     cost: Box<Cost<S::Item>>,
     /// Taken from `inner` and not yet paid for, with its cost.
     unpaid: Option<(S::Item, u64)>,
-    payment: Payment<C>,
+    credit: Credit<C>,
 }
 
 type Cost<Item> = dyn FnMut(&Item) -> u64 + Send + Sync;
@@ -51,7 +51,7 @@ impl<S: Stream, C: Clock> ThrottledStream<S, C> {
             inner: Box::pin(inner),
             cost: Box::new(|_| 1),
             unpaid: None,
-            payment: Payment::new(limiter.into()),
+            credit: Credit::new(limiter.into()),
         }
     }
 
@@ -77,8 +77,8 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
                 cost
             }
         };
-        ready!(this.payment.poll_pay(context, cost, cost))?;
-        this.payment.settle(cost);
+        ready!(this.credit.poll_pay(context, cost, cost))?;
+        this.credit.spend(cost);
         Poll::Ready(this.unpaid.take().map(|(item, _)| Ok(item)))
     }
 }

@@ -1,9 +1,25 @@
 //! Reserving and queueing, written once for every kind of limiter.
 
-#[cfg(feature = "tokio")]
-pub(crate) mod queue;
+#[cfg(feature = "async")]
+mod budget;
+mod claim;
+mod instalment_limit;
+mod queue;
 mod reservation;
 mod shared_bucket;
+#[cfg(feature = "async")]
+mod timer;
+#[cfg(feature = "async")]
+mod waiter;
 
+pub(crate) use instalment_limit::InstalmentLimit;
+pub(crate) use queue::{Queue, Wakers};
 pub use reservation::Reservation;
-pub(crate) use shared_bucket::SharedBucket;
+pub(crate) use shared_bucket::{QueuedBucket, SharedBucket};
+#[cfg(feature = "async")]
+pub(crate) use {
+    budget::Budget,
+    queue::{Standing, Ticket},
+    timer::Timer,
+    waiter::{Held, Waiter, acquire},
+};

@@ -1,241 +1,513 @@
-//! A fair queue of async waiters in front of a bucket.
+//! The queue of async waiters in front of a bucket: a list, and plain functions to run under its lock.
 //!
-//! Waiters owe the bucket nothing, which is why they can leave at no cost and follow a change.
-//! Only the head looks at the bucket: it sleeps until its permits are there, and then takes them.
+//! Whoever holds the lock *serves* the list: it takes the permits of those at the front that are
+//! due, and leaves their answers for them to collect. Each waiter sleeps until its own forecast, and is
+//! woken if that comes nearer. If those ahead are no longer polled, it serves them itself when its
+//! timer ends. So no waiter depends on another being polled.
 
-use std::cell::Cell;
-use std::future::poll_fn;
-use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::pin::pin;
-use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicUsize, fence};
-use std::task::{Context, Poll, Waker};
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 use std::time::Duration;
 
-use tokio::sync::Notify;
-use tokio::task::coop;
-
-use super::{Reservation, SharedBucket};
-use crate::clock::{Ticks, sleep_async};
+use super::SharedBucket;
+use super::claim::{Claim, Progress, Request};
+use super::reservation::roll_back;
+use crate::arithmetic::{Reading, Receipt, TickLength};
 use crate::error::{Denied, Reason};
-use crate::sync::lock;
 
-/// How late tokio's timer may wake the head without costing the queue any of its rate. The waiters
-/// that fell due meanwhile are charged as of their due times, and released together.
+/// How late a timer may be without costing the queue any of its rate. Waiters that fell due
+/// meanwhile are charged as of their due times, and released together.
 const TIMER_LATENESS: Duration = Duration::from_millis(3);
+/// A caller of several limiters must take its own permits. If it has not come for them this long
+/// after it was due, those behind it go first.
+const SELF_SERVICE_PATIENCE: Duration = Duration::from_millis(20);
+/// After a drop or a refund, this many waiters at the front get a new forecast at once.
+const FRONT_WAITERS: usize = 16;
+/// Each arrival, drop or refund pays for this many new forecasts. The whole list gets them when
+/// that covers it, so the work stays linear. Until then a waiter keeps the timer that it had.
+const FORECASTS_PER_EVENT: usize = 2;
+/// On a clock that a sleep moves, every timer ends at each step. In a longer list than this, only
+/// the first and the last waiter keep one.
+const MAX_STEPPING_WAITERS: usize = 64;
 
-/// tokio has a task yield after 128 units, which would cost as much as the grants in between.
-const CALLS_PER_BUDGET_UNIT: u8 = 4;
+/// A waiter's place in the order of arrival, which is one order for all queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket(u64);
+
+pub(crate) struct Queue {
+    waiting: BTreeMap<Ticket, Entry>,
+    /// Not yet collected: the wait and what was charged, or the refusal.
+    answers: BTreeMap<Ticket, Result<(Duration, Receipt), Denied>>,
+    claim: Claim,
+    /// Whose claim it is. That waiter is the first, even if an older ticket comes back.
+    claimant: Option<Ticket>,
+    /// When the first waiter next needs serving.
+    first_due_tick: u64,
+    queued_permits: u128,
+    next_position: u128,
+    paid_forecasts: usize,
+    timing: Timing,
+    /// Waking or dropping a waker runs foreign code, so both are left until the lock is released.
+    wakers: Wakers,
+}
+
+struct Entry {
+    request: Request,
+    /// The permits that had been asked for before it. Less the first waiter's, that is what is ahead
+    /// of it, apart from any that have been dropped.
+    position: u128,
+    /// When its timer ends.
+    wake_tick: u64,
+    /// `None` once it has been woken.
+    waker: Option<Waker>,
+    /// For a caller of several limiters: when it means to come back.
+    self_service_tick: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Timing {
+    tick_length: TickLength,
+    sleep_moves_time: bool,
+}
 
 #[derive(Default)]
-pub(crate) struct Queue {
-    waiters: AtomicUsize,
-    /// What the waiters have asked for and the bucket has not yet been charged.
-    uncharged_permits: Mutex<u128>,
-    /// Held by the head. tokio hands it on in order of arrival.
-    turn: tokio::sync::Mutex<()>,
-    changed: Notify,
+#[must_use = "tasks are waiting to be woken"]
+pub(crate) struct Wakers {
+    to_wake: Vec<Waker>,
+    to_drop: Vec<Waker>,
 }
 
-// tokio's types lack these, and turning a feature on must not take them from the limiter. A waiter
-// that panics gives up its place and its turn.
-impl UnwindSafe for Queue {}
-impl RefUnwindSafe for Queue {}
-
-/// A waiter's place in the queue, given up on drop.
-struct Place<'a> {
-    queue: &'a Queue,
-    uncharged_permits: u64,
+/// What a waiter finds when it looks.
+pub(crate) enum Status {
+    Answered(Result<Duration, Denied>),
+    /// It is to look again at `wake_tick`, if any, or when it is woken.
+    Waiting {
+        tick: u64,
+        wake_tick: Option<u64>,
+    },
 }
 
-/// A reservation that is rolled back if its future is dropped.
-struct Held<'a, G: SharedBucket> {
-    bucket: &'a G,
-    reservation: Option<Reservation>,
+/// Where a caller of several limiters stands with one of them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Standing {
+    pub(crate) tick: u64,
+    /// When its permits should be there. Not after `tick` if it is first, and they are.
+    pub(crate) due_tick: u64,
+    pub(crate) wake_tick: Option<u64>,
+    /// The time that its permits take to earn.
+    pub(crate) earning_ticks: u64,
+}
+
+impl Ticket {
+    pub(crate) fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        // Relaxed: calls that anything else orders get their tickets in that order.
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
 }
 
 impl Queue {
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        // Relaxed: a waiter that this misses is one whose arrival nothing ordered before ours.
-        self.waiters.load(Relaxed) == 0
-    }
-
-    /// Has the head look at the bucket again, after the caller has changed it.
-    pub(crate) fn wake(&self) {
-        // SeqCst, paired with `join`: either we see the waiter, or it sees the change.
-        fence(SeqCst);
-        if !self.is_empty() {
-            self.changed.notify_waiters();
+    pub(crate) fn new(tick_length: TickLength, sleep_moves_time: bool) -> Self {
+        Self {
+            waiting: BTreeMap::new(),
+            answers: BTreeMap::new(),
+            claim: Claim::default(),
+            claimant: None,
+            first_due_tick: 0,
+            queued_permits: 0,
+            next_position: 0,
+            paid_forecasts: 0,
+            timing: Timing { tick_length, sleep_moves_time },
+            wakers: Wakers::default(),
         }
     }
 
-    /// Waits behind all earlier arrivals for `permits`, at least one, and returns the wait.
-    pub(crate) async fn wait(
-        &self,
+    pub(crate) fn has_waiters(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Whether no ticket leads here.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.waiting.is_empty() && self.answers.is_empty()
+    }
+
+    pub(crate) fn take_wakers(&mut self) -> Wakers {
+        std::mem::take(&mut self.wakers)
+    }
+
+    /// Adds a waiter for at least one permit, unless its wait behind the others would be too long.
+    pub(crate) fn join(
+        &mut self,
         bucket: &impl SharedBucket,
         permits: u64,
         max_wait: Duration,
-    ) -> Result<Duration, Denied> {
-        let (clock, tick_length) = (bucket.clock(), bucket.clock().tick_length());
-        let arrival_tick = clock.ticks();
-        let waited = || tick_length.duration(clock.ticks().saturating_sub(arrival_tick).into());
+    ) -> Result<Ticket, Denied> {
+        self.serve(bucket);
+        let (request, ticket) = (self.admit(bucket, permits, max_wait)?, Ticket::next());
+        self.insert(ticket, request);
+        Ok(ticket)
+    }
 
-        let mut place = match self.join(bucket, permits, max_wait) {
-            Ok(place) => place,
-            Err(denied) => return refuse(denied).await,
-        };
-        // Out of budget, tokio would put off joining the line, and let later arrivals pass.
-        let turn = coop::unconstrained(self.turn.lock());
-        let _turn = if max_wait == Duration::MAX || clock.jumps() {
-            turn.await
+    /// Serves the list, and gives `ticket` its answer or its next time to look.
+    pub(crate) fn poll(
+        &mut self,
+        bucket: &impl SharedBucket,
+        ticket: Ticket,
+        waker: &Waker,
+    ) -> Status {
+        self.serve_for(bucket, ticket);
+        if let Some(answer) = self.answers.remove(&ticket) {
+            return Status::Answered(answer.map(|(wait, _)| wait));
+        }
+        let deadline_tick = self.waiting[&ticket].request.deadline_tick;
+        let standing = self.standing(bucket, ticket).and_then(|standing| {
+            let is_overdue = standing.tick > deadline_tick
+                && standing.tick - deadline_tick >= self.timing.lateness_ticks();
+            let wait = self.timing.tick_length.between(standing.tick, standing.due_tick);
+            if is_overdue { Err(Denied::new(Reason::NotYet, Some(wait))) } else { Ok(standing) }
+        });
+        match standing {
+            Ok(Standing { tick, wake_tick, .. }) => {
+                self.set_waker(ticket, waker, wake_tick);
+                Status::Waiting { tick, wake_tick }
+            }
+            Err(denied) => {
+                self.leave(bucket, ticket);
+                Status::Answered(Err(denied))
+            }
+        }
+    }
+
+    /// [`Self::join`] and [`Self::poll`] for a caller that takes its own permits. It may have left,
+    /// or been passed over, and then gets its old place back.
+    pub(crate) fn stand(
+        &mut self,
+        bucket: &impl SharedBucket,
+        (ticket, permits): (Ticket, u64),
+        is_arrival: bool,
+        waker: &Waker,
+    ) -> Result<Standing, Denied> {
+        let tick = bucket.look(|reading| Ok(reading.tick))?;
+        if is_arrival {
+            self.serve(bucket);
+            self.admit(bucket, permits, Duration::MAX)?;
+        }
+        if !self.waiting.contains_key(&ticket) {
+            self.insert(
+                ticket,
+                Request {
+                    permits,
+                    arrival_tick: tick,
+                    deadline_tick: u64::MAX,
+                    promised_tick: u64::MAX,
+                },
+            );
+        }
+        self.expect_back(ticket, u64::MAX);
+        self.serve_for(bucket, ticket);
+        self.expect_back(ticket, tick);
+        let standing = self.standing(bucket, ticket)?;
+        self.set_waker(ticket, waker, standing.wake_tick);
+        Ok(standing)
+    }
+
+    /// Keeps the place of a caller of several limiters until `tick`.
+    pub(crate) fn expect_back(&mut self, ticket: Ticket, tick: u64) {
+        if let Some(entry) = self.waiting.get_mut(&ticket) {
+            entry.self_service_tick = Some(tick);
+        }
+    }
+
+    /// Takes a waiter out, and gives back what it has not collected.
+    pub(crate) fn leave(&mut self, bucket: &impl SharedBucket, ticket: Ticket) {
+        if self.claimant == Some(ticket) {
+            // A claim can be released only while it is not yet due.
+            self.serve(bucket);
+        }
+        if let Some(Ok((_, receipt))) = self.answers.remove(&ticket) {
+            self.claim.lift(bucket);
+            roll_back(bucket, &receipt);
+        }
+        let waker = self.remove(bucket, ticket).and_then(|entry| entry.waker);
+        self.wakers.to_drop.extend(waker);
+        self.follow_gain(bucket);
+    }
+
+    /// Call this before a change of quota, and [`Self::after_change`] after it, under one lock.
+    pub(crate) fn before_change(&mut self, bucket: &impl SharedBucket) {
+        self.serve(bucket);
+        self.claim.lift(bucket);
+    }
+
+    /// A pause empties the bucket, so the first waiter does not keep what it has been earned.
+    pub(crate) fn before_pause(&mut self, bucket: &impl SharedBucket) {
+        self.serve(bucket);
+        self.claim.release(bucket);
+    }
+
+    pub(crate) fn after_change(&mut self, bucket: &impl SharedBucket) {
+        self.serve(bucket);
+        self.forecast_again(bucket, usize::MAX);
+    }
+
+    /// Has the waiters follow a refund, or anything else that brings their permits nearer.
+    pub(crate) fn follow_gain(&mut self, bucket: &impl SharedBucket) {
+        self.serve(bucket);
+        self.paid_forecasts += FORECASTS_PER_EVENT;
+        let count = if self.paid_forecasts >= self.waiting.len() {
+            std::mem::take(&mut self.paid_forecasts)
         } else {
-            let overdue = sleep_async(clock, arrival_tick, max_wait.saturating_add(TIMER_LATENESS));
-            first_or_none(turn, overdue).await.ok_or_else(|| self.overdue(bucket))?
+            FRONT_WAITERS
         };
+        self.forecast_again(bucket, count);
+    }
 
-        // The earliest that any look has promised, and the rules that it was made under.
-        let (mut due_tick, mut due_change) = (u64::MAX, 0);
-        loop {
-            // Made before the look at the bucket, so that no later change is missed.
-            let changed = self.changed.notified();
-            let late_tick = clock.ticks().saturating_sub(tick_length.ticks(TIMER_LATENESS));
-            let (mut tick, mut change) = (0, 0);
-            let taken = bucket.transact(|reading| {
-                (tick, change) = (reading.tick, reading.rules.changed_in.0);
-                Ok((Some(reading.take_since(permits, late_tick.max(arrival_tick))?.state), ()))
-            });
-            let Err(denied) = taken else { return Ok(waited()) };
-            let wait_left = max_wait.saturating_sub(waited());
-            let wait = denied.retry_after().filter(|wait| *wait <= wait_left).ok_or(denied)?;
+    fn serve(&mut self, bucket: &impl SharedBucket) {
+        self.serve_as_of(bucket, self.timing.lateness_ticks());
+    }
 
-            // Callers that do not queue have taken what we slept for, and might do so for ever.
-            let is_overtaken = change == due_change && tick >= due_tick;
-            if is_overtaken && let Ok(reservation) = Reservation::make(bucket, permits, wait_left) {
-                place.charged();
-                let due = reservation.sleep_async(clock);
-                hold_while(bucket, reservation, due).await;
-                return Ok(waited());
-            }
-            if is_overtaken || change != due_change {
-                (due_tick, due_change) = (u64::MAX, change);
-            }
-            due_tick = due_tick.min(tick.saturating_add(tick_length.ticks(wait)));
-            first_or_none(
-                changed,
-                sleep_async(clock, tick, tick_length.duration((due_tick - tick).into())),
-            )
-            .await;
+    /// [`Self::serve`] by a waiter. If its timer has ended on time, the executor has not stalled,
+    /// and any ahead of it that are overdue are not being polled. They are charged as of their due
+    /// times however long ago, or the bucket's small burst would make everyone wait for them again.
+    fn serve_for(&mut self, bucket: &impl SharedBucket, ticket: Ticket) {
+        let is_first = self.first() == Some(ticket);
+        let Some(entry) = self.waiting.get_mut(&ticket) else { return };
+        // It is awake, so serving need not wake it.
+        self.wakers.to_drop.extend(entry.waker.take());
+        let (wake_tick, lateness_ticks) = (entry.wake_tick, self.timing.lateness_ticks());
+        let is_on_time = !is_first
+            && bucket
+                .look(|reading| Ok(reading.tick.checked_sub(wake_tick)))
+                .is_ok_and(|late| late.is_some_and(|late| late <= lateness_ticks));
+        self.serve_as_of(bucket, if is_on_time { u64::MAX } else { lateness_ticks });
+    }
+
+    fn serve_as_of(&mut self, bucket: &impl SharedBucket, backdate_ticks: u64) {
+        while let Some(ticket) = self.first()
+            && let Some(entry) = self.waiting.get_mut(&ticket)
+        {
+            let answer = if entry.self_service_tick.is_some() {
+                match entry.wait_for_self_service(bucket, self.timing, &mut self.wakers) {
+                    Some(next_tick) => return self.first_due_tick = next_tick,
+                    None => None,
+                }
+            } else {
+                match self.claim.advance(bucket, &mut entry.request, backdate_ticks) {
+                    Ok(Progress::DueAt(due_tick)) => {
+                        self.claimant = (self.claim.charged_permits() > 0).then_some(ticket);
+                        entry.wake_by(due_tick, &mut self.wakers);
+                        return self.first_due_tick = due_tick;
+                    }
+                    Ok(Progress::Granted { tick, receipt }) => Some(Ok((
+                        self.timing.tick_length.between(entry.request.arrival_tick, tick),
+                        receipt,
+                    ))),
+                    Err(denied) => Some(Err(denied)),
+                }
+            };
+            self.answers.extend(answer.map(|answer| (ticket, answer)));
+            let waker = self.remove(bucket, ticket).and_then(|entry| entry.waker);
+            self.wakers.to_wake.extend(waker);
         }
     }
 
-    /// Refuses at once if the wait behind those already here would be too long.
-    fn join(
+    /// Wakes those of the first `count` waiters whose timers would now end too late.
+    fn forecast_again(&mut self, bucket: &impl SharedBucket, count: usize) {
+        let Some(start_position) = self.start_position() else { return };
+        let (first, charged_permits, first_due_tick, timing) =
+            (self.first(), self.claim.charged_permits(), self.first_due_tick, self.timing);
+        let _never_refused = bucket.look(|reading| {
+            let mut position = start_position;
+            for (ticket, entry) in self.waiting.iter_mut().take(count) {
+                entry.position = position;
+                position += u128::from(entry.request.permits);
+                if first != Some(*ticket) {
+                    let ahead_permits =
+                        (entry.position - start_position).saturating_sub(charged_permits.into());
+                    let forecast =
+                        entry.forecast_behind(reading, ahead_permits, first_due_tick, timing);
+                    entry.wake_by(forecast.map_or(0, |(_, wake_tick)| wake_tick), &mut self.wakers);
+                }
+            }
+            Ok(())
+        });
+    }
+
+    /// The request of a newcomer, unless it would have to wait longer than `max_wait`.
+    fn admit(
         &self,
         bucket: &impl SharedBucket,
         permits: u64,
         max_wait: Duration,
-    ) -> Result<Place<'_>, Denied> {
-        let mut uncharged_permits = lock(&self.uncharged_permits);
-        forecast(bucket, *uncharged_permits, permits, max_wait)?;
-        *uncharged_permits += u128::from(permits);
-        // Relaxed, then a SeqCst fence that is paired with `wake`.
-        self.waiters.fetch_add(1, Relaxed);
-        fence(SeqCst);
-        Ok(Place { queue: self, uncharged_permits: permits })
+    ) -> Result<Request, Denied> {
+        let ahead_permits = self.queued_permits - u128::from(self.claim.charged_permits());
+        bucket.look(|reading| {
+            let behind = reading.behind(ahead_permits);
+            behind.take(permits, max_wait)?;
+            Ok(Request {
+                permits,
+                arrival_tick: reading.tick,
+                deadline_tick: reading.tick.saturating_add(self.timing.tick_length.ticks(max_wait)),
+                promised_tick: behind.due_tick(permits),
+            })
+        })
     }
 
-    /// The refusal for a waiter whose time ran out before its turn: retry when the queue is through.
-    fn overdue(&self, bucket: &impl SharedBucket) -> Denied {
-        let others = lock(&self.uncharged_permits).saturating_sub(1);
-        forecast(bucket, others, 1, Duration::MAX)
-            .map_or_else(|denied| denied, |wait| Denied::new(Reason::NotYet, Some(wait)))
+    /// The forecast for a waiter, just after the list has been served.
+    fn standing(&self, bucket: &impl SharedBucket, ticket: Ticket) -> Result<Standing, Denied> {
+        let (entry, is_first) = (&self.waiting[&ticket], self.first() == Some(ticket));
+        let ahead_permits = (entry.position.saturating_sub(self.start_position().unwrap_or(0)))
+            .min(self.queued_permits - u128::from(entry.request.permits))
+            .saturating_sub(self.claim.charged_permits().into());
+        bucket.look(|reading| {
+            let (due_tick, wake_tick) = match (is_first, entry.self_service_tick) {
+                (true, None) => (self.first_due_tick, Some(self.first_due_tick)),
+                (true, Some(_)) => {
+                    entry.forecast(reading, 0).map(|due_tick| (due_tick, Some(due_tick)))?
+                }
+                (false, _) => {
+                    let (due_tick, wake_tick) = entry.forecast_behind(
+                        reading,
+                        ahead_permits,
+                        self.first_due_tick,
+                        self.timing,
+                    )?;
+                    let wake_tick = if self.timing.sleep_moves_time {
+                        self.step_tick(ticket)
+                    } else {
+                        Some(wake_tick)
+                    };
+                    let overdue_tick =
+                        entry.request.deadline_tick.saturating_add(self.timing.lateness_ticks());
+                    (due_tick, wake_tick.map(|tick| tick.min(overdue_tick)))
+                }
+            };
+            let earning_ticks = entry
+                .self_service_tick
+                .map_or(0, |_| reading.rules.ticks_to_earn(entry.request.permits));
+            Ok(Standing { tick: reading.tick, due_tick, wake_tick, earning_ticks })
+        })
     }
-}
 
-/// The wait that `permits` would have behind `queued_permits`. Takes nothing.
-fn forecast(
-    bucket: &impl SharedBucket,
-    queued_permits: u128,
-    permits: u64,
-    max_wait: Duration,
-) -> Result<Duration, Denied> {
-    bucket.transact(|reading| {
-        Ok((None, reading.behind(queued_permits).take(permits, max_wait)?.wait))
-    })
-}
-
-impl Place<'_> {
-    fn charged(&mut self) {
-        *lock(&self.queue.uncharged_permits) -=
-            u128::from(std::mem::take(&mut self.uncharged_permits));
+    /// Where a sleep moves the time, a waiter that is not first sleeps no further than the first does.
+    fn step_tick(&self, ticket: Ticket) -> Option<u64> {
+        let is_last = self.waiting.last_key_value().is_some_and(|(last, _)| *last == ticket);
+        (is_last || self.waiting.len() <= MAX_STEPPING_WAITERS).then_some(self.first_due_tick)
     }
-}
 
-impl Drop for Place<'_> {
-    fn drop(&mut self) {
-        self.charged();
-        // Relaxed: as in `is_empty`.
-        self.queue.waiters.fetch_sub(1, Relaxed);
+    fn first(&self) -> Option<Ticket> {
+        self.claimant.or_else(|| self.waiting.keys().next().copied())
     }
-}
 
-/// Counts a call against the task's budget, and says whether any is left. A task that has none must
-/// yield before it returns, or a loop of grants could starve the runtime.
-#[inline]
-pub(crate) fn spend_budget() -> bool {
-    thread_local!(static CALLS: Cell<u8> = const { Cell::new(0) });
-    #[inline(never)]
-    fn spend_unit() -> bool {
-        // With budget left, this is ready at once and has no use for a waker.
-        coop::has_budget_remaining()
-            && pin!(coop::consume_budget()).poll(&mut Context::from_waker(Waker::noop())).is_ready()
+    fn start_position(&self) -> Option<u128> {
+        self.waiting.values().next().map(|entry| entry.position)
     }
-    !CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(CALLS_PER_BUDGET_UNIT)
-        || spend_unit()
-}
 
-/// Takes `permits` if they are stored, and yields. If it yielded first, later arrivals would pass.
-pub(crate) async fn take_and_yield(bucket: &impl SharedBucket, permits: u64) -> Result<(), Denied> {
-    hold_while(bucket, Reservation::make(bucket, permits, Duration::ZERO)?, coop::consume_budget())
-        .await;
-    Ok(())
-}
-
-/// A loop of refusals must not starve the runtime either.
-pub(crate) async fn refuse(denied: Denied) -> Result<Duration, Denied> {
-    coop::consume_budget().await;
-    Err(denied)
-}
-
-async fn hold_while(
-    bucket: &impl SharedBucket,
-    reservation: Reservation,
-    wait: impl Future<Output = ()>,
-) {
-    let mut held = Held { bucket, reservation: Some(reservation) };
-    wait.await;
-    held.reservation = None;
-}
-
-impl<G: SharedBucket> Drop for Held<'_, G> {
-    fn drop(&mut self) {
-        if let Some(reservation) = self.reservation.take() {
-            reservation.roll_back(self.bucket);
+    fn set_waker(&mut self, ticket: Ticket, waker: &Waker, wake_tick: Option<u64>) {
+        if let Some(entry) = self.waiting.get_mut(&ticket) {
+            (entry.waker, entry.wake_tick) = (Some(waker.clone()), wake_tick.unwrap_or(u64::MAX));
         }
     }
+
+    fn insert(&mut self, ticket: Ticket, request: Request) {
+        let permits = u128::from(request.permits);
+        // One that comes back goes in before later tickets, whose forecasts then err on the early side.
+        let position = match self.waiting.range(ticket..).next() {
+            Some((_, later)) => later.position,
+            None => {
+                self.next_position += permits;
+                self.next_position - permits
+            }
+        };
+        self.queued_permits += permits;
+        self.paid_forecasts += FORECASTS_PER_EVENT;
+        self.waiting.insert(
+            ticket,
+            Entry { request, position, wake_tick: u64::MAX, waker: None, self_service_tick: None },
+        );
+    }
+
+    fn remove(&mut self, bucket: &impl SharedBucket, ticket: Ticket) -> Option<Entry> {
+        if self.claimant.take_if(|claimant| *claimant == ticket).is_some() {
+            std::mem::take(&mut self.claim).release(bucket);
+        }
+        let entry = self.waiting.remove(&ticket)?;
+        self.queued_permits -= u128::from(entry.request.permits);
+        Some(entry)
+    }
 }
 
-/// The output of `wanted`, unless `deadline` ends first.
-async fn first_or_none<T>(
-    wanted: impl Future<Output = T>,
-    deadline: impl Future<Output = ()>,
-) -> Option<T> {
-    let (mut wanted, mut deadline) = (pin!(wanted), pin!(deadline));
-    poll_fn(|context| match wanted.as_mut().poll(context) {
-        Poll::Ready(output) => Poll::Ready(Some(output)),
-        Poll::Pending => deadline.as_mut().poll(context).map(|()| None),
-    })
-    .await
+impl Entry {
+    fn forecast(&self, reading: &Reading<'_>, ahead_permits: u128) -> Result<u64, Denied> {
+        reading.rules.admit(self.request.permits)?;
+        Ok(reading.behind(ahead_permits).due_tick(self.request.permits))
+    }
+
+    /// When a waiter that is not first should be due, and when its timer is to end. That is clear of
+    /// the timers of those ahead, since an executor runs tasks whose timers end together in any order.
+    fn forecast_behind(
+        &self,
+        reading: &Reading<'_>,
+        ahead_permits: u128,
+        first_due_tick: u64,
+        timing: Timing,
+    ) -> Result<(u64, u64), Denied> {
+        let due_tick = self.forecast(reading, ahead_permits)?.max(first_due_tick);
+        let ahead_due_tick =
+            reading.behind(ahead_permits.saturating_sub(1)).due_tick(1).max(first_due_tick);
+        Ok((due_tick, due_tick.max(ahead_due_tick.saturating_add(timing.lateness_ticks()))))
+    }
+
+    /// Wakes the waiter to set an earlier timer, if its own would end after `tick`.
+    fn wake_by(&mut self, tick: u64, wakers: &mut Wakers) {
+        if tick < self.wake_tick {
+            wakers.to_wake.extend(self.waker.take());
+        }
+    }
+
+    /// When this first waiter should have come for its permits; `None` if it is too late.
+    fn wait_for_self_service(
+        &mut self,
+        bucket: &impl SharedBucket,
+        timing: Timing,
+        wakers: &mut Wakers,
+    ) -> Option<u64> {
+        let (tick, due_tick) = bucket
+            .look(|reading| Ok((reading.tick, self.forecast(reading, 0).unwrap_or(reading.tick))))
+            .ok()?;
+        let mut expected_tick = self.self_service_tick?;
+        if due_tick > tick {
+            expected_tick = expected_tick.max(due_tick);
+        }
+        if due_tick < self.wake_tick && self.waker.is_some() {
+            self.wake_by(due_tick, wakers);
+            expected_tick = due_tick;
+        }
+        self.self_service_tick = Some(expected_tick);
+        let last_tick =
+            expected_tick.saturating_add(timing.tick_length.ticks(SELF_SERVICE_PATIENCE));
+        [expected_tick, last_tick]
+            .into_iter()
+            .find(|next_tick| *next_tick > tick || *next_tick == u64::MAX)
+    }
+}
+
+impl Timing {
+    fn lateness_ticks(self) -> u64 {
+        self.tick_length.ticks(TIMER_LATENESS)
+    }
+}
+
+impl Wakers {
+    pub(crate) fn add(&mut self, more: Self) {
+        self.to_wake.extend(more.to_wake);
+        self.to_drop.extend(more.to_drop);
+    }
+
+    /// Call this with no lock held.
+    pub(crate) fn wake(self) {
+        self.to_wake.into_iter().for_each(Waker::wake);
+    }
 }

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::SharedBucket;
-use crate::arithmetic::{State, Version};
-use crate::clock::Clock;
-use crate::error::Denied;
+use super::{QueuedBucket, SharedBucket};
+use crate::arithmetic::Receipt;
+use crate::clock::Ticks;
+use crate::error::{Denied, Reason};
 
 /// Permits that are the holder's once [`delay`](Self::delay) has passed.
 ///
@@ -20,12 +20,6 @@ pub struct Reservation {
     limiter_id: Option<u64>,
     /// `None` if nothing was charged.
     receipt: Option<Receipt>,
-}
-
-struct Receipt {
-    version: Version,
-    before: State,
-    after: State,
 }
 
 impl Reservation {
@@ -47,11 +41,8 @@ impl Reservation {
         }
         bucket.transact(|reading| {
             let grant = reading.take(permits, max_wait)?;
-            let receipt = reading.rules.keeps_count().then(|| Receipt {
-                version: reading.rules.version,
-                before: reading.settled(),
-                after: grant.state,
-            });
+            let receipt =
+                reading.rules.keeps_count().then(|| reading.receipt(permits, grant.state));
             Ok((
                 Some(grant.state),
                 Self { delay: grant.wait, tick: reading.tick, receipt, ..nothing() },
@@ -59,19 +50,28 @@ impl Reservation {
         })
     }
 
-    /// Blocks until the permits are due, and returns the delay.
-    pub(crate) fn sleep(&self, clock: &impl Clock) -> Duration {
-        if !self.delay.is_zero() {
-            clock.sleep(self.tick, self.delay);
+    /// Reserves `permits`, blocks until they are due, and returns the wait.
+    pub(crate) fn make_and_block(
+        bucket: &impl QueuedBucket,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Result<Duration, Denied> {
+        let clock = bucket.clock();
+        // A clock that cannot block must take nothing that would need it to.
+        let allowed_wait = if clock.can_block() { max_wait } else { Duration::ZERO };
+        let reservation =
+            Self::make(bucket, permits, allowed_wait).map_err(|denied| {
+                match denied.retry_after() {
+                    Some(wait) if denied.reason() == Reason::NotYet && wait <= max_wait => {
+                        Denied::new(Reason::CannotWait, Some(wait))
+                    }
+                    _ => denied,
+                }
+            })?;
+        if !reservation.delay.is_zero() {
+            clock.block(reservation.tick, reservation.delay)?;
         }
-        self.delay
-    }
-
-    /// Ends when the permits are due.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn sleep_async<C: Clock>(&self, clock: &C) -> impl Future<Output = ()> + use<C> {
-        let (clock, tick, delay) = (clock.clone(), self.tick, self.delay);
-        async move { crate::clock::sleep_async(&clock, tick, delay).await }
+        Ok(reservation.delay)
     }
 
     /// Marks this as the limiter's with that id, which alone may cancel it.
@@ -80,39 +80,41 @@ impl Reservation {
     }
 
     /// Undoes this if it is the last thing that changed the bucket, and says whether it did.
-    pub(crate) fn cancel(self, bucket: &impl SharedBucket, limiter_id: u64) -> bool {
-        (self.receipt.is_none() || self.limiter_id == Some(limiter_id)) && self.undo(bucket, false)
-    }
-
-    /// [`Self::cancel`], or else as much of it as is safe. The permits must not have been
-    /// released to anyone.
-    pub(crate) fn roll_back(self, bucket: &impl SharedBucket) {
-        self.undo(bucket, true);
-    }
-
-    fn undo(self, bucket: &impl SharedBucket, in_part: bool) -> bool {
+    pub(crate) fn cancel(self, bucket: &impl QueuedBucket, limiter_id: u64) -> bool {
         let Some(receipt) = self.receipt else { return true };
-        let mut was_last = false;
-        let outcome = bucket.transact(|reading| {
-            let read = |state| reading.rules.read(state, reading.tick);
-            // After long idleness our own first try catches the word up, which is no other caller.
-            let is_last = reading.found == receipt.after
-                || (was_last && reading.caught_up() == read(receipt.after).caught_up());
-            was_last = is_last && reading.rules.version == receipt.version;
-            let state = if was_last {
-                Some(read(receipt.before).settled())
-            } else {
-                (in_part && !reading.rules.has_changed_since(receipt.version))
-                    .then(|| reading.rolled_back(self.permits, self.tick))
-            };
-            Ok((state, state.is_some()))
-        });
-        let undone = outcome == Ok(true);
-        if undone {
-            bucket.wake_waiters();
+        let is_undone = self.limiter_id == Some(limiter_id) && undo(bucket, &receipt);
+        if is_undone {
+            bucket.serve_waiters();
         }
-        undone
+        is_undone
     }
+
+    /// [`Self::cancel`], or else as much of it as is safe. The permits must not have been released
+    /// to anyone.
+    pub(crate) fn roll_back(self, bucket: &impl QueuedBucket) {
+        if self.receipt.is_some_and(|receipt| roll_back(bucket, &receipt)) {
+            bucket.serve_waiters();
+        }
+    }
+}
+
+/// Gives back what is safe of permits that were never released, and says whether that was any.
+pub(super) fn roll_back(bucket: &impl SharedBucket, receipt: &Receipt) -> bool {
+    undo(bucket, receipt) || bucket.store(|reading| reading.rolled_back(receipt))
+}
+
+/// Brings back the state from before `receipt`, if nothing has changed the bucket since.
+fn undo(bucket: &impl SharedBucket, receipt: &Receipt) -> bool {
+    let mut was_last = false;
+    let outcome = bucket.transact(|reading| {
+        let read = |state| reading.rules.read(state, reading.tick);
+        // After long idleness our own first try catches the word up, which is no other caller.
+        let is_last = reading.found == receipt.after
+            || (was_last && reading.caught_up() == read(receipt.after).caught_up());
+        was_last = is_last && reading.rules.version == receipt.version;
+        Ok((was_last.then(|| read(receipt.before).settled()), was_last))
+    });
+    outcome == Ok(true)
 }
 
 impl fmt::Debug for Reservation {

@@ -1,0 +1,128 @@
+//! One key of a keyed limiter, as a bucket with a queue in front of it.
+
+use std::borrow::Borrow;
+use std::hash::Hash;
+use std::time::Duration;
+
+use super::key_ledger::{KeyLedger, LockedBucket, OpenKey};
+use super::map::Map;
+use crate::arithmetic::{Reading, State};
+use crate::clock::Clock;
+use crate::error::Denied;
+use crate::waiting::{Queue, QueuedBucket, SharedBucket};
+
+pub(crate) struct KeyBucket<'a, K, C, Q: ?Sized> {
+    map: &'a Map<K, KeyLedger, C>,
+    key: &'a Q,
+    hash: u64,
+}
+
+impl<'a, K, C, Q> KeyBucket<'a, K, C, Q>
+where
+    K: Hash + Eq + Borrow<Q>,
+    C: Clock,
+    Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+{
+    #[inline]
+    pub(super) fn new(map: &'a Map<K, KeyLedger, C>, key: &'a Q) -> Self {
+        Self { map, key, hash: map.hash(key) }
+    }
+
+    #[inline]
+    pub(super) fn try_acquire(&self, permits: u64) -> Result<(), Denied> {
+        self.check(permits).unwrap_or_else(|| self.transact(|reading| take_now(reading, permits)))
+    }
+
+    pub(super) fn reset(&self) {
+        if !self.map.remove(self.key, self.hash, |ledger, entry| !ledger.is_awaited(*entry)) {
+            // If the waiters have gone meanwhile and the key with them, it is reset either way.
+            let _at_cap = self.with_key(OpenKey::reset);
+        }
+    }
+
+    /// Runs `work` under the shard's lock, and then wakes the tasks that the key's queue chose.
+    pub(super) fn with_key<T>(&self, mut work: impl FnMut(&mut OpenKey) -> T) -> Result<T, Denied> {
+        let (outcome, wakers) =
+            self.map.update(self.key, self.hash, |key| (work(key), key.queue.take_wakers()))?;
+        wakers.wake();
+        Ok(outcome)
+    }
+
+    /// The common try. It passes no waiter, since it leaves a key that has any to the full path.
+    #[inline]
+    fn check(&self, permits: u64) -> Option<Result<(), Denied>> {
+        self.map.update_in_place(self.key, self.hash, |ledger, offset, tick| {
+            ledger.check(offset, permits, tick)
+        })
+    }
+}
+
+fn take_now(reading: &Reading<'_>, permits: u64) -> Result<(Option<State>, ()), Denied> {
+    match permits {
+        0 => Ok((None, ())),
+        _ => Ok((Some(reading.take(permits, Duration::ZERO)?.state), ())),
+    }
+}
+
+impl<K, C, Q> SharedBucket for KeyBucket<'_, K, C, Q>
+where
+    K: Hash + Eq + Borrow<Q>,
+    C: Clock,
+    Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+{
+    fn transact<T>(
+        &self,
+        mut decide: impl FnMut(&Reading<'_>) -> Result<(Option<State>, T), Denied>,
+    ) -> Result<T, Denied> {
+        self.map.update(self.key, self.hash, |key| key.bucket.transact(&mut decide))?
+    }
+}
+
+impl<K, C, Q> QueuedBucket for KeyBucket<'_, K, C, Q>
+where
+    K: Hash + Eq + Borrow<Q>,
+    C: Clock,
+    Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+{
+    type Clock = C;
+    type Locked = LockedBucket;
+
+    fn clock(&self) -> &C {
+        &self.map.clock
+    }
+
+    fn with_queue<T>(
+        &self,
+        mut work: impl FnMut(&mut Queue, &LockedBucket) -> T,
+    ) -> Result<T, Denied> {
+        self.with_key(|key| work(&mut key.queue, &key.bucket))
+    }
+
+    fn has_waiters(&self) -> bool {
+        self.with_queue(|queue, _| queue.has_waiters()) == Ok(true)
+    }
+
+    #[inline]
+    fn try_acquire_unqueued(&self, permits: u64) -> bool {
+        let Some(answer) = self.check(permits) else {
+            return self.with_queue(|queue, bucket| {
+                !queue.has_waiters()
+                    && bucket.transact(|reading| take_now(reading, permits)).is_ok()
+            }) == Ok(true);
+        };
+        answer.is_ok()
+    }
+
+    fn serve_waiters(&self) {
+        let _adds_no_key = self.with_queue(|queue, bucket| queue.follow_gain(bucket));
+    }
+
+    fn give_back(&self, permits: u64) {
+        if permits > 0 {
+            let _at_cap = self.with_queue(|queue, bucket| {
+                bucket.store(|reading| Some(reading.refunded(permits)));
+                queue.follow_gain(bucket);
+            });
+        }
+    }
+}

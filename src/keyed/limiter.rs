@@ -1,0 +1,345 @@
+use std::borrow::Borrow;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Usage;
+use super::key_bucket::KeyBucket;
+use super::key_ledger::{KeyLedger, Terms};
+use super::map::Map;
+use crate::arithmetic::{Rules, Version};
+use crate::clock::{Clock, DefaultClock, Ticks};
+use crate::error::Denied;
+use crate::quota::{Quota, QuotaError};
+use crate::sync::{Mutex, lock};
+use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
+
+/// One quota for each key, such as a user or an address. Needs the `keyed` feature.
+///
+/// Its verbs are [`RateLimiter`]'s, with the key first.
+///
+/// ```
+/// use tickbucket::{KeyedLimiter, Quota};
+///
+/// let limiter = KeyedLimiter::<String>::new(Quota::per_hour(1))?;
+/// assert!(limiter.try_acquire("ann").is_ok());
+/// assert!(limiter.try_acquire("ann").is_err());
+/// assert!(limiter.try_acquire("bob").is_ok());
+/// # Ok::<(), tickbucket::QuotaError>(())
+/// ```
+///
+/// - **It is not lock-free.** Each call briefly locks one of 256 shards. Keys are hashed with a
+///   secret seed, so clients may choose them, and a `&str` finds a `String` without allocating.
+/// - **A key is held only until its bucket is full again.** Ordinary calls forget such keys, a few
+///   at a time, and give the memory back. There is no thread, and nothing to call.
+/// - **There is a cap**, of 1,048,576 keys unless [`with_max_keys`](Self::with_max_keys) sets it.
+///   At the cap no key that owes anything is dropped, and such keys go on as usual. A new key
+///   takes the place of a full one, or else is refused with [`Reason::TooManyKeys`]. A key that is
+///   full again, and is neither paused nor waited for, may lose its place at any moment.
+/// - **Answers are exact**, whatever the slack: there are no leases.
+///
+/// A forgotten key comes back full, so a quota must start full. That rules out a warm-up, and
+/// [`Quota::smooth`] needs [`with_initial`](Quota::with_initial) set to its burst or more.
+///
+/// [`RateLimiter`]: crate::RateLimiter
+/// [`Reason::TooManyKeys`]: crate::Reason::TooManyKeys
+pub struct KeyedLimiter<K, C = DefaultClock> {
+    map: Map<K, KeyLedger, C>,
+    quota: Mutex<Quota>,
+    /// Held through each change of quota. Reading the quota does not wait for it.
+    version: Mutex<Version>,
+}
+
+impl<K: Hash + Eq> KeyedLimiter<K> {
+    /// A keyed limiter on the [`DefaultClock`].
+    ///
+    /// # Errors
+    /// The quota is a warm-up, or does not start full.
+    pub fn new(quota: Quota) -> Result<Self, QuotaError> {
+        Self::with_clock(quota, DefaultClock::new())
+    }
+}
+
+impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
+    /// A keyed limiter on `clock`, as in `KeyedLimiter::<String, _>::with_clock(quota, clock)`.
+    ///
+    /// # Errors
+    /// As for [`new`](KeyedLimiter::new).
+    pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
+        let terms = terms(&clock, &quota, Version::default())?;
+        let map = Map::new(|| KeyLedger::new(Arc::clone(&terms)), clock);
+        Ok(Self { map, quota: Mutex::new(quota), version: Mutex::new(Version::default()) })
+    }
+
+    /// Holds at most `max_keys` keys. `usize::MAX` lifts the cap.
+    #[must_use]
+    pub fn with_max_keys(mut self, max_keys: usize) -> Self {
+        self.map.max_keys = max_keys;
+        self
+    }
+
+    /// Takes one of `key`'s permits if that needs no wait.
+    ///
+    /// # Errors
+    /// It would need a wait, the quota can never grant it, or there is no place for a new key.
+    #[inline]
+    pub fn try_acquire<Q>(&self, key: &Q) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.try_acquire_n(key, 1)
+    }
+
+    /// Takes all of `permits` from `key` if that needs no wait, or else none.
+    ///
+    /// # Errors
+    /// As for [`try_acquire`](Self::try_acquire).
+    #[inline]
+    pub fn try_acquire_n<Q>(&self, key: &Q, permits: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.bucket(key).try_acquire(permits)
+    }
+
+    /// Blocks the thread until one of `key`'s permits is due, and returns the wait.
+    ///
+    /// # Errors
+    /// As for [`acquire_within`](Self::acquire_within).
+    pub fn acquire<Q>(&self, key: &Q) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.acquire_n(key, 1)
+    }
+
+    /// Blocks the thread until `permits` are due for `key`, and returns the wait.
+    ///
+    /// # Errors
+    /// As for [`acquire_within`](Self::acquire_within).
+    pub fn acquire_n<Q>(&self, key: &Q, permits: u64) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.acquire_within(key, permits, Duration::MAX)
+    }
+
+    /// Blocks the thread until `permits` are due for `key`, if that is within `max_wait`, and
+    /// returns the wait. No lock is held meanwhile.
+    ///
+    /// # Errors
+    /// At once: as for [`RateLimiter::reserve_within`](crate::RateLimiter::reserve_within), or
+    /// there is no place for a new key.
+    pub fn acquire_within<Q>(
+        &self,
+        key: &Q,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        Reservation::make_and_block(&self.bucket(key), permits, max_wait)
+    }
+
+    /// The whole permits stored for `key`. It takes none, and does not add the key.
+    ///
+    /// ```
+    /// # use tickbucket::{KeyedLimiter, Quota};
+    /// let limiter = KeyedLimiter::<u64>::new(Quota::per_hour(5))?;
+    /// limiter.try_acquire_n(&7, 3)?;
+    /// limiter.refund(&7, 1);
+    /// assert_eq!((limiter.available(&7), limiter.available(&8)), (3, 5));
+    /// assert_eq!(limiter.len(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[must_use]
+    pub fn available<Q>(&self, key: &Q) -> u64
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.bucket(key).look(|reading| Ok(reading.available())).unwrap_or(0)
+    }
+
+    /// Gives back permits that `key` took and did not use, as far as its burst can hold them.
+    pub fn refund<Q>(&self, key: &Q, permits: u64)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.bucket(key).give_back(permits);
+    }
+
+    /// [`RateLimiter::charge`](crate::RateLimiter::charge) for `key`: records work that is already
+    /// done, and may go into debt.
+    ///
+    /// # Errors
+    /// The debt is beyond the horizon, the rate is zero, or there is no place for a new key.
+    /// Nothing changes then.
+    pub fn charge<Q>(&self, key: &Q, permits: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.bucket(key).add_charge(permits)
+    }
+
+    /// [`RateLimiter::pause_for`](crate::RateLimiter::pause_for) for `key` alone, as when one host
+    /// has sent `Retry-After`. The key is held until the pause is over.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{KeyedLimiter, Quota};
+    /// let hosts = KeyedLimiter::<String>::new(Quota::per_second(5))?;
+    /// hosts.pause_for("busy.example", Duration::from_secs(120))?;
+    /// assert!(hosts.try_acquire("busy.example").is_err());
+    /// assert!(hosts.try_acquire("other.example").is_ok());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The pause is over a century, or there is no place for a new key. Nothing changes then.
+    pub fn pause_for<Q>(&self, key: &Q, pause: Duration) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        let Some(pause_ticks) = self.map.clock.pause_ticks(pause)? else { return Ok(()) };
+        self.bucket(key).with_key(|key| key.pause(pause_ticks))
+    }
+
+    /// Forgets what `key` has used, and any pause, so that it starts again as a new key. Its
+    /// waiters keep their places, and are served from the full bucket.
+    pub fn reset<Q>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.bucket(key).reset();
+    }
+
+    /// Every key that is short of full, with what it has used, for [`restore`](Self::restore) to
+    /// put back in another process. Pauses are left out. It locks one shard at a time.
+    #[must_use]
+    pub fn usage(&self) -> Vec<(K, Usage)>
+    where
+        K: Clone,
+    {
+        // Held so that every key is under the same quota.
+        let _no_change = lock(&self.version);
+        let (quota, mut usage) = (self.quota(), Vec::new());
+        self.map.for_each(|key, ledger, entry, tick| {
+            let used =
+                Usage::of(quota, &ledger.read(*entry, tick), self.map.clock.timestamp_at(tick));
+            usage.extend(used.map(|used| (key.clone(), used)));
+        });
+        usage
+    }
+
+    /// Makes `key` at least as short of full as `usage` says, less what it has earned since. Under
+    /// another quota the permits carry over, but leave no longer a wait than they did before.
+    ///
+    /// # Errors
+    /// There is no place for a new key, or the debt is beyond the horizon.
+    pub fn restore<Q>(&self, key: &Q, usage: &Usage) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        let now = self.map.clock.now();
+        let permits = self.quota().prepare().map_or(0, |quota| usage.permits_under(&quota, now));
+        self.bucket(key).transact(|reading| match permits.saturating_sub(reading.deficit_in(1)) {
+            0 => Ok((None, ())),
+            missing => Ok((Some(reading.charge(missing)?), ())),
+        })
+    }
+
+    /// Changes every key's quota, by the rule of
+    /// [`RateLimiter::set_quota`](crate::RateLimiter::set_quota).
+    ///
+    /// It takes time in proportion to the keys held, and locks one shard at a time. After a rate of
+    /// zero every key starts empty, whether it is held or not. No key's debt makes it fail: one
+    /// that is beyond the new horizon is kept whole.
+    ///
+    /// # Errors
+    /// As for [`new`](KeyedLimiter::new). Nothing changes then.
+    pub fn set_quota(&self, quota: Quota) -> Result<(), QuotaError> {
+        self.change_quota(|_| Ok(quota))
+    }
+
+    /// [`set_quota`](Self::set_quota) with only the rate changed.
+    ///
+    /// # Errors
+    /// The rate is out of range, or as for `set_quota`.
+    pub fn set_rate(&self, per_second: f64) -> Result<(), QuotaError> {
+        self.change_quota(|quota| quota.with_rate(per_second))
+    }
+
+    fn change_quota(
+        &self,
+        change: impl FnOnce(Quota) -> Result<Quota, QuotaError>,
+    ) -> Result<(), QuotaError> {
+        let mut version = lock(&self.version);
+        let quota = change(self.quota())?;
+        let (terms, mut wakers) =
+            (terms(&self.map.clock, &quota, version.next())?, Wakers::default());
+        self.map.rewrite(|ledger, entries, tick| {
+            ledger.change_terms(&terms, entries, tick, &mut wakers)
+        });
+        (*lock(&self.quota), *version) = (quota, version.next());
+        drop(version);
+        wakers.wake();
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn bucket<'a, Q>(&'a self, key: &'a Q) -> KeyBucket<'a, K, C, Q>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        KeyBucket::new(&self.map, key)
+    }
+}
+
+impl<K, C> KeyedLimiter<K, C> {
+    /// The quota that each key has.
+    pub fn quota(&self) -> Quota {
+        *lock(&self.quota)
+    }
+
+    /// The keys held now, with any that are full again and not yet forgotten.
+    #[must_use]
+    pub fn len(&self) -> usize {
+        self.map.len()
+    }
+
+    /// Whether no key is held.
+    #[must_use]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+fn terms<C: Clock>(clock: &C, quota: &Quota, version: Version) -> Result<Arc<Terms>, QuotaError> {
+    let rules = Rules::for_keys(quota, clock.tick_length())?.with_origin(clock.origin_nanos());
+    Ok(Arc::new(Terms { rules: rules.changed_as(version), sleep_moves_time: C::SLEEP_MOVES_TIME }))
+}
+
+impl<K, C: Clock> fmt::Debug for KeyedLimiter<K, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyedLimiter")
+            .field("quota", &self.quota())
+            .field("len", &self.len())
+            .field("max_keys", &self.map.max_keys)
+            .field("clock", &self.map.clock)
+            .finish_non_exhaustive()
+    }
+}

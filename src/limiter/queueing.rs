@@ -1,0 +1,74 @@
+//! The limiter as a bucket with a queue in front of it.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::RateLimiter;
+use crate::arithmetic::{Reading, State};
+use crate::clock::Clock;
+use crate::error::Denied;
+use crate::sync::{fence, lock};
+use crate::waiting::{Queue, QueuedBucket, SharedBucket, Wakers};
+
+impl<C: Clock> RateLimiter<C> {
+    /// Runs `work` under the queue's lock. The caller wakes the tasks once it holds no lock.
+    pub(super) fn lock_queue<T>(&self, work: impl FnOnce(&mut Queue) -> T) -> (T, Wakers) {
+        let mut queue = lock(&self.queue);
+        if !queue.has_waiters() {
+            // Relaxed, and then a SeqCst fence that is paired with `serve_waiters`: either a refund
+            // sees this, or `work` sees the refund.
+            self.queue_in_use.store(1, Relaxed);
+            fence(SeqCst);
+        }
+        let outcome = work(&mut queue);
+        // Relaxed: the lock orders the stores, and nobody needs a zero at once.
+        self.queue_in_use.store(queue.has_waiters().into(), Relaxed);
+        (outcome, queue.take_wakers())
+    }
+}
+
+impl<C: Clock> SharedBucket for RateLimiter<C> {
+    #[inline]
+    fn transact<T>(
+        &self,
+        mut decide: impl FnMut(&Reading<'_>) -> Result<(Option<State>, T), Denied>,
+    ) -> Result<T, Denied> {
+        self.update(|reading| match decide(reading) {
+            Ok((next, outcome)) => (next, Ok(outcome)),
+            Err(denied) => (None, Err(denied)),
+        })
+    }
+}
+
+impl<C: Clock> QueuedBucket for RateLimiter<C> {
+    type Clock = C;
+    type Locked = Self;
+
+    fn clock(&self) -> &C {
+        &self.clock
+    }
+
+    fn with_queue<T>(&self, mut work: impl FnMut(&mut Queue, &Self) -> T) -> Result<T, Denied> {
+        let (outcome, wakers) = self.lock_queue(|queue| work(queue, self));
+        wakers.wake();
+        Ok(outcome)
+    }
+
+    #[inline]
+    fn has_waiters(&self) -> bool {
+        // Relaxed: a waiter that this misses is one whose arrival nothing ordered before ours.
+        self.queue_in_use.load(Relaxed) != 0
+    }
+
+    #[inline]
+    fn try_acquire_unqueued(&self, permits: u64) -> bool {
+        !self.has_waiters() && self.try_acquire_n(permits).is_ok()
+    }
+
+    fn serve_waiters(&self) {
+        // SeqCst, paired with `lock_queue`: either we see the waiter, or it sees our change.
+        fence(SeqCst);
+        if self.has_waiters() {
+            self.lock_queue(|queue| queue.follow_gain(self)).1.wake();
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The permits that a transfer has paid for and not yet spent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::clock::{Clock, Ticks};
+use crate::error::{Denied, Reason};
+use crate::limiter::RateLimiter;
+use crate::waiting::QueuedBucket;
+
+/// A transfer asks for no more than the rate earns in this time, beyond what is stored. That keeps
+/// it smooth, and quick to follow a change.
+const LONGEST_INSTALMENT: Duration = Duration::from_millis(100);
+/// A transfer that queues behind others asks for at least this much, however small its buffer.
+/// Timers tick once a millisecond, so smaller instalments would not get it a fair share.
+const SHORTEST_QUEUED_INSTALMENT: Duration = Duration::from_micros(1500);
+/// How long a small instalment keeps the others on its limiter small.
+const INSTALMENT_LIMIT_LIFE: Duration = Duration::from_secs(1);
+
+/// Permits that were stored are easy to get again, so what a call does not use is refunded at once.
+/// Permits that had to be waited for are kept for the next call. The rest is refunded on drop.
+pub(super) struct Credit<C: Clock> {
+    pub(super) limiter: Arc<RateLimiter<C>>,
+    permits: u64,
+    was_waited_for: bool,
+    #[cfg(feature = "async")]
+    pub(super) wait: super::async_credit::Wait<C>,
+}
+
+impl<C: Clock> Credit<C> {
+    pub(super) fn new(limiter: Arc<RateLimiter<C>>) -> Self {
+        Self {
+            limiter,
+            permits: 0,
+            was_waited_for: false,
+            #[cfg(feature = "async")]
+            wait: Default::default(),
+        }
+    }
+
+    /// How much of a buffer of `wanted` bytes to read into, before anything is paid.
+    pub(super) fn read_size(&self, wanted: usize) -> usize {
+        self.limiter.inspect(|reading| reading.instalment(wanted as u64, LONGEST_INSTALMENT))
+            as usize
+    }
+
+    /// Pays for and spends exactly `permits`, if that needs no wait and passes no waiter.
+    pub(super) fn try_spend(&mut self, permits: u64) -> bool {
+        let is_paid = permits == 0
+            || self.covers(permits)
+            || (permits > self.permits
+                && self.limiter.try_acquire_unqueued(permits - self.permits));
+        if is_paid {
+            self.permits = self.permits.saturating_sub(permits);
+        }
+        is_paid
+    }
+
+    /// Blocks until it has `needed` permits, and says how many of `wanted` it has.
+    pub(super) fn pay(&mut self, needed: u64, wanted: u64) -> Result<u64, Denied> {
+        let mut is_paid = self.covers(needed);
+        while !is_paid {
+            let (permits, clock) = (self.next_instalment(wanted), self.limiter.clock());
+            match self.limiter.acquire_n(permits) {
+                Ok(wait) => is_paid = self.add(permits, !wait.is_zero()) >= needed,
+                Err(denied) => {
+                    let (tick, wait) = (clock.ticks(), retry_after(denied, permits)?);
+                    clock.block(tick, wait)?;
+                    // A clock that a sleep does not move, as at the end of its range, would have us spin.
+                    if !wait.is_zero() && clock.ticks() == tick {
+                        return Err(Denied::new(Reason::CannotWait, None));
+                    }
+                }
+            }
+        }
+        Ok(self.usable(wanted))
+    }
+
+    /// Ends a call that used `spent_permits`.
+    pub(super) fn spend(&mut self, spent_permits: u64) {
+        self.permits = self.permits.saturating_sub(spent_permits);
+        if !self.was_waited_for || self.permits == 0 {
+            self.give_back();
+        }
+    }
+
+    /// Ends the transfer.
+    pub(super) fn give_back(&mut self) {
+        self.was_waited_for = false;
+        self.limiter.refund(std::mem::take(&mut self.permits));
+    }
+
+    /// Whether `needed` permits can be spent now. What was kept must not pass a pause or a rate of zero.
+    pub(super) fn covers(&self, needed: u64) -> bool {
+        let is_stopped = || {
+            self.limiter
+                .inspect(|reading| reading.held_ticks() > 0 || reading.rules.max_request() == 0)
+        };
+        needed == 0 || (self.permits >= needed && !is_stopped())
+    }
+
+    pub(super) fn usable(&self, wanted: u64) -> u64 {
+        self.permits.min(wanted)
+    }
+
+    /// Adds an instalment, and returns the total.
+    pub(super) fn add(&mut self, permits: u64, was_waited_for: bool) -> u64 {
+        self.was_waited_for |= was_waited_for;
+        self.permits = self.permits.saturating_add(permits);
+        self.permits
+    }
+
+    /// How many permits to ask for next, towards `wanted`. At least one.
+    pub(super) fn next_instalment(&self, wanted: u64) -> u64 {
+        let (limiter, unpaid) = (&self.limiter, wanted.saturating_sub(self.permits));
+        limiter.inspect(|reading| {
+            let most = reading.instalment(u64::MAX, LONGEST_INSTALMENT);
+            let mut permits = unpaid.clamp(1, most);
+            if permits < most && (limiter.has_waiters() || reading.is_in_debt()) {
+                permits = permits
+                    .max(reading.rules.permits_earned_in(SHORTEST_QUEUED_INSTALMENT))
+                    .min(most);
+                let life_ticks = reading.rules.tick_length.ticks(INSTALMENT_LIMIT_LIFE);
+                limiter.instalment_limit.lower_to(permits, reading.tick, life_ticks);
+            }
+            let limit = limiter.instalment_limit.at(reading.tick);
+            limit.map_or(permits, |limit| permits.min(limit.max(reading.available())).max(1))
+        })
+    }
+}
+
+impl<C: Clock> Drop for Credit<C> {
+    fn drop(&mut self) {
+        self.give_back();
+    }
+}
+
+/// When to ask again after an instalment of `permits` was refused. A leaky bucket's queue may have
+/// been full, or the burst may have shrunk since the instalment was sized.
+pub(super) fn retry_after(denied: Denied, permits: u64) -> Result<Duration, Denied> {
+    match denied.reason() {
+        Reason::ZeroRate | Reason::CannotWait => Err(denied),
+        _ => denied.retry_after().or((permits > 1).then_some(Duration::ZERO)).ok_or(denied),
+    }
+}
