@@ -1,5 +1,5 @@
-//! A client under two limits, requests and tokens, that refunds the tokens it did not use and backs
-//! off when told to. The API is a mock in this process.
+//! A client under two limits, requests and tokens, that settles each call's true cost from the
+//! response, and backs off when told to. The API is a mock in this process.
 //!
 //! `cargo run --release --features tokio --example api_client`
 
@@ -7,11 +7,11 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tickbucket::{Denied, Quota, RateLimiter};
+use tickbucket::{Denied, Quota, RateLimiter, acquire_all_async};
 use tokio::task::JoinSet;
 
-/// The most tokens that a call can use. How many it did is known only from the response.
-const MAX_TOKENS: u64 = 400;
+/// What a call is expected to use. Only the response says whether it was more or less.
+const ESTIMATED_TOKENS: u64 = 250;
 
 enum Response {
     Done { used_tokens: u64 },
@@ -27,7 +27,7 @@ impl MockApi {
     async fn call(&self, job: u64) -> Response {
         tokio::time::sleep(Duration::from_millis(20)).await;
         match self.hidden_limit.try_acquire() {
-            Ok(()) => Response::Done { used_tokens: 50 + job * 137 % 300 },
+            Ok(()) => Response::Done { used_tokens: 50 + job * 137 % 500 },
             Err(_) => Response::TooManyRequests { retry_after: Duration::from_secs(1) },
         }
     }
@@ -43,22 +43,28 @@ struct Client {
 impl Client {
     async fn run(&self, job: u64) -> Result<u64, Denied> {
         loop {
-            // Requests last, so that a pause holds back even those who have their tokens.
-            self.tokens.acquire_async(MAX_TOKENS).await?;
-            self.requests.acquire_async(1).await?;
+            // Both at one moment: tokens that were held through a pause would all be spent as it ends.
+            acquire_all_async([(&self.requests, 1), (&self.tokens, ESTIMATED_TOKENS)]).await?;
             let response = self.api.call(job).await;
             let at = self.start.elapsed().as_secs_f64();
             match response {
                 Response::Done { used_tokens } => {
-                    self.tokens.refund(MAX_TOKENS - used_tokens);
-                    println!(
-                        "{at:5.2} s  job {job:2} used {used_tokens} tokens, refunded {}",
-                        MAX_TOKENS - used_tokens
+                    let (extra, unused) = (
+                        used_tokens.saturating_sub(ESTIMATED_TOKENS),
+                        ESTIMATED_TOKENS.saturating_sub(used_tokens),
                     );
+                    self.tokens.charge(extra)?;
+                    self.tokens.refund(unused);
+                    let settled = if extra > 0 {
+                        format!("charged {extra} more")
+                    } else {
+                        format!("refunded {unused}")
+                    };
+                    println!("{at:5.2} s  job {job:2} used {used_tokens} tokens, {settled}");
                     return Ok(used_tokens);
                 }
                 Response::TooManyRequests { retry_after } => {
-                    self.tokens.refund(MAX_TOKENS);
+                    self.tokens.refund(ESTIMATED_TOKENS);
                     self.requests.pause_for(retry_after)?;
                     println!("{at:5.2} s  job {job:2} got 429, so all pause for {retry_after:?}");
                 }

@@ -1,5 +1,5 @@
 //! Every race on an `AtomicBucket` must end as some order of its calls does on a plain `Bucket`,
-//! which the exact model checks in its turn.
+//! which is itself held to the exact model.
 
 use std::sync::Arc;
 
@@ -73,7 +73,7 @@ fn assert_sequential(
     let (quota, calls) = (Arc::new(quota(text).prepare().unwrap()), calls.to_vec());
     let (start, mut allowed) = (start(&quota), Vec::new());
     orders(start, &quota, &calls, &vec![String::new(); calls.len()], &mut allowed);
-    explore(None, move || {
+    explore((calls.len() > 2).then_some(2), move || {
         SPURIOUS_FAILURES.set(spurious_failures);
         let bucket = Arc::new(AtomicBucket::from(start));
         let threads: Vec<_> = (calls.iter().copied())

@@ -22,13 +22,13 @@ pub struct Limit {
 pub type Contender = (&'static str, fn(Limit) -> Subject);
 
 pub const GOVERNOR: Contender = ("governor", governor);
-pub const PEERS: [Contender; 4] =
-    [GOVERNOR, ("ratelimit", ratelimit), ("better-bucket", better_bucket), ("mutex", mutex)];
+pub const PEERS: [Contender; 3] =
+    [("ratelimit", ratelimit), ("better-bucket", better_bucket), ("mutex", mutex)];
 pub const BARE_CAS: Contender = ("bare CAS loop", bare_cas);
 pub const TSC_READ: Contender = ("TSC read", tsc_read);
 
 /// Threads that share one `limiter`, on cache lines of its own.
-fn shared<L: Sync + 'static>(
+pub fn shared<L: Sync + 'static>(
     limiter: L,
     check: impl Fn(&L) -> bool + Copy + Sync + 'static,
 ) -> Subject {
@@ -39,7 +39,7 @@ fn shared<L: Sync + 'static>(
     })
 }
 
-fn quota(limit: Limit) -> Quota {
+pub fn quota(limit: Limit) -> Quota {
     Quota::from_rate(limit.per_second).unwrap().with_burst(limit.burst)
 }
 
@@ -47,30 +47,59 @@ pub fn tickbucket(limit: Limit) -> Subject {
     shared(RateLimiter::new(quota(limit)), |limiter| limiter.try_acquire().is_ok())
 }
 
-pub fn tickbucket_without_slack(limit: Limit) -> Subject {
-    shared(RateLimiter::new(quota(limit).with_slack(Duration::ZERO)), |limiter| {
-        limiter.try_acquire().is_ok()
-    })
-}
-
 /// Handles outrun any rate that the others can be set to, so this one has a thousand times as much.
 pub fn tickbucket_handles(limit: Limit) -> Subject {
-    let limiter = RateLimiter::new(quota(Limit { per_second: limit.per_second * 1000.0, ..limit }));
+    through_handles(
+        RateLimiter::new(quota(Limit { per_second: limit.per_second * 1000.0, ..limit })),
+        1,
+    )
+}
+
+fn through_handles(limiter: RateLimiter, permits: u64) -> Subject {
     Box::new(move |load| {
         run(load, |_| {
             let mut local = limiter.local();
             // Makes each call read and write the batch, so that the loop cannot be folded away.
-            move || black_box(&mut local).try_acquire().is_ok()
+            move || black_box(&mut local).try_acquire_n(permits).is_ok()
         })
     })
 }
 
+/// Packets under a byte quota, with a burst that lasts the run.
+fn bytes() -> RateLimiter {
+    RateLimiter::new("10GB/s burst 4e15".parse().unwrap())
+}
+
+pub fn packets(_: Limit) -> Subject {
+    shared(bytes(), |limiter| limiter.try_acquire_n(black_box(1500)).is_ok())
+}
+
+pub fn packets_through_handles(_: Limit) -> Subject {
+    through_handles(bytes(), 1500)
+}
+
+pub fn with_retry_after(limit: Limit) -> Subject {
+    shared(RateLimiter::new(quota(limit)), |limiter| {
+        black_box(limiter.try_acquire().map_err(|denied| denied.retry_after())).is_ok()
+    })
+}
+
+pub fn warming_up(limit: Limit) -> Subject {
+    let quota = Quota::warming_up(limit.per_second, Duration::from_secs(86_400)).unwrap();
+    shared(RateLimiter::new(quota), |limiter| limiter.try_acquire().is_ok())
+}
+
+pub fn rate_zero(limit: Limit) -> Subject {
+    tickbucket(Limit { per_second: 0.0, ..limit })
+}
+
+pub fn governor_quota(limit: Limit) -> governor::Quota {
+    let quota = governor::Quota::with_period(Duration::from_secs_f64(1.0 / limit.per_second));
+    quota.unwrap().allow_burst(NonZeroU32::new(limit.burst).unwrap())
+}
+
 fn governor(limit: Limit) -> Subject {
-    let quota =
-        governor::Quota::with_period(Duration::from_secs_f64(1.0 / limit.per_second)).unwrap();
-    let limiter =
-        governor::RateLimiter::direct(quota.allow_burst(NonZeroU32::new(limit.burst).unwrap()));
-    shared(limiter, |limiter| limiter.check().is_ok())
+    shared(governor::RateLimiter::direct(governor_quota(limit)), |limiter| limiter.check().is_ok())
 }
 
 /// The rate as a whole number of permits in a period.

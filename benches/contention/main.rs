@@ -3,6 +3,7 @@
 //! `cargo bench --bench contention` writes a table and a chart to `target/tmp/contention`.
 //! `THREADS=1,8,64` chooses the counts, and `-- leased` only the cases with that in their name.
 
+mod bare;
 mod contenders;
 mod report;
 #[path = "../support/mod.rs"]
@@ -22,6 +23,8 @@ const SATURATED_BURST: u32 = 100;
 #[derive(Clone, Copy)]
 enum Expect {
     Grants(Limit),
+    /// Grants, from a subject that is too large to make for each run.
+    LastingGrants,
     Refusals,
     OneGrantInTen,
 }
@@ -29,50 +32,101 @@ enum Expect {
 struct Case {
     name: &'static str,
     expect: Expect,
-    ours: Contender,
-    others: &'static [Contender],
+    /// What each contender is paired with.
+    governor: Contender,
+    contenders: &'static [Contender],
 }
 
-const OURS: Contender = ("tickbucket", contenders::tickbucket);
-const HANDLES: Contender = ("tickbucket", contenders::tickbucket_handles);
-const CASES: [Case; 6] = [
+const OURS: Contender = ("RateLimiter", contenders::tickbucket);
+const HANDLES: Contender = ("LocalLimiter", contenders::tickbucket_handles);
+
+const fn case(name: &'static str, expect: Expect, contenders: &'static [Contender]) -> Case {
+    Case { name, expect, governor: GOVERNOR, contenders }
+}
+
+// The cached clock is last, since its thread runs from then on.
+const CASES: [Case; 10] = [
+    case(
+        "leased grant",
+        Expect::Grants(AMPLE),
+        &[OURS, GOVERNOR, PEERS[0], PEERS[1], PEERS[2], BARE_CAS],
+    ),
+    case(
+        "ordinary grant",
+        Expect::Grants(ORDINARY),
+        &[OURS, bare::ATOMIC, bare::OWN, GOVERNOR, PEERS[0], PEERS[1], PEERS[2]],
+    ),
+    case(
+        "refusal",
+        Expect::Refusals,
+        &[OURS, bare::ATOMIC, bare::OWN, GOVERNOR, PEERS[0], PEERS[1], PEERS[2], TSC_READ],
+    ),
+    case(
+        "other refusals",
+        Expect::Refusals,
+        &[
+            ("with retry_after", contenders::with_retry_after),
+            ("warm-up", contenders::warming_up),
+            ("rate zero", contenders::rate_zero),
+            GOVERNOR,
+        ],
+    ),
+    case("saturated", Expect::OneGrantInTen, &[OURS, GOVERNOR, PEERS[0], PEERS[1], PEERS[2]]),
+    case("handles", Expect::Grants(AMPLE), &[HANDLES, GOVERNOR]),
+    case(
+        "1,500 bytes",
+        Expect::Grants(AMPLE),
+        &[
+            ("RateLimiter", contenders::packets),
+            ("LocalLimiter", contenders::packets_through_handles),
+            GOVERNOR,
+        ],
+    ),
     Case {
-        name: "leased grant",
-        expect: Expect::Grants(AMPLE),
-        ours: OURS,
-        others: &[PEERS[0], PEERS[1], PEERS[2], PEERS[3], BARE_CAS],
+        governor: bare::MANY_GOVERNORS,
+        ..case(
+            "a million limits",
+            Expect::LastingGrants,
+            &[bare::MANY_OWN, bare::MANY_ATOMIC, bare::MANY_GOVERNORS],
+        )
     },
     Case {
-        name: "clocked grant",
-        expect: Expect::Grants(AMPLE),
-        ours: ("tickbucket", contenders::tickbucket_without_slack),
-        others: &[GOVERNOR],
+        governor: bare::GOVERNOR_CACHED,
+        ..case(
+            "cached clock, grant",
+            Expect::Grants(ORDINARY),
+            &[bare::ATOMIC_CACHED, bare::GOVERNOR_CACHED],
+        )
     },
-    Case { name: "ordinary grant", expect: Expect::Grants(ORDINARY), ours: OURS, others: &PEERS },
     Case {
-        name: "refusal",
-        expect: Expect::Refusals,
-        ours: OURS,
-        others: &[PEERS[0], PEERS[1], PEERS[2], PEERS[3], TSC_READ],
+        governor: bare::GOVERNOR_CACHED,
+        ..case(
+            "cached clock, refusal",
+            Expect::Refusals,
+            &[bare::ATOMIC_CACHED, bare::GOVERNOR_CACHED],
+        )
     },
-    Case { name: "saturated", expect: Expect::OneGrantInTen, ours: OURS, others: &PEERS },
-    Case { name: "handles", expect: Expect::Grants(AMPLE), ours: HANDLES, others: &[GOVERNOR] },
 ];
 
-/// A subject that is made afresh for each run, and asserts that it is timing what `expect` says.
+/// A subject that asserts that it is timing what `expect` says.
 fn subject((name, make): Contender, expect: Expect, threads: usize) -> Subject {
     let pilot = Load { threads, calls: 300_000, times_calls: false };
     match expect {
-        Expect::Grants(limit) => Box::new(move |load| {
-            let run = make(limit)(load);
-            assert_eq!(run.grants, run.calls(), "{name} refused where it should grant");
-            run
-        }),
-        Expect::Refusals => {
-            let mut drained = make(DRAINED);
-            drained(pilot);
+        Expect::Grants(limit) => Box::new(move |load| all_granted(name, make(limit)(load))),
+        Expect::LastingGrants => {
+            let mut kept = None;
             Box::new(move |load| {
-                let run = drained(load);
+                all_granted(name, kept.get_or_insert_with(|| make(ORDINARY))(load))
+            })
+        }
+        Expect::Refusals => {
+            let (mut kept, drained) = (None, move || {
+                let mut drained = make(DRAINED);
+                drained(pilot);
+                drained
+            });
+            Box::new(move |load| {
+                let run = kept.get_or_insert_with(drained)(load);
                 assert!(
                     run.grants == 0 || name == TSC_READ.0,
                     "{name} granted where it should refuse"
@@ -95,6 +149,11 @@ fn subject((name, make): Contender, expect: Expect, threads: usize) -> Subject {
             Box::new(saturated)
         }
     }
+}
+
+fn all_granted(name: &str, run: Run) -> Run {
+    assert_eq!(run.grants, run.calls(), "{name} refused where it should grant");
+    run
 }
 
 fn row(
@@ -143,11 +202,12 @@ fn handle_scaling(criterion: &mut Criterion, thread_counts: &[usize]) -> Vec<(us
 fn main() {
     let (mut criterion, thread_counts, mut rows) =
         (support::criterion(), support::thread_counts(), Vec::new());
+    let scaling = handle_scaling(&mut criterion, &thread_counts);
     for case in &CASES {
         let mut group = criterion.benchmark_group(case.name);
         for &threads in &thread_counts {
-            let mut governor = subject(GOVERNOR, case.expect, threads);
-            for &contender in [case.ours].iter().chain(case.others) {
+            let mut governor = subject(case.governor, case.expect, threads);
+            for &contender in case.contenders {
                 let mut subject = subject(contender, case.expect, threads);
                 let pairs = paired(&mut group, contender.0, threads, &mut subject, &mut governor);
                 if !pairs.is_empty() {
@@ -156,6 +216,5 @@ fn main() {
             }
         }
     }
-    let scaling = handle_scaling(&mut criterion, &thread_counts);
     report::write(&rows, &scaling).expect("writing the table and the chart");
 }

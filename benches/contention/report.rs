@@ -4,6 +4,11 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{fs, io};
 
+use crate::contenders::{BARE_CAS, Contender, GOVERNOR, PEERS, TSC_READ};
+
+/// Those that are not tickbucket's.
+const OTHERS: [Contender; 6] = [GOVERNOR, PEERS[0], PEERS[1], PEERS[2], BARE_CAS, TSC_READ];
+
 pub struct Row {
     pub case: &'static str,
     pub contender: &'static str,
@@ -60,8 +65,8 @@ fn chart(rows: &[Row]) -> String {
     const COLUMNS: usize = 2;
     const PANEL_WIDTH: usize = 430;
     const LINE_HEIGHT: usize = 17;
-    const BAR_LEFT: usize = 175;
-    const BAR_WIDTH: f64 = 150.0;
+    const BAR_LEFT: usize = 180;
+    const BAR_WIDTH: f64 = 135.0;
 
     let panels: Vec<&[Row]> = rows.chunk_by(|a, b| a.case == b.case).collect();
     let (mut body, mut bottoms) = (String::new(), [44; COLUMNS]);
@@ -89,7 +94,11 @@ fn chart(rows: &[Row]) -> String {
                     "governor" => String::new(),
                     _ => format!(" ({:.2}×)", row.times_governor),
                 };
-                let colour = if row.contender == "tickbucket" { "#0969da" } else { "#9aa4af" };
+                let colour = if OTHERS.iter().any(|(name, _)| *name == row.contender) {
+                    "#9aa4af"
+                } else {
+                    "#0969da"
+                };
                 let (label_x, value_x, millions) =
                     (x - 6, x as f64 + width + 5.0, row.calls_per_second / 1e6);
                 writeln!(
@@ -107,7 +116,7 @@ fn chart(rows: &[Row]) -> String {
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
 <rect width="{width}" height="{height}" rx="6" fill="#fff"/>
-<text x="16" y="28" font-size="15">Millions of checks a second in all, and in brackets as times governor in paired runs. Each panel has its own scale.</text>
+<text x="16" y="28" font-size="15">Millions of checks a second, and as times governor in paired runs. Blue is tickbucket. Each panel has its own scale.</text>
 {body}</svg>
 "##
     )

@@ -2,6 +2,8 @@
 
 #![no_main]
 
+#[path = "../../tests/model/bare.rs"]
+mod bare;
 #[path = "../../tests/model/exact.rs"]
 mod exact;
 #[path = "../../tests/model/settings.rs"]
@@ -20,6 +22,9 @@ impl settings::Choices for Unstructured<'_> {
 
 fuzz_target!(|bytes: &[u8]| {
     let mut choices = Unstructured::new(bytes);
-    let warm_up = settings::Choices::one_in(&mut choices, 4);
-    trial::run(&mut choices, warm_up, (bytes.len() / 5).min(60));
+    let calls = (bytes.len() / 5).min(60);
+    match settings::Choices::below(&mut choices, 5) {
+        0 | 1 => _ = bare::run(&mut choices, calls),
+        kind => _ = trial::run(&mut choices, kind == 4, calls),
+    }
 });

@@ -5,9 +5,12 @@
 use std::time::Duration;
 
 use libfuzzer_sys::fuzz_target;
-use tickbucket::{ManualClock, Quota, RateLimiter};
+use tickbucket::{ManualClock, Plan, Quota, RateLimiter};
 
 fuzz_target!(|text: &str| {
+    if let Ok(plan) = text.parse::<Plan>() {
+        assert_eq!(plan.to_string().parse(), Ok(plan));
+    }
     let Ok(quota) = text.parse::<Quota>() else { return };
     assert_eq!(quota.to_string().parse(), Ok(quota));
     assert_eq!(format!(" \t{text}\r\n").parse(), Ok(quota));

@@ -66,7 +66,7 @@ impl Rules {
     pub(crate) fn max_request(&self) -> u64 {
         match &self.algorithm {
             Algorithm::Bucket(rule) => rule.max_request,
-            Algorithm::WarmUp(warm_up) => EMPTY_STORE_HORIZON_UNITS / 2 / warm_up.permit_units,
+            Algorithm::WarmUp(warm_up) => warm_up.max_request(),
             Algorithm::Unlimited => u64::MAX,
             Algorithm::Closed => 0,
         }

@@ -12,7 +12,7 @@ const BURST_PARTS: u64 = 4;
 /// At least this many handles can have a batch at once.
 const MIN_BATCHES: u64 = 16;
 /// Enough to make a refill's cost vanish among the grants that it serves.
-const MAX_BATCH_PERMITS: u64 = 1024;
+const MAX_BATCH_REQUESTS: u64 = 1024;
 
 /// Everything that a decision needs, apart from the state and the time.
 #[derive(Clone, Copy, Debug)]
@@ -58,8 +58,8 @@ pub(crate) struct BucketRules {
     pub(crate) horizon_units: u64,
     /// Whether the horizon is a leaky bucket's queue rather than the end of the word's range.
     pub(crate) is_queue: bool,
-    /// The size of a handle's batch; 0 if handles get none.
-    pub(crate) batch_permits: u64,
+    /// The largest batch that a handle can have; 0 if handles get none.
+    pub(crate) max_batch_permits: u64,
     /// What is left to lend to further handles.
     pub(crate) lendable_permits: u64,
 }
@@ -318,7 +318,7 @@ impl BucketRules {
             max_request,
             horizon_units: BUCKET_HORIZON_UNITS,
             is_queue: false,
-            batch_permits: (lending_permits / MIN_BATCHES).min(MAX_BATCH_PERMITS),
+            max_batch_permits: lending_permits / MIN_BATCHES,
             lendable_permits: lending_permits.saturating_sub(lent_permits),
         }
     }
@@ -340,9 +340,14 @@ impl BucketRules {
                 .saturating_mul(windows_in_century + 1)
                 .min(BUCKET_HORIZON_UNITS),
             is_queue: false,
-            batch_permits: 0,
+            max_batch_permits: 0,
             lendable_permits: 0,
         }
+    }
+
+    /// The batch for a handle whose requests are for `permits`; 0 if it can have none.
+    pub(crate) fn batch_permits(&self, permits: u64) -> u64 {
+        self.max_batch_permits.min(permits.saturating_mul(MAX_BATCH_REQUESTS))
     }
 
     /// The largest deficit that can be held. Work that is already done does not stop at a queue.
@@ -364,7 +369,7 @@ impl BucketRules {
             max_request,
             horizon_units: max_request * permit_units,
             is_queue: true,
-            batch_permits: 0,
+            max_batch_permits: 0,
             lendable_permits: 0,
         }
     }

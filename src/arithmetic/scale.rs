@@ -16,7 +16,19 @@ impl TickLength {
     }
 
     /// Rounds up, so that a wait is never cut short.
+    #[inline]
     pub(crate) fn duration(self, ticks: u128) -> Duration {
+        // Within 584 years it needs no division of 128 bits.
+        let short = u64::try_from(ticks)
+            .map(|ticks| (u128::from(ticks) * u128::from(self.0)).div_ceil(1 << 32));
+        match short.and_then(u64::try_from) {
+            Ok(nanos) => Duration::from_nanos(nanos),
+            Err(_) => self.long_duration(ticks),
+        }
+    }
+
+    #[cold]
+    fn long_duration(self, ticks: u128) -> Duration {
         let Some(fixed_point) = ticks.checked_mul(self.0.into()) else { return Duration::MAX };
         let nanos = fixed_point.div_ceil(1 << 32);
         u64::try_from(nanos / NANOS_PER_SECOND).map_or(Duration::MAX, |seconds| {
@@ -89,6 +101,7 @@ impl Scale {
             .unwrap_or(u64::MAX)
     }
 
+    #[inline]
     fn bits(self) -> u128 {
         (u128::from(self.whole) << 64) + u128::from(self.fraction)
     }
@@ -126,15 +139,18 @@ pub(crate) struct Wait {
 
 impl Wait {
     /// The exact inverse of [`Scale::at`]: the fewest ticks that end the wait.
+    #[inline]
     pub(crate) fn ticks(&self) -> u128 {
         match self.units {
             0 => 0,
+            // This rounds up with one division, where `div_ceil` also works out the remainder.
             units => {
-                ((u128::from(units) << 64) - u128::from(self.passed)).div_ceil(self.scale.bits())
+                ((u128::from(units) << 64) - u128::from(self.passed) - 1) / self.scale.bits() + 1
             }
         }
     }
 
+    #[inline]
     pub(crate) fn duration(&self) -> Duration {
         self.tick_length.duration(self.ticks())
     }

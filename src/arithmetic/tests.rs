@@ -49,7 +49,7 @@ fn a_roll_back_returns_what_a_full_bucket_could_not_have_lost_and_nothing_in_deb
 fn seats_share_the_slack_with_the_lease_and_are_not_refunded_into() {
     let lending = rule("1/s burst 100000 slack 575s", 30);
     assert_eq!(
-        (lending.bucket.lease_permits, lending.batch_permits, lending.lendable_permits),
+        (lending.bucket.lease_permits, lending.batch_permits(1), lending.lendable_permits),
         (255, 10, 130)
     );
     assert_eq!(lending.max_request, 99_970);

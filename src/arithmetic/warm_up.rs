@@ -22,6 +22,9 @@ pub(crate) struct WarmUp {
 }
 
 impl WarmUp {
+    /// The most that a request may cost, before any surcharge.
+    pub(crate) const MAX_COST_UNITS: u64 = EMPTY_STORE_HORIZON_UNITS / 2;
+
     pub(super) fn new(
         interval_nanos: f64,
         permit_units: u64,
@@ -43,6 +46,11 @@ impl WarmUp {
             ramp_surcharge_units: period_units * (cold_factor - 1.0) / (cold_factor + 1.0),
             cooling_count_per_unit: store_count / period_units,
         }
+    }
+
+    /// The largest request that can ever be granted.
+    pub(super) fn max_request(&self) -> u64 {
+        Self::MAX_COST_UNITS / self.permit_units
     }
 
     /// What is still drawn after `idle_units` of idleness.

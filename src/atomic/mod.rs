@@ -122,7 +122,8 @@ impl AtomicState {
         let word = self.load();
         let tick = clock.ticks();
         let cell = &self.cells[word.cell_index()];
-        let (rules, codec) = (cell.rules(), cell.codec(word.cell_index()));
+        let codec = cell.codec(word.cell_index());
+        let rules = cell.rules(&codec);
         self.still_is(word).then_some(Snapshot { word, codec, rules, tick })
     }
 

@@ -1,7 +1,7 @@
-//! A rules and its codec, held in atomics so that checks can read them without a lock.
+//! The rules and their codec, held in atomics so that checks can read them without a lock.
 //!
-//! Every load and store here is Relaxed, and a reader can see parts of two rules. The shell's
-//! fences order them, and it trusts nothing read here until it has seen the word unchanged.
+//! Every load and store here is Relaxed, and a reader can see parts of two versions. The fences in
+//! `mod.rs` order them, and nothing read here is trusted until the word has been seen unchanged.
 
 use std::array;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -12,11 +12,16 @@ use crate::arithmetic::{
 };
 use crate::sync::AtomicU64;
 
-const BUCKET: u64 = 0;
-const WARM_UP: u64 = 1;
-const UNLIMITED: u64 = 2;
-const CLOSED: u64 = 3;
-const ALGORITHM_FIELDS: usize = 10;
+const ALGORITHM_FIELDS: usize = 9;
+
+/// Which algorithm the fields are those of.
+pub(super) mod kind {
+    pub(crate) const STEADY_BUCKET: u64 = 0;
+    pub(crate) const FIXED_WINDOW: u64 = 1;
+    pub(crate) const WARM_UP: u64 = 2;
+    pub(crate) const UNLIMITED: u64 = 3;
+    pub(crate) const CLOSED: u64 = 4;
+}
 
 /// In the order of use, so that a bucket's check touches two cache lines of it.
 #[derive(Default)]
@@ -27,38 +32,37 @@ pub(super) struct RulesCell {
     resume_tick: AtomicU64,
     scale_whole: AtomicU64,
     scale_fraction: AtomicU64,
+    /// It stands for the version, which can be worked out from it.
     salt: AtomicU64,
-    /// Salted, so that a raise which stalled across two changes cannot move another rules's bound.
+    /// Salted, so that a raise which stalled across two changes cannot move another version's bound.
     salted_bound_epoch: AtomicU64,
     algorithm: [AtomicU64; ALGORITHM_FIELDS],
     kind: AtomicU64,
+    versions_since_change: AtomicU64,
     tick_length: AtomicU64,
-    /// A period of 0 means that there is no window.
-    window: [AtomicU64; 3],
-    version: AtomicU64,
-    changed_in: AtomicU64,
+    window_period_nanos: AtomicU64,
+    window_origin_nanos: AtomicU64,
 }
 
 impl RulesCell {
     pub(super) fn store(&self, rules: &Rules, codec: &WordCodec) {
-        let (kind, cells): (u64, &[u64]) = match rules.algorithm {
-            Algorithm::Bucket(algorithm) => (
-                BUCKET,
+        let (kind, values): (u64, &[u64]) = match rules.algorithm {
+            Algorithm::Bucket(rule) => (
+                if rules.window.is_some() { kind::FIXED_WINDOW } else { kind::STEADY_BUCKET },
                 &[
-                    algorithm.bucket.permit_units,
-                    algorithm.bucket.upfront_units,
-                    algorithm.bucket.burst_units,
-                    algorithm.bucket.floor_units,
-                    algorithm.bucket.lease_permits,
-                    algorithm.horizon_units,
-                    algorithm.is_queue.into(),
-                    algorithm.batch_permits,
-                    algorithm.lendable_permits,
-                    algorithm.max_request,
+                    rule.bucket.permit_units,
+                    rule.bucket.upfront_units,
+                    rule.bucket.burst_units,
+                    rule.bucket.floor_units,
+                    rule.bucket.lease_permits,
+                    rule.horizon_units,
+                    rule.is_queue.into(),
+                    rule.max_batch_permits,
+                    rule.lendable_permits,
                 ],
             ),
             Algorithm::WarmUp(warm_up) => (
-                WARM_UP,
+                kind::WARM_UP,
                 &[
                     warm_up.permit_units,
                     warm_up.permit_count,
@@ -68,48 +72,53 @@ impl RulesCell {
                     warm_up.cooling_count_per_unit.to_bits(),
                 ],
             ),
-            Algorithm::Unlimited => (UNLIMITED, &[]),
-            Algorithm::Closed => (CLOSED, &[]),
+            Algorithm::Unlimited => (kind::UNLIMITED, &[]),
+            Algorithm::Closed => (kind::CLOSED, &[]),
         };
         self.kind.store(kind, Relaxed);
-        let is_steady = kind == BUCKET && rules.window.is_none();
-        self.max_steady_request.store(if is_steady { rules.max_request() } else { 0 }, Relaxed);
+        self.max_steady_request
+            .store(if kind == kind::STEADY_BUCKET { rules.max_request() } else { 0 }, Relaxed);
         self.resume_tick.store(rules.resume_tick, Relaxed);
         self.scale_whole.store(rules.scale.whole, Relaxed);
         self.scale_fraction.store(rules.scale.fraction, Relaxed);
         self.salt.store(codec.salt, Relaxed);
         self.salted_bound_epoch.store(codec.bound_epoch ^ codec.salt, Relaxed);
-        for (cell, value) in self.algorithm.iter().zip(cells) {
-            cell.store(*value, Relaxed);
+        for (field, value) in self.algorithm.iter().zip(values) {
+            field.store(*value, Relaxed);
         }
+        self.versions_since_change.store(rules.version.0 - rules.changed_in.0, Relaxed);
         self.tick_length.store(rules.tick_length.0, Relaxed);
-        let window = rules
-            .window
-            .map_or([0; 3], |window| [window.period_nanos, window.allowance, window.origin_nanos]);
-        for (field, value) in self.window.iter().zip(window) {
-            field.store(value, Relaxed);
+        if let Some(window) = rules.window {
+            self.window_period_nanos.store(window.period_nanos, Relaxed);
+            self.window_origin_nanos.store(window.origin_nanos, Relaxed);
         }
-        self.version.store(rules.version.0, Relaxed);
-        self.changed_in.store(rules.changed_in.0, Relaxed);
     }
 
+    /// The rules that `codec` was read with.
     #[inline]
-    pub(super) fn rules(&self) -> Rules {
-        let algorithm = match self.kind.load(Relaxed) {
-            BUCKET => {
-                let [horizon_units, is_queue, batch_permits, lendable_permits, max_request] =
-                    self.fields(5);
+    pub(super) fn rules(&self, codec: &WordCodec) -> Rules {
+        let mut window = None;
+        let algorithm = match self.kind() {
+            kind @ (kind::STEADY_BUCKET | kind::FIXED_WINDOW) => {
+                let [horizon_units, is_queue, max_batch_permits, lendable_permits] = self.fields(5);
                 let (bucket, is_queue) = (self.bucket(), is_queue != 0);
+                window = (kind == kind::FIXED_WINDOW).then(|| Window {
+                    period_nanos: self.window_period_nanos.load(Relaxed),
+                    allowance: bucket.burst_units,
+                    origin_nanos: self.window_origin_nanos.load(Relaxed),
+                });
+                let max_request =
+                    window.map_or_else(|| self.max_steady_request(), |window| window.allowance);
                 Algorithm::Bucket(BucketRules {
                     bucket,
                     max_request,
                     horizon_units,
                     is_queue,
-                    batch_permits,
+                    max_batch_permits,
                     lendable_permits,
                 })
             }
-            WARM_UP => {
+            kind::WARM_UP => {
                 let [permit_units, permit_count, store_count] = self.fields(0);
                 let [ramp_per_count, ramp_surcharge_units, cooling_count_per_unit] =
                     self.fields(3).map(f64::from_bits);
@@ -122,20 +131,29 @@ impl RulesCell {
                     cooling_count_per_unit,
                 })
             }
-            UNLIMITED => Algorithm::Unlimited,
+            kind::UNLIMITED => Algorithm::Unlimited,
             _ => Algorithm::Closed,
         };
-        let [period_nanos, allowance, origin_nanos] =
-            self.window.each_ref().map(|field| field.load(Relaxed));
         Rules {
             algorithm,
             scale: self.scale(),
-            window: (period_nanos > 0).then_some(Window { period_nanos, allowance, origin_nanos }),
+            window,
             tick_length: TickLength(self.tick_length.load(Relaxed)),
             resume_tick: self.resume_tick(),
-            version: Version(self.version.load(Relaxed)),
-            changed_in: Version(self.changed_in.load(Relaxed)),
+            version: codec.version(),
+            changed_in: self.changed_in(codec),
         }
+    }
+
+    #[inline]
+    pub(super) fn kind(&self) -> u64 {
+        self.kind.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn changed_in(&self, codec: &WordCodec) -> Version {
+        // Wrapping, since the two may be of different versions.
+        Version(codec.version().0.wrapping_sub(self.versions_since_change.load(Relaxed)))
     }
 
     #[inline]
@@ -143,10 +161,10 @@ impl RulesCell {
         self.max_steady_request.load(Relaxed)
     }
 
-    /// Whether this grants everything, whatever the time.
+    /// What a permit costs, under a bucket or a warm-up.
     #[inline]
-    pub(super) fn is_wide_open(&self) -> bool {
-        self.kind.load(Relaxed) == UNLIMITED && self.resume_tick() == 0
+    pub(super) fn permit_units(&self) -> u64 {
+        self.algorithm[0].load(Relaxed)
     }
 
     #[inline]

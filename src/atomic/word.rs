@@ -16,6 +16,9 @@ use crate::arithmetic::{Algorithm, State, Version};
 
 /// 2⁶⁴ over the golden ratio. Its multiples lie far apart, in their low bits too.
 const SALT_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+/// Multiplying by this undoes multiplying by the step.
+const SALT_STEP_INVERSE: u64 = 0xf1de_83e1_9937_733d;
+const _: () = assert!(SALT_STEP.wrapping_mul(SALT_STEP_INVERSE) == 1);
 const CELL_INDEX: u64 = 0b01;
 const LEASE_OPEN: u64 = 0b10;
 const COUNT_SHIFT: u32 = 2;
@@ -69,6 +72,11 @@ impl WordCodec {
         Self { cell_index: (version.0 & CELL_INDEX) as usize, salt, bound_epoch: 0 }
     }
 
+    #[inline]
+    pub(super) fn version(&self) -> Version {
+        Version(self.salt.wrapping_mul(SALT_STEP_INVERSE).wrapping_sub(1))
+    }
+
     /// This codec with a bound that covers `state`, and one or two epochs to spare.
     pub(super) fn covering(self, algorithm: &Algorithm, state: &State) -> Self {
         let field = Field::of(algorithm, state);
@@ -82,30 +90,29 @@ impl WordCodec {
     }
 
     pub(super) fn unpack(&self, algorithm: &Algorithm, word: Word) -> State {
-        let time_units =
-            |field, bits| self.top_units(field).saturating_sub(self.below_top(field, bits).into());
         match algorithm {
             Algorithm::Bucket(_) => State {
                 lease_left: word.lease_left(),
-                ..State::at(time_units(Field::BUCKET, word.0 >> BUCKET_TIME_SHIFT))
+                ..State::at(self.time_units(Field::BUCKET, word.0 >> BUCKET_TIME_SHIFT))
             },
             Algorithm::WarmUp(warm_up) => {
-                let (low, count) = (
-                    word.0 >> WARM_UP_TIME_SHIFT,
-                    (word.0 & mask(WARM_UP_TIME_SHIFT)) >> COUNT_SHIFT,
-                );
-                match count.checked_sub(EMPTY_STORE) {
-                    None => State { drawn: count, ..State::at(time_units(Field::WARM_UP, low)) },
-                    Some(high) => State {
-                        drawn: warm_up.store_count,
-                        ..State::at(time_units(
-                            Field::EMPTY_STORE,
-                            (high << WARM_UP_TIME_BITS) + low,
-                        ))
-                    },
-                }
+                let (time_units, drawn) = self.unpack_warm_up(word);
+                State { drawn: drawn.unwrap_or(warm_up.store_count), ..State::at(time_units) }
             }
             Algorithm::Unlimited | Algorithm::Closed => State::at(0),
+        }
+    }
+
+    /// The time, and what is drawn from the store unless that is empty.
+    #[inline]
+    pub(super) fn unpack_warm_up(&self, word: Word) -> (u128, Option<u64>) {
+        let (low, count) =
+            (word.0 >> WARM_UP_TIME_SHIFT, (word.0 & mask(WARM_UP_TIME_SHIFT)) >> COUNT_SHIFT);
+        match count.checked_sub(EMPTY_STORE) {
+            None => (self.time_units(Field::WARM_UP, low), Some(count)),
+            Some(high) => {
+                (self.time_units(Field::EMPTY_STORE, (high << WARM_UP_TIME_BITS) + low), None)
+            }
         }
     }
 
@@ -139,11 +146,15 @@ impl WordCodec {
         )
     }
 
-    /// How far a bucket's bound lies past `now_units`, if it does, and by no more than a wrap.
+    /// How far a bucket's bound lies past `now_units`, which is negative if that is just past it.
+    /// `None` if they are further apart.
     #[inline]
-    pub(super) fn units_to_bucket_bound(&self, now_units: u128) -> Option<u64> {
-        let units_to_bound = self.top_units(Field::BUCKET).wrapping_sub(now_units);
-        (units_to_bound >> BUCKET_TIME_BITS == 0).then_some(units_to_bound as u64)
+    pub(super) fn units_to_bucket_bound(&self, now_units: u128) -> Option<i64> {
+        // Counting whole epochs first keeps the rest in 64 bits.
+        let now_epoch = (now_units >> Field::BUCKET.epoch_bits) as u64;
+        let is_near = self.bound_epoch.wrapping_sub(now_epoch) < 1 << EPOCHS_PER_WRAP_LOG2;
+        is_near
+            .then(|| (self.top_units(Field::BUCKET) as u64).wrapping_sub(now_units as u64) as i64)
     }
 
     /// How far a bucket's bound lies past the time in `word`.
@@ -156,6 +167,11 @@ impl WordCodec {
     #[inline]
     fn top_units(&self, field: Field) -> u128 {
         (u128::from(self.bound_epoch) << field.epoch_bits) + u128::from(field.reach_units)
+    }
+
+    #[inline]
+    fn time_units(&self, field: Field, bits: u64) -> u128 {
+        self.top_units(field).saturating_sub(self.below_top(field, bits).into())
     }
 
     #[inline]

@@ -4,6 +4,8 @@ use crate::error::Denied;
 
 /// The one value that is no time. Zeroed memory is therefore a full bucket.
 const FULL: u64 = 0;
+/// Added to each time, so that the one which would read as `FULL` is not a round one.
+const SALT: u64 = 0x6a09_e667;
 
 /// One limit's state in 8 bytes, to embed in a connection, a flow or a tenant. The caller brings
 /// the quota and the time. To share one between threads, use `AtomicBucket`.
@@ -32,7 +34,7 @@ const FULL: u64 = 0;
 ///   wrong, though nothing panics. [`convert`](Self::convert) moves it to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Bucket {
-    /// The low 64 bits of the time at which it is full, in its quota's units. Under a rate of
+    /// The salted low 64 bits of the time at which it is full, in its quota's units. Under a rate of
     /// zero, where no time would fill it, the permits that it is short of full.
     pub(super) word: u64,
 }
@@ -67,13 +69,13 @@ impl Bucket {
         let rules = &quota.rules;
         // What is left is a request for nothing, an unlimited quota, or a refusal for good.
         let Some(costs) = rules.bucket_for(permits) else { return rules.admit(permits) };
-        let now_units = rules.moment(now.as_nanos()).units as u64;
+        let now_units = rules.moment(now.as_nanos()).units;
         let Decision { wait_units, deficit_units } =
             costs.decide(costs.settle(self.ahead_units(now_units), None), permits);
         if wait_units > 0 {
             return Err(Denied::not_yet(rules.wait(now.as_nanos(), wait_units)));
         }
-        *self = Self::short_until(now_units.wrapping_add(deficit_units));
+        *self = Self::full_after(now_units, deficit_units);
         Ok(())
     }
 
@@ -167,11 +169,7 @@ impl Bucket {
     }
 
     fn at_deficit(quota: &PreparedQuota, deficit_units: u64, now: Timestamp) -> Self {
-        let now_units = quota.rules.moment(now.as_nanos()).units as u64;
-        match deficit_units {
-            0 => Self { word: now_units },
-            _ => Self::short_until(now_units.wrapping_add(deficit_units)),
-        }
+        Self::full_after(quota.rules.moment(now.as_nanos()).units, deficit_units)
     }
 
     pub(super) fn from_state(quota: &PreparedQuota, state: State, now: Timestamp) -> Self {
@@ -184,19 +182,33 @@ impl Bucket {
 
     pub(crate) fn read(self, quota: &PreparedQuota, now: Timestamp) -> Reading<'_> {
         let now_units = quota.rules.moment(now.as_nanos()).units;
-        let ahead_units = self.ahead_units(now_units as u64).max(0) as u128;
+        let ahead_units = self.ahead_units(now_units).max(0) as u128;
         quota.rules.read(State::at(now_units + ahead_units), now.as_nanos())
     }
 
     /// A time that happens to be the mark of a full bucket is put off by one unit.
     #[inline]
-    fn short_until(time_units: u64) -> Self {
-        Self { word: time_units.max(FULL + 1) }
+    fn full_after(now_units: u128, deficit_units: u64) -> Self {
+        Self { word: salted(now_units).wrapping_add(deficit_units).max(FULL + 1) }
     }
 
     /// How far its time lies after `now_units`. The nearer way round the 64 bits is the right one.
     #[inline]
-    fn ahead_units(self, now_units: u64) -> i64 {
-        if self.word == FULL { 0 } else { self.word.wrapping_sub(now_units) as i64 }
+    fn ahead_units(self, now_units: u128) -> i64 {
+        if self.word == FULL { 0 } else { self.word.wrapping_sub(salted(now_units)) as i64 }
     }
+}
+
+#[inline]
+fn salted(time_units: u128) -> u64 {
+    (time_units as u64).wrapping_add(SALT)
+}
+
+#[test]
+fn a_time_that_lands_on_the_mark_of_a_full_bucket_is_not_full() {
+    let quota = crate::quota::Quota::per_second(1).prepare().unwrap();
+    let (mut bucket, now) =
+        (Bucket::full(), Timestamp::from_nanos(SALT.wrapping_neg() - 1_000_000_000));
+    bucket.try_acquire(&quota, now).unwrap();
+    assert_eq!((bucket.word, bucket.available(&quota, now)), (FULL + 1, 0));
 }

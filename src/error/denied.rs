@@ -70,6 +70,7 @@ impl Denied {
         Self(Refusal::NotYet(wait))
     }
 
+    #[inline]
     pub(crate) fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
         Self(Refusal::Other { reason, retry_after, quota_index: None })
     }
@@ -88,6 +89,7 @@ impl Denied {
     }
 
     /// Why the request was refused.
+    #[inline]
     #[must_use]
     pub fn reason(&self) -> Reason {
         match self.0 {
@@ -98,6 +100,7 @@ impl Denied {
 
     /// How long after the refusal its reason stops holding, if nobody else takes permits first.
     /// For [`Reason::NotYet`] that is the whole wait. `None` means that waiting will not help.
+    #[inline]
     #[must_use]
     pub fn retry_after(&self) -> Option<Duration> {
         match self.0 {

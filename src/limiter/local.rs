@@ -20,6 +20,8 @@ use crate::waiting::QueuedBucket;
 /// How many checks go to the shared word after a failed refill, so that a handle on a saturated
 /// or slow limiter costs little more than the limiter itself.
 const CHECKS_BETWEEN_FAILED_REFILLS: u32 = 64;
+/// A handle asks for a larger seat when a request is this many times the one that its seat was sized for.
+const SEAT_GROWTH: u64 = 8;
 
 /// One thread's handle on a [`RateLimiter`], which spends from a private batch with no atomic and
 /// no clock. Made by [`RateLimiter::local`] or [`RateLimiter::local_owned`].
@@ -30,7 +32,8 @@ const CHECKS_BETWEEN_FAILED_REFILLS: u32 = 64;
 /// - All handles together have at most a quarter of the burst, and at most what the rate earns in
 ///   half the slack. No more can be stranded in idle ones. Until they are dropped, the bucket's burst,
 ///   and so the largest request, is smaller by what they have.
-/// - A batch is a sixteenth of that, and at most 1,024 permits. Without one, a handle makes the
+/// - A batch is a sixteenth of that, and at most 1,024 times the request that fetches it, so
+///   requests for a packet's bytes are batched too. Without one, a handle makes the
 ///   shared check: at the default slack, below about 2.9 million permits a second, with a burst
 ///   under 64, under any policy but the token bucket, or when other handles have all there is.
 /// - A handle follows a change of quota or a pause once its batch is spent, however long that takes.
@@ -53,6 +56,8 @@ const CHECKS_BETWEEN_FAILED_REFILLS: u32 = 64;
 pub struct LocalLimiter<'a, C: Clock = DefaultClock> {
     held_permits: u64,
     seat_permits: u64,
+    /// A request for more than this calls for a larger seat. 0 if there is no seat.
+    outgrown_permits: u64,
     /// The version of the rules in which the seat was offered.
     version: Version,
     checks_until_refill: u32,
@@ -66,7 +71,7 @@ enum Shared<'a, C> {
 
 enum Refill {
     Done,
-    /// The handle's seat is missing, or belongs to an earlier quota.
+    /// The handle's seat is missing, is too small, or belongs to an earlier quota.
     NeedsSeat,
     NotNow,
 }
@@ -99,6 +104,7 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         Self {
             held_permits: 0,
             seat_permits: 0,
+            outgrown_permits: 0,
             version: Version::default(),
             checks_until_refill: 0,
             limiter,
@@ -146,13 +152,22 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
 
     /// Takes `permits` and a full batch, if that many are stored.
     fn refill(&mut self, permits: u64) -> bool {
-        let refill = self.limiter.update(|reading| {
+        let limiter = &*self.limiter;
+        let is_seat_large_enough = permits <= self.outgrown_permits;
+        let total = permits.saturating_add(self.seat_permits - self.held_permits);
+        if is_seat_large_enough && limiter.state.try_take_batch(&limiter.clock, total, self.version)
+        {
+            self.held_permits = self.seat_permits;
+            return true;
+        }
+        let refill = limiter.update(|reading| {
             if self.seat_permits == 0 {
-                let offered =
-                    offered_seat(reading).and_then(|seat| take_stored(reading, permits, seat));
+                let offered = offered_seat(reading, permits)
+                    .and_then(|(seat, _)| take_stored(reading, permits, seat));
                 return (None, if offered.is_some() { Refill::NeedsSeat } else { Refill::NotNow });
             }
-            if reading.rules.has_changed_since(self.version) {
+            let can_grow = !is_seat_large_enough && offered_seat(reading, permits).is_some();
+            if can_grow || reading.rules.has_changed_since(self.version) {
                 return (None, Refill::NeedsSeat);
             }
             match take_stored(reading, permits - self.held_permits, self.seat_permits) {
@@ -182,10 +197,10 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
             return false;
         }
         self.leave_seat(&mut settings);
-        (self.held_permits, self.seat_permits) = (0, 0);
+        (self.held_permits, self.seat_permits, self.outgrown_permits) = (0, 0, 0);
 
-        let Some((seat, version)) =
-            limiter.inspect(|reading| Some((offered_seat(reading)?, reading.rules.version)))
+        let Some(((seat, is_largest), version)) = limiter
+            .inspect(|reading| Some((offered_seat(reading, permits)?, reading.rules.version)))
         else {
             return false;
         };
@@ -194,6 +209,8 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
             .lend(&mut settings, lent_permits, |reading, _| take_stored(reading, permits, seat));
         if seated {
             (self.seat_permits, self.version) = (seat, version);
+            self.outgrown_permits =
+                if is_largest { u64::MAX } else { permits.saturating_mul(SEAT_GROWTH) };
         }
         seated
     }
@@ -235,13 +252,11 @@ impl<C: Clock> RateLimiter<C> {
     }
 }
 
-fn offered_seat(reading: &Reading<'_>) -> Option<u64> {
-    match reading.rules.algorithm {
-        Algorithm::Bucket(rule) if (1..=rule.lendable_permits).contains(&rule.batch_permits) => {
-            Some(rule.batch_permits)
-        }
-        _ => None,
-    }
+/// The seat on offer to a handle whose requests are for `permits`, and whether there is no larger.
+fn offered_seat(reading: &Reading<'_>, permits: u64) -> Option<(u64, bool)> {
+    let Algorithm::Bucket(rule) = reading.rules.algorithm else { return None };
+    let seat = rule.batch_permits(permits);
+    (1..=rule.lendable_permits).contains(&seat).then_some((seat, seat == rule.max_batch_permits))
 }
 
 /// The state after taking `permits` and a batch, if all of them are stored.

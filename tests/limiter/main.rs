@@ -1,15 +1,26 @@
 //! The limiter's verbs on the manual clock, with the cases that other limiters get wrong.
 
+mod bare;
 mod buckets;
 mod changes;
+mod charges;
+mod clocks;
+mod fixed_windows;
 mod handles;
 #[cfg(feature = "keyed")]
+mod key_verbs;
+#[cfg(feature = "keyed")]
 mod keyed;
+mod large_batches;
+mod plan_text;
+#[cfg(feature = "keyed")]
+mod plans;
 mod quotas;
 mod reservations;
 mod several;
 mod text;
 mod throttle;
+mod throttle_shares;
 mod warm_up;
 
 use std::fmt::Debug;

@@ -1,0 +1,87 @@
+use std::collections::HashMap;
+
+use super::*;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[test]
+fn the_whole_allowance_comes_back_at_each_multiple_of_the_period_and_not_before() {
+    let (limiter, clock) = limiter("1000/day fixed slack 1h");
+    clock.set(DAY * 3 + HOUR * 23);
+    assert_eq!(passes(&limiter, 2000), 1000);
+    assert_eq!(refusal(limiter.try_acquire()), (Reason::NotYet, Some(HOUR)));
+    assert_eq!(refusal(limiter.reserve(1001)), (Reason::ExceedsBurst, None));
+    clock.advance(HOUR - Duration::from_nanos(1));
+    assert_eq!(limiter.available(), 0);
+    clock.set(DAY * 4);
+    assert_eq!(std::iter::from_fn(|| limiter.local().try_acquire().ok()).count(), 1000);
+    clock.set(YEAR * 100);
+    assert_eq!(passes(&limiter, 2000), 1000);
+    clock.set(DAY);
+    assert_eq!(passes(&limiter, 1), 0);
+}
+
+#[test]
+fn no_window_releases_more_than_its_allowance_whatever_is_reserved() {
+    for seed in 0..200 {
+        let ((limiter, clock), mut random) =
+            (limiter("10/s fixed"), fastrand::Rng::with_seed(seed));
+        let mut by_window = HashMap::<u64, u64>::new();
+        for _ in 0..100 {
+            clock.advance(ms(random.u64(..700)));
+            let permits = random.u64(1..=10);
+            let wait = if random.bool() {
+                limiter.try_acquire_n(permits).map(|()| Duration::ZERO)
+            } else {
+                limiter.reserve(permits).map(|held| held.delay())
+            };
+            if let Ok(wait) = wait {
+                assert!(wait.is_zero() || (clock.elapsed() + wait).subsec_nanos() == 0);
+                *by_window.entry((clock.elapsed() + wait).as_secs()).or_default() += permits;
+            }
+        }
+        assert!(
+            by_window.len() > 20 && by_window.values().all(|released| *released <= 10),
+            "{seed}"
+        );
+    }
+}
+
+#[test]
+fn a_pause_keeps_the_allowance_and_a_change_keeps_its_share_and_the_period() {
+    let (limiter, clock) = limiter("1000/day fixed");
+    limiter.try_acquire_n(600).unwrap();
+    limiter.pause_for(HOUR).unwrap();
+    assert_eq!(refusal(limiter.try_acquire()), (Reason::NotYet, Some(HOUR)));
+    clock.advance(HOUR);
+    assert_eq!(limiter.available(), 400);
+    limiter.set_rate(2000.0 / 86_400.0).unwrap();
+    assert_eq!((limiter.quota(), limiter.available()), (quota("2000/day fixed"), 800));
+    limiter.set_quota(quota("10/s")).unwrap();
+    limiter.set_quota(quota("100/h fixed")).unwrap();
+    limiter.refund(5);
+    assert_eq!((limiter.available(), delay(&limiter, 46)), (45, HOUR));
+    limiter.set_rate(1e-8).unwrap();
+    assert_eq!(limiter.quota(), quota("1/h fixed"));
+}
+
+#[test]
+fn an_allowance_is_whole_and_has_no_burst_of_its_own() {
+    let daily = Quota::fixed_window(1000, DAY).unwrap();
+    assert_eq!((daily.to_string().as_str(), daily.burst()), ("1000/day fixed", 1000.0));
+    assert_eq!(daily.with_burst(5).with_initial(0), daily);
+    assert_eq!(refusal(limiter("0/day fixed").0.try_acquire()), (Reason::ZeroRate, None));
+    for (text, cause) in [
+        ("2.5/s fixed", "whole number"),
+        ("5/s fixed burst 2", "no burst"),
+        ("5/s fixed smooth", "choose one"),
+        ("unlimited fixed", "no policy"),
+    ] {
+        let message = text.parse::<Quota>().unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+    assert!(
+        Quota::fixed_window(u64::MAX, YEAR).is_err()
+            && Quota::fixed_window(1, Duration::ZERO).is_err()
+    );
+}

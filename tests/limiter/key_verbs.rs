@@ -1,0 +1,164 @@
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tickbucket::{Clock, KeyedLimiter, Usage};
+
+use super::*;
+
+fn keyed<K: std::hash::Hash + Eq>(text: &str) -> (KeyedLimiter<K, ManualClock>, ManualClock) {
+    let clock = ManualClock::new();
+    (KeyedLimiter::with_clock(quota(text), clock.clone()).unwrap(), clock)
+}
+
+/// With debts, pauses and fixed windows. Only a debt beyond the new horizon may tell them apart:
+/// the limiter then refuses the change, and the trial ends.
+#[test]
+fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes() {
+    let quotas = [
+        "3/s",
+        "0.3/s burst 7",
+        "7/min smooth initial 7",
+        "5/s leaky queue 4",
+        "1e12/s burst 1000",
+        "9/min fixed",
+        "0/s",
+        "unlimited",
+    ];
+    let mut changes_in_debt = 0;
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (keyed, clock) = keyed::<u64>(random.choice(quotas).unwrap());
+        let single = RateLimiter::with_clock(keyed.quota(), clock.clone());
+        for step in 0..100 {
+            let (permits, context) =
+                (random.u64(..5), format!("seed {seed}, step {step}, {}", keyed.quota()));
+            let answer = keyed.try_acquire_n(&1, permits);
+            assert_eq!(
+                (answer, keyed.available(&1)),
+                (single.try_acquire_n(permits), single.available()),
+                "{context}"
+            );
+            match random.u32(..12) {
+                0 | 1 => assert_eq!(
+                    keyed.charge(&1, permits * 9),
+                    single.charge(permits * 9),
+                    "{context}"
+                ),
+                2 => assert_eq!(
+                    keyed.pause_for(&1, SECOND * permits as u32),
+                    single.pause_for(SECOND * permits as u32)
+                ),
+                3 => _ = (keyed.refund(&1, permits * 5), single.refund(permits * 5)),
+                4 | 5 => {
+                    let next = quota(random.choice(quotas).unwrap());
+                    keyed.set_quota(next).unwrap();
+                    if single.set_quota(next).is_err() {
+                        break;
+                    }
+                    changes_in_debt +=
+                        u32::from(answer.is_err_and(|denied| denied.retry_after() > Some(SECOND)));
+                }
+                _ => clock.advance(Duration::from_nanos(random.u64(..1 << 36) >> random.u32(..8))),
+            }
+        }
+    }
+    assert!(changes_in_debt > 500, "{changes_in_debt}");
+}
+
+#[test]
+fn a_debt_beyond_the_new_horizon_is_kept_whole() {
+    let (limiter, clock) = keyed::<u64>("1/day");
+    limiter.charge(&1, 151).unwrap();
+    limiter.set_quota(quota("1e12/s burst 1")).unwrap();
+    assert_close(refusal(limiter.try_acquire(&1)).1.unwrap(), DAY * 150, ms(1));
+    clock.advance(DAY * 151);
+    assert_eq!(limiter.try_acquire(&1), Ok(()));
+}
+
+#[test]
+fn a_paused_key_keeps_its_place_and_its_pause_until_it_is_reset() {
+    for text in ["5/s", "5/day fixed", "unlimited"] {
+        let (limiter, clock) = keyed::<u64>(text);
+        let limiter = limiter.with_max_keys(1);
+        limiter.pause_for(&1, SECOND * 60).unwrap();
+        clock.advance(SECOND * 59);
+        limiter.refund(&1, 100);
+        assert_eq!(refusal(limiter.pause_for(&2, SECOND)).0, Reason::TooManyKeys, "{text}");
+        assert_eq!(refusal(limiter.try_acquire(&1)), (Reason::NotYet, Some(SECOND)), "{text}");
+        limiter.reset(&1);
+        assert_eq!((limiter.len(), limiter.try_acquire_n(&1, 5)), (0, Ok(())), "{text}");
+        assert_eq!(refusal(limiter.pause_for(&1, Duration::MAX)), (Reason::BeyondHorizon, None));
+
+        limiter.pause_for(&1, SECOND).unwrap();
+        clock.advance(DAY);
+        assert_eq!(limiter.pause_for(&2, SECOND), Ok(()), "{text}");
+    }
+}
+
+#[test]
+fn usage_survives_a_restart_and_a_smaller_quota_leaves_no_debt() {
+    let (old, clock) = keyed::<String>("1000/day fixed");
+    old.try_acquire_n("ann", 400).unwrap();
+    let [(key, used)] = &old.usage()[..] else { panic!("one key has used something") };
+    assert_eq!(*used, Usage::new(old.quota(), 400, clock.now()).unwrap());
+    for (text, available, wait) in
+        [("1000/day fixed", 600, DAY), ("10/day fixed", 0, DAY), ("1/s", 0, SECOND)]
+    {
+        let (new, _) = keyed::<String>(text);
+        (0..2).for_each(|_| new.restore(key, used).unwrap());
+        assert_eq!(
+            (new.available("ann"), refusal(new.try_acquire_n("ann", available + 1)).1),
+            (available, Some(wait))
+        );
+    }
+}
+
+thread_local!(static FAILING: Cell<&'static str> = const { Cell::new("") });
+
+/// A key one of whose methods can be made to panic.
+#[derive(PartialEq, Eq, Hash)]
+struct Brittle(u64);
+
+impl Clone for Brittle {
+    fn clone(&self) -> Self {
+        assert_ne!(FAILING.replace(""), "clone");
+        Self(self.0)
+    }
+}
+
+impl Drop for Brittle {
+    fn drop(&mut self) {
+        if FAILING.get() == "drop" {
+            panic!("{}", FAILING.replace(""));
+        }
+    }
+}
+
+#[test]
+fn a_key_that_panics_loses_no_place() {
+    let (limiter, clock) = keyed("1/s");
+    let limiter = limiter.with_max_keys(1);
+    for (key, method) in [(1, "clone"), (2, "drop")] {
+        FAILING.set(method);
+        assert!(catch_unwind(AssertUnwindSafe(|| limiter.try_acquire(&Brittle(key)))).is_err());
+        assert_eq!((limiter.len(), limiter.try_acquire(&Brittle(key))), (0, Ok(())), "{method}");
+        clock.advance(SECOND);
+    }
+}
+
+#[test]
+fn at_the_cap_each_place_that_comes_free_is_found_at_once() {
+    const CAP: u64 = 100_000;
+    let (limiter, clock) = keyed::<u64>("1/s");
+    let limiter = limiter.with_max_keys(CAP as usize);
+    for key in 0..CAP {
+        limiter.try_acquire(&key).unwrap();
+        clock.advance(Duration::from_micros(1));
+    }
+    clock.set(SECOND);
+    for key in (CAP..CAP + 10_000).step_by(2) {
+        assert_eq!(limiter.try_acquire(&key), Ok(()));
+        assert_eq!(refusal(limiter.try_acquire(&(key + 1))).0, Reason::TooManyKeys);
+        clock.advance(Duration::from_micros(1));
+    }
+}

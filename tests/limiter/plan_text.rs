@@ -1,0 +1,73 @@
+use tickbucket::Plan;
+
+use super::*;
+
+#[test]
+fn more_ways_of_writing_a_quota_read_as_the_plain_one() {
+    let at_most = Quota::at_most(60, SECOND * 60, 10).unwrap();
+    for (text, expected) in [
+        ("\u{feff}100/s\r\n", quota("100/s")),
+        ("40000 tpm", quota("40000/min")),
+        ("40k TPD", quota("40000/day")),
+        ("100 per 1h30m", quota("100/90min")),
+        ("100/1 h 30 min burst 3 slack 1s500ms", quota("100/90min burst 3 slack 1500ms")),
+        ("At Most 60 per minute, burst 10", at_most),
+        // What the first release wrote for it.
+        ("51/60000060002ns burst 10", at_most),
+    ] {
+        assert_eq!(text.parse(), Ok(expected), "{text:?}");
+    }
+    for text in [
+        "at most 60/min burst 10",
+        "at most 5/1500ms burst 5 initial 0 slack 1s",
+        "10/2000s burst 3",
+    ] {
+        assert_eq!(quota(text).to_string(), text);
+    }
+    for (text, cause) in [
+        ("at most 60/min", "needs a burst"),
+        ("at most 6.5/min burst 1", "whole"),
+        ("at most 6/min burst 7", "from 1 to the 6"),
+        ("at most 6/min burst 2 smooth", "no other policy"),
+        ("5/30m1h", "larger to smaller"),
+        ("5/36525d1s", "100 years"),
+    ] {
+        let message = text.parse::<Quota>().unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_plan_reads_as_people_type_it_and_writes_one_form() {
+    let plan = Plan::new(["10/s burst 5", "1000/day fixed"].map(quota)).unwrap();
+    assert_eq!(plan.to_string(), "10/s burst 5; 1000/day fixed");
+    for text in [
+        &plan.to_string(),
+        "10/S;BURST 5;1000 per Day FIXED;",
+        "\u{feff}\n10/s burst 5\r\n\r\n1k/day fixed\n",
+    ] {
+        assert_eq!(text.parse().as_ref(), Ok(&plan), "{text:?}");
+    }
+    assert_eq!("10/s; burst; 5".parse::<Plan>().unwrap().quotas(), [quota("10/s burst 5")]);
+    #[cfg(feature = "serde")]
+    assert_eq!(serde_json::from_str::<Plan>(&serde_json::to_string(&plan).unwrap()).unwrap(), plan);
+}
+
+#[test]
+fn a_typo_in_a_plan_names_its_part() {
+    for (text, causes) in [
+        ("10/s; 1000/dya fixed", ["part 2", "1000/dya fixed"]),
+        ("10/x; 1000/day", ["part 1", "10/x"]),
+        ("10/min; 5s", ["part 2", "5s"]),
+        ("10/s; 5/min; brust 5", ["part 3", "brust 5"]),
+        ("10/s; 5/min warmup 1s", ["part 2", "warm-up"]),
+        ("5/s smooth", ["5/s smooth", "initial 5"]),
+        (" ; ", ["expected", "a rate"]),
+        (&"1/s;".repeat(9), ["1 to 8", "quotas"]),
+        (&"1/s;".repeat(1 << 20), ["at most", "4096 bytes"]),
+    ] {
+        let message = text.parse::<Plan>().unwrap_err().to_string();
+        assert!(causes.iter().all(|cause| message.contains(cause)), "{message}");
+    }
+    assert!(Plan::new([]).is_err() && Plan::new(std::iter::repeat(quota("1/s"))).is_err());
+}

@@ -1,0 +1,133 @@
+//! Waiters that are kept and no longer polled.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use futures_util::{FutureExt, StreamExt, poll, stream};
+use tickbucket::{ManualClock, Quota, RateLimiter};
+use tokio::time::{Instant, sleep};
+
+use crate::{limiter, ms, start, timed_wait};
+
+#[tokio::test(start_paused = true)]
+async fn the_loser_of_a_select_holds_nobody_up() {
+    let (limiter, start) = (limiter("10/s burst 1 initial 0"), Instant::now());
+    let mut loser = pin!(limiter.acquire_async(1));
+    assert!(poll!(&mut loser).is_pending());
+    assert_eq!((limiter.acquire_async(1).await, start.elapsed()), (Ok(ms(200)), ms(200)));
+    assert!(loser.now_or_never().unwrap().is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_buffered_stream_whose_consumer_also_waits_gets_the_whole_rate() {
+    for buffered in [4, 100] {
+        let (limiter, start) = (limiter("10/s burst 1 initial 0"), Instant::now());
+        let mut items =
+            stream::iter(0..buffered + 6).map(|_| limiter.acquire_async(1)).buffered(buffered);
+        while items.next().await.is_some() {
+            limiter.acquire_async(1).await.unwrap();
+        }
+        assert_eq!(start.elapsed(), ms(200) * (buffered as u32 + 6));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_behind_an_unpolled_one_follows_a_change_a_refund_and_a_drop() {
+    for (change, expected_ms) in [(0, 1200), (1, 2000), (2, 2000)] {
+        let limiter = limiter("1/s burst 4 initial 0");
+        let (mut dropped, mut unpolled) =
+            (Box::pin(limiter.acquire_async(1)), pin!(limiter.acquire_async(1)));
+        assert!(poll!(&mut dropped).is_pending() && poll!(&mut unpolled).is_pending());
+        let wait = timed_wait(&limiter, 1).await;
+        sleep(ms(1000)).await;
+        match change {
+            0 => limiter.set_rate(10.0).unwrap(),
+            1 => limiter.refund(1),
+            _ => drop(dropped),
+        }
+        assert_eq!(wait.await, expected_ms, "{change}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn permits_that_were_taken_for_an_unpolled_waiter_come_back_when_it_is_dropped() {
+    let limiter = limiter("10/s initial 0");
+    let mut unpolled = Box::pin(limiter.acquire_async(5));
+    assert!(poll!(&mut unpolled).is_pending());
+    assert_eq!(timed_wait(&limiter, 1).await.await, 600);
+    drop(unpolled);
+    assert_eq!(limiter.available(), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_runtime_is_not_made_up_for_with_a_burst() {
+    let limiter = limiter("10/s burst 1 initial 0");
+    let mut waits = Vec::new();
+    for _ in 0..4 {
+        waits.push(timed_wait(&limiter, 1).await);
+    }
+    tokio::time::advance(ms(1000)).await;
+    assert_eq!(join_all(waits).await, [1000, 1097, 1197, 1297]);
+}
+
+#[tokio::test]
+async fn on_the_manual_clock_a_crowd_gets_exact_waits_and_an_unpolled_waiter_holds_nobody_up() {
+    let limiter = RateLimiter::with_clock(Quota::per_hour(1).with_initial(0), ManualClock::new());
+    let waits = join_all((0..300).map(|_| limiter.acquire_async(1))).await;
+    assert!(waits.into_iter().eq((1..=300).map(|hours| Ok(ms(3_600_000) * hours))));
+    let mut unpolled = pin!(limiter.acquire_async(1));
+    assert!(poll!(&mut unpolled).is_pending());
+    assert_eq!(limiter.acquire_async(1).await, Ok(ms(7_200_000)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn drops_and_refunds_in_a_crowd_cost_few_polls_each() {
+    for crowd in [1_000, 10_000] {
+        let (limiter, began) = (limiter("1000/s burst 10 initial 0"), Instant::now());
+        let mut tasks = Vec::new();
+        for _ in 0..crowd {
+            let limiter = Arc::clone(&limiter);
+            tasks.push(
+                start(async move {
+                    let (mut wait, mut polls) = (pin!(limiter.acquire_async(1)), 0);
+                    poll_fn(|context| {
+                        polls += 1;
+                        wait.as_mut().poll(context).map(|answer| answer.map(|_| polls))
+                    })
+                    .await
+                    .unwrap()
+                })
+                .await,
+            );
+        }
+        for task in tasks.iter().rev().step_by(2).take(crowd / 4) {
+            task.abort();
+            limiter.refund(1);
+            sleep(ms(1)).await;
+        }
+        let polls: usize = join_all(tasks).await.into_iter().flatten().sum();
+        assert!(polls <= 10 * crowd, "{polls} polls for {crowd}");
+        assert_eq!(began.elapsed(), ms(crowd as u64 / 2));
+    }
+}
+
+#[test]
+fn the_future_is_small() {
+    let limiter = RateLimiter::new(Quota::per_second(1));
+    assert!(
+        size_of_val(&limiter.acquire_async(1)) <= 512,
+        "{}",
+        size_of_val(&limiter.acquire_async(1))
+    );
+    #[cfg(feature = "keyed")]
+    {
+        let keyed = tickbucket::KeyedLimiter::<String>::new(Quota::per_second(1)).unwrap();
+        assert!(
+            size_of_val(&keyed.acquire_async("key", 1)) <= 512,
+            "{}",
+            size_of_val(&keyed.acquire_async("key", 1))
+        );
+    }
+}
