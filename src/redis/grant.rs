@@ -1,27 +1,20 @@
 use std::time::Duration;
 
-use super::script::Reply;
+use super::script::{Reply, Standing};
+use crate::error::Denied;
 
-/// Permits that a [`RedisLimiter`](super::RedisLimiter) has granted, and how it came to.
+/// Permits that a limiter on Redis has granted, and how it came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     waited: Duration,
     /// What the server had left, and how long after the grant it would have one more.
-    pub(crate) standing: Option<(u64, Duration)>,
+    pub(crate) standing: Option<Standing>,
     is_fallback: bool,
 }
 
 impl Grant {
-    /// From a batch, or one that needs no count.
-    pub(super) const LOCAL: Self =
-        Self { waited: Duration::ZERO, standing: None, is_fallback: false };
-
-    pub(super) fn from_reply(reply: &Reply) -> Self {
-        Self {
-            waited: reply.wait,
-            standing: Some((reply.left_permits, reply.until_more)),
-            is_fallback: false,
-        }
+    pub(super) fn from_reply(reply: &Reply) -> Result<Self, Denied> {
+        Ok(Self { waited: reply.outcome?, standing: reply.standing(), is_fallback: false })
     }
 
     pub(super) fn fallback(waited: Duration) -> Self {
@@ -34,8 +27,8 @@ impl Grant {
         self.waited
     }
 
-    /// The whole permits that the key had left on the server. `None` if the answer came from a
-    /// batch or the fallback, or needed no count.
+    /// The whole permits that the key had left on the server: under a plan, the least of its
+    /// quotas'. `None` if the answer came from a batch or the fallback, or needed no count.
     #[must_use]
     pub fn remaining(&self) -> Option<u64> {
         self.standing.map(|(left_permits, _)| left_permits)

@@ -1,34 +1,33 @@
-//! What is sent to the script, and what it answers.
+//! What is sent to the scripts, and what they answer.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use redis::{RedisResult, Script};
+use redis::{Cmd, ErrorKind, RedisResult, Value};
 
-use super::link::Connection;
-use crate::arithmetic::{Rules, TickLength};
+use super::link::{Deadline, Link, Message};
+use super::terms::Terms;
 use crate::error::{Denied, Reason};
-use crate::quota::{CENTURY, Policy, Quota, QuotaError};
+use crate::quota::CENTURY;
 
-const SOURCE: &str = include_str!("decide.lua");
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+static DECIDE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("decide.lua")));
+static PLAN: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("plan.lua")));
 
-/// Lua's numbers have 53 bits. With this many spent on the burst, a call rounds by less than a
-/// millionth of a permit.
-const MAX_BURST: f64 = (1_u64 << 32) as f64;
+/// The whole permits that a quota has left for a key, and how long it is until it has one more.
+/// That is zero if it is full.
+pub(crate) type Standing = (u64, Duration);
 
-/// A quota as the script takes it.
-pub(super) struct Terms {
-    pub(super) quota: Quota,
-    /// Answers what needs no server.
-    rules: Rules,
-    /// The script's first five arguments.
-    arguments: [String; 5],
-    horizon_permits: f64,
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Verb {
+    Take,
+    Charge,
+    Refund,
+    Look,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Request {
+    pub(super) verb: Verb,
     pub(super) permits: u64,
     pub(super) max_wait: Duration,
     /// How many more to take, as far as they are stored.
@@ -36,98 +35,143 @@ pub(super) struct Request {
 }
 
 pub(super) struct Reply {
-    pub(super) wait: Duration,
+    /// How long it is until the permits are due.
+    pub(super) outcome: Result<Duration, Denied>,
     pub(super) batch_permits: u64,
-    /// What is stored after the grant, and how long after it one more permit can be had.
-    pub(super) left_permits: u64,
-    pub(super) until_more: Duration,
+    /// In the order of the quotas. A quota that is past the end has no known standing either.
+    pub(super) standings: Vec<Option<Standing>>,
 }
 
-impl Terms {
-    pub(super) fn new(quota: Quota) -> Result<Self, QuotaError> {
-        let rules = Rules::for_keys(&quota, TickLength::NANOSECOND)?;
-        let century_permits = quota.rate() * CENTURY.as_secs_f64();
-        let (span_permits, horizon_permits) = match quota.policy {
-            Policy::Leaky { queue } => (f64::from(queue) + 1.0, f64::from(queue) + 1.0),
-            _ => (quota.burst(), century_permits),
-        };
-        let most = MAX_BURST.min(century_permits.floor());
-        if rules.keeps_count() && span_permits > most {
-            let range = format!("at most {most} permits on Redis (2^32, or a century's worth)");
-            return Err(QuotaError::out_of_range("burst or queue", span_permits, range));
-        }
-        let cost = quota.period.as_nanos() as f64 / 1000.0;
-        let rate = quota.earned_permits();
-        let upfront = if quota.policy == Policy::PayFirst { cost } else { 0.0 };
-        let arguments = [cost, rate, quota.burst() * cost, upfront, horizon_permits * cost];
-        Ok(Self {
-            quota,
-            rules,
-            arguments: arguments.map(|number| number.to_string()),
-            horizon_permits,
-        })
+struct Script {
+    source: &'static str,
+    hash: String,
+}
+
+impl Request {
+    pub(super) fn new(verb: Verb, permits: u64) -> Self {
+        Self { verb, permits, max_wait: Duration::ZERO, batch_permits: 0 }
     }
 
-    /// Whether the request needs the server. Refuses one that no amount of waiting would allow.
-    pub(super) fn admit(&self, permits: u64) -> Result<bool, Denied> {
-        self.rules.admit(permits)?;
-        let is_charged = permits > 0 && self.rules.keeps_count();
-        if is_charged && permits as f64 > self.horizon_permits {
-            return Err(Denied::new(Reason::BeyondHorizon, None));
-        }
-        Ok(is_charged)
-    }
-
-    /// The time that `permits` take to earn.
-    pub(super) fn earning_time(&self, permits: u64) -> Duration {
-        Duration::try_from_secs_f64(permits as f64 / self.quota.rate()).unwrap_or(Duration::MAX)
-    }
-
-    /// How much longer a request waits for being `permits` larger.
-    pub(super) fn upfront_time(&self, permits: u64) -> Duration {
-        if self.quota.policy == Policy::PayFirst {
-            self.earning_time(permits)
-        } else {
-            Duration::ZERO
-        }
-    }
-
-    /// One round trip, and one more if the server has forgotten the script.
-    pub(super) async fn decide(
-        &self,
-        mut connection: Connection,
+    /// One round trip. It takes another if the server has forgotten the script, or if a lone quota
+    /// finds what a plan or a fixed window wrote.
+    pub(super) async fn send(
+        self,
+        link: &Link,
         name: &str,
-        request: Request,
-    ) -> RedisResult<Result<Reply, Denied>> {
-        let connection = &mut connection;
-        let max_wait_micros = request.max_wait.min(CENTURY).as_micros() as u64;
-        let command = |verb: &str, script: &str| {
-            let mut command = redis::cmd(verb);
-            command.arg(script).arg(1).arg(name).arg(&self.arguments);
-            command.arg(&[request.permits, max_wait_micros, request.batch_permits]);
-            command
-        };
-        // `EVAL` also loads the script. `SCRIPT LOAD` would fail while any node of a cluster is down.
-        let (verdict, wait_micros, batch_permits, left_permits, until_more_micros): (
-            u8,
-            u64,
-            u64,
-            u64,
-            u64,
-        ) = match command("EVALSHA", SCRIPT.get_hash()).query_async(connection).await {
-            Err(error) if error.code() == Some("NOSCRIPT") => {
-                command("EVAL", SOURCE).query_async(connection).await
+        terms: &Terms,
+        deadline: Deadline,
+    ) -> RedisResult<Reply> {
+        let max_wait_micros = self.max_wait.min(CENTURY).as_micros() as u64;
+        // A charge that runs twice takes too much, which is safe. A refund would give too much.
+        let may_repeat = self.verb != Verb::Refund;
+        if let (Verb::Take, Some(arguments)) = (self.verb, &terms.decide_arguments) {
+            let reply = DECIDE.run(link, name, may_repeat, deadline, |command| {
+                command.arg(arguments).arg(&[self.permits, max_wait_micros, self.batch_permits]);
+            });
+            let mut reply = self.read(terms, &reply.await?)?;
+            match reply.outcome {
+                Ok(_) => return Ok(reply),
+                Err(denied) if denied.reason() == Reason::UnknownFormat => {}
+                Err(_) => {
+                    // This script leaves the standing out of a refusal.
+                    reply.standings.clear();
+                    return Ok(reply);
+                }
             }
-            reply => reply,
-        }?;
-        let (wait, until_more) =
-            (Duration::from_micros(wait_micros), Duration::from_micros(until_more_micros));
-        Ok(match verdict {
-            0 => Ok(Reply { wait, batch_permits, left_permits, until_more }),
-            1 => Err(Denied::new(Reason::NotYet, Some(wait))),
-            2 => Err(Denied::new(self.rules.overflow_reason(), Some(wait))),
-            3 => Err(Denied::new(Reason::UnknownFormat, None)),
-            _ => Err(Denied::new(Reason::DamagedState, None)),
+        }
+        let verb = match self.verb {
+            Verb::Take => "take",
+            Verb::Charge => "charge",
+            Verb::Refund => "refund",
+            Verb::Look => "look",
+        };
+        let reply = PLAN.run(link, name, may_repeat, deadline, |command| {
+            command.arg(&terms.packed[..]).arg(verb).arg(self.permits);
+            if !terms.is_plan {
+                command.arg(&[max_wait_micros, self.batch_permits]);
+            }
+        });
+        self.read(terms, &reply.await?)
+    }
+
+    fn read(self, terms: &Terms, reply: &Value) -> RedisResult<Reply> {
+        let unreadable = || (ErrorKind::UnexpectedReturnType, "the script's reply cannot be read");
+        let values = reply.as_sequence().unwrap_or_default();
+        let mut numbers = values.iter().map_while(|value| match value {
+            Value::Int(number) => u64::try_from(*number).ok(),
+            _ => None,
+        });
+        let mut next = || numbers.next().ok_or_else(unreadable);
+        // The detail is the size of a grant's batch, or which of the counted quotas refuses.
+        let (verdict, wait, detail) = (next()?, Duration::from_micros(next()?), next()?);
+        let reason = match verdict {
+            0..=2 => None,
+            3 => Some(Reason::UnknownFormat),
+            _ => Some(Reason::DamagedState),
+        };
+        if let Some(reason) = reason {
+            return Ok(Reply::refusal(Denied::new(reason, None)));
+        }
+        let mut standings = vec![None; terms.quotas.len()];
+        for index in terms.counted() {
+            standings[index] = Some((next()?, Duration::from_micros(next()?)));
+        }
+        if verdict == 0 {
+            return Ok(Reply { outcome: Ok(wait), batch_permits: detail, standings });
+        }
+        let index = terms.counted().nth(detail as usize).ok_or_else(unreadable)?;
+        let reason = match (verdict, self.verb) {
+            (1, _) => Reason::NotYet,
+            (_, Verb::Take) => terms.overflow_reason(index),
+            _ => Reason::BeyondHorizon,
+        };
+        Ok(Reply {
+            standings,
+            ..Reply::refusal(terms.blame(Denied::new(reason, Some(wait)), index))
         })
+    }
+}
+
+impl Reply {
+    /// A grant that needed no trip.
+    pub(super) const GRANT: Self =
+        Self { outcome: Ok(Duration::ZERO), batch_permits: 0, standings: Vec::new() };
+
+    pub(super) fn refusal(denied: Denied) -> Self {
+        Self { outcome: Err(denied), ..Self::GRANT }
+    }
+
+    /// That of the quota with the least left, and of those the one that is slowest to have more.
+    pub(super) fn standing(&self) -> Option<Standing> {
+        let standings = self.standings.iter().flatten().copied();
+        standings.min_by_key(|&(left, until_more)| (left, std::cmp::Reverse(until_more)))
+    }
+}
+
+impl Script {
+    fn new(source: &'static str) -> Self {
+        Self { source, hash: redis::Script::new(source).get_hash().into() }
+    }
+
+    async fn run(
+        &self,
+        link: &Link,
+        name: &str,
+        may_repeat: bool,
+        deadline: Deadline,
+        add_arguments: impl Fn(&mut Cmd),
+    ) -> RedisResult<Value> {
+        let (mut verb, mut script) = ("EVALSHA", self.hash.as_str());
+        loop {
+            let mut command = Cmd::with_capacity(12, 256 + name.len());
+            add_arguments(command.arg(verb).arg(script).arg(1).arg(name));
+            match link.send(name, Message { command: &command, may_repeat, deadline }).await {
+                // `EVAL` also loads the script, and unlike `SCRIPT LOAD` goes only to the key's node.
+                Err(error) if error.code() == Some("NOSCRIPT") && verb == "EVALSHA" => {
+                    (verb, script) = ("EVAL", self.source);
+                }
+                reply => return reply,
+            }
+        }
     }
 }
