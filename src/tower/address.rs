@@ -1,7 +1,9 @@
 //! Whose request it is.
 
+use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str;
+use std::sync::Once;
 
 use axum::extract::ConnectInfo;
 use axum::extract::connect_info::MockConnectInfo;
@@ -20,9 +22,11 @@ const UNKNOWN_PEER: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 /// The peer is read from the request's extensions: axum's `ConnectInfo<SocketAddr>`, tonic's
 /// `TcpConnectInfo` (with the `tonic` feature), or a plain `SocketAddr`. **Requests with none of
 /// these all share one budget**, so serve an axum router through
-/// `into_make_service_with_connect_info::<SocketAddr>()`.
+/// `into_make_service_with_connect_info::<SocketAddr>()`. The first such request in a process
+/// writes a warning to standard error.
 ///
-/// An IPv6 client is its /64, and an IPv4-mapped one is its IPv4 address.
+/// An IPv6 client is its /64. One that stands for an IPv4 address (mapped, NAT64, 6to4 or Teredo)
+/// is that address.
 ///
 /// ```
 /// use tickbucket::tower::ClientAddress;
@@ -91,12 +95,31 @@ impl ClientAddress {
     /// The request's client, for use in a key of your own. It is `0.0.0.0` if the peer is not known.
     #[must_use]
     pub fn of(&self, request: &Parts) -> IpAddr {
-        let Some(peer) = peer(&request.extensions) else { return UNKNOWN_PEER };
+        let Some(peer) = peer(&request.extensions) else {
+            warn_of_unknown_peer();
+            return UNKNOWN_PEER;
+        };
         match self.behind_proxies(peer.ip().to_canonical(), request) {
-            IpAddr::V6(address) => Ipv6Net::new(address, self.ipv6_prefix_bits)
+            IpAddr::V6(address) => self.holder_of(address),
+            address => address,
+        }
+    }
+
+    /// Where IPv6 stands in for IPv4, a prefix is either many clients or a small part of one.
+    fn holder_of(&self, address: Ipv6Addr) -> IpAddr {
+        let ipv4 = |high: u16, low: u16| Ipv4Addr::from(u32::from(high) << 16 | u32::from(low));
+        match address.segments() {
+            // NAT64's well-known prefix (RFC 6052), and 6to4 (RFC 3056).
+            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
+                ipv4(high, low).into()
+            }
+            // NAT64 for local use (RFC 8215), which does not say where the IPv4 address lies.
+            [0x64, 0xff9b, 1, ..] => address.into(),
+            // Teredo (RFC 4380).
+            [0x2001, 0, .., high, low] => ipv4(!high, !low).into(),
+            _ => Ipv6Net::new(address, self.ipv6_prefix_bits)
                 .map_or(address, |net| net.network())
                 .into(),
-            address => address,
         }
     }
 
@@ -141,6 +164,20 @@ fn peer(extensions: &Extensions) -> Option<SocketAddr> {
     (extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0))
         .or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0))
         .or_else(|| extensions.get::<SocketAddr>().copied())
+}
+
+#[cold]
+fn warn_of_unknown_peer() {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        // Unlike `eprintln!`, this does not panic if standard error is closed.
+        let _nobody_to_tell = io::stderr().write_all(
+            b"tickbucket: a request has no peer address, so all such clients share one budget. \
+            In axum, serve `app.into_make_service_with_connect_info::<SocketAddr>()`. In tonic, \
+            turn on tickbucket's `tonic` feature. Elsewhere, put a `SocketAddr` in the request's \
+            extensions, or use `RateLimitLayer::keyed` or `global`.\n",
+        );
+    });
 }
 
 /// The parts between separators that are not in quotes, last first, trimmed, and none empty.

@@ -5,14 +5,15 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Response;
 use http::request::Parts;
+use http::{Response, response};
 use tower_layer::Layer;
 
-use super::backend::{Backend, Global, Verdict};
-use super::{BoxFuture, ClientAddress, RateLimit, headers};
-use crate::error::Denied;
-use crate::error::SetupError;
+use super::gate::gate;
+use super::policy::Policies;
+use super::settings::Settings;
+use super::{Backend, ClientAddress, Decision, Global, RateLimit};
+use crate::error::{Denied, SetupError};
 use crate::keyed::KeyedLimiter;
 use crate::quota::{Quota, QuotaError};
 
@@ -48,32 +49,6 @@ pub struct RateLimitLayer<R = ()> {
 #[non_exhaustive]
 pub struct Outgoing;
 
-type Ask = dyn Fn(&Parts, u64, Duration) -> BoxFuture<Verdict> + Send + Sync;
-type FromRequest<T> = dyn Fn(&Parts) -> T + Send + Sync;
-
-#[derive(Clone)]
-pub(super) struct Settings {
-    ask: Arc<Ask>,
-    cost: Arc<FromRequest<u64>>,
-    is_exempt: Arc<FromRequest<bool>>,
-    /// `None` leaves it to the kind of layer.
-    max_wait: Option<Duration>,
-    pub(super) quoted_name: Arc<str>,
-}
-
-impl Settings {
-    /// `None` if the request is exempt.
-    pub(super) fn ask(
-        &self,
-        request: &Parts,
-        default_max_wait: Duration,
-    ) -> Option<BoxFuture<Verdict>> {
-        (!(self.is_exempt)(request)).then(|| {
-            (self.ask)(request, (self.cost)(request), self.max_wait.unwrap_or(default_max_wait))
-        })
-    }
-}
-
 impl RateLimitLayer {
     /// Gives each client `quota`, by the default [`ClientAddress`].
     ///
@@ -98,24 +73,26 @@ impl RateLimitLayer {
     /// A budget for each `key(request)`.
     ///
     /// A client that may choose its key may choose a new budget, so authenticate it first.
+    ///
+    /// For a [`PlanLimiter`](crate::PlanLimiter) or a `RedisPlanLimiter`, `key` picks the plan too,
+    /// and returns `(key, plan)`. Each of the plan's quotas is then an item in the headers.
+    ///
+    /// ```
+    /// use tickbucket::tower::{ClientAddress, RateLimitLayer};
+    /// use tickbucket::{Plan, PlanLimiter};
+    ///
+    /// let (plan, address): (Plan, _) = ("10/s; 1000/day fixed".parse()?, ClientAddress::new());
+    /// let layer = RateLimitLayer::keyed(PlanLimiter::new(), move |request| {
+    ///     (address.of(request), plan.clone())
+    /// });
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
     #[must_use]
     pub fn keyed<K: Send + 'static>(
         limiter: impl Backend<K>,
         key: impl Fn(&Parts) -> K + Send + Sync + 'static,
     ) -> Self {
-        let limiter = Arc::new(limiter);
-        let ask = move |request: &Parts, permits, max_wait| -> BoxFuture<Verdict> {
-            let (limiter, key) = (Arc::clone(&limiter), key(request));
-            Box::pin(async move { (*limiter).decide(key, permits, max_wait).await })
-        };
-        let settings = Settings {
-            ask: Arc::new(ask),
-            cost: Arc::new(|_| 1),
-            is_exempt: Arc::new(|_| false),
-            max_wait: None,
-            quoted_name: "\"default\"".into(),
-        };
-        Self { settings, refusal: Arc::new(()) }
+        Self { settings: Settings::new(gate(limiter, key)), refusal: Arc::new(()) }
     }
 
     /// Answers a refused request with `refusal(request, denied)`. The limit's headers are added.
@@ -141,6 +118,8 @@ impl RateLimitLayer {
     /// Makes this a layer for a client: each request waits for its turn, and responses are left as
     /// they are. Its errors are boxed, and a request that cannot be granted fails with [`Denied`].
     ///
+    /// For requests that are not `http`'s, there is [`WaitLayer`](super::WaitLayer).
+    ///
     /// ```
     /// # use tickbucket::{Quota, RateLimiter, tower::RateLimitLayer};
     /// let polite = RateLimitLayer::global(RateLimiter::new(Quota::per_second(5))).outgoing();
@@ -155,7 +134,7 @@ impl<R> RateLimitLayer<R> {
     /// Takes `cost(request)` permits for each request, rather than one.
     #[must_use]
     pub fn with_cost(mut self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
-        self.settings.cost = Arc::new(cost);
+        self.settings.cost = Some(Arc::new(cost));
         self
     }
 
@@ -165,12 +144,69 @@ impl<R> RateLimitLayer<R> {
         mut self,
         is_exempt: impl Fn(&Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.settings.is_exempt = Arc::new(is_exempt);
+        self.settings.is_exempt = Some(Arc::new(is_exempt));
+        self
+    }
+
+    /// Gives a request's permits back if `is_refunded` holds for its response.
+    ///
+    /// They are taken first, so requests in flight count. One that ends in an error, or is dropped
+    /// before its response, stays charged. An outgoing layer reads no response, and refunds nothing.
+    ///
+    /// ```
+    /// # use tickbucket::tower::RateLimitLayer;
+    /// let failed_logins = RateLimitLayer::new("5/15min".parse()?)?
+    ///     .with_refund(|response| response.status.is_success());
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    #[must_use]
+    pub fn with_refund(
+        mut self,
+        is_refunded: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.is_refunded = Some(Arc::new(is_refunded));
+        self
+    }
+
+    /// Shows `observer` each decision, grant or refusal, before the request goes on. It replaces any
+    /// earlier observer, runs under no lock, and is not shown exempt requests.
+    ///
+    /// ```
+    /// # use std::net::IpAddr;
+    /// # use tickbucket::tower::RateLimitLayer;
+    /// let layer = RateLimitLayer::new("5/s".parse()?)?.with_observer(|decision| {
+    ///     if let (Some(denied), Some(client)) = (decision.denied(), decision.key::<IpAddr>()) {
+    ///         eprintln!("{client} under {}: {denied}", decision.policy());
+    ///     }
+    /// });
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    #[must_use]
+    pub fn with_observer(
+        mut self,
+        observer: impl Fn(&Decision<'_>) + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.observer = Some(Arc::new(observer));
+        self
+    }
+
+    /// In a dry run every request passes, with no delay and no headers. The limiter is charged as it
+    /// would have been, and the [observer](Self::with_observer) is shown what would have happened.
+    #[must_use]
+    pub fn with_dry_run(mut self, is_dry_run: bool) -> Self {
+        self.settings.is_dry_run = is_dry_run;
         self
     }
 
     /// Delays a request by up to `max_wait` rather than refuse it. The default is no time at all,
     /// or any time for an outgoing layer.
+    ///
+    /// Under one quota, a key's requests are served in order. A plan has no queue: each request
+    /// sleeps until its own `retry_after` and tries again, so a later one may pass it.
+    ///
+    /// A request that waits does not hold the inner service ready. If that is not ready when the
+    /// wait ends, the request gives its permits back, waits for the service and asks again. The
+    /// second time it keeps them.
     #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
         self.settings.max_wait = Some(max_wait);
@@ -178,11 +214,12 @@ impl<R> RateLimitLayer<R> {
     }
 
     /// Names the policy in the headers, in place of `default`. Give stacked layers a name each.
+    /// The quotas of a plan of several are `name-1`, `name-2` and so on.
     ///
     /// # Errors
     /// The name is not 1 to 64 printable ASCII characters.
     pub fn with_name(mut self, name: &str) -> Result<Self, SetupError> {
-        self.settings.quoted_name = headers::quoted(name)?.into();
+        self.settings.policies = Arc::new(Policies::named(name)?);
         Ok(self)
     }
 }
@@ -204,8 +241,9 @@ impl<R> Clone for RateLimitLayer<R> {
 impl<R> fmt::Debug for RateLimitLayer<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RateLimitLayer")
-            .field("name", &format_args!("{}", self.settings.quoted_name))
+            .field("name", &self.settings.policies.name)
             .field("max_wait", &self.settings.max_wait)
+            .field("is_dry_run", &self.settings.is_dry_run)
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,9 @@
 //! Middleware for axum, tonic and anything else that is built on tower and `http`. Needs the
 //! `tower` feature, or for tonic the `tonic` feature.
 //!
+//! [`RateLimitLayer`] guards an HTTP service. [`WaitLayer`] paces a service of any other kind, such
+//! as reqwest's client.
+//!
 //! ```no_run
 //! use std::net::SocketAddr;
 //!
@@ -20,14 +23,27 @@
 //! ```
 
 mod address;
+mod admission;
 mod backend;
+mod decision;
+mod gate;
 mod headers;
 mod layer;
+mod policy;
+mod refusal;
 mod service;
+mod settings;
+mod structured;
+mod verdict;
+mod wait;
 
 pub use address::ClientAddress;
 pub use backend::{Backend, Global};
+pub use decision::Decision;
 pub use layer::{Outgoing, RateLimitLayer};
 pub use service::RateLimit;
+pub use wait::{Wait, WaitLayer};
 
-type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+type FunctionOf<In, Out> = dyn Fn(&In) -> Out + Send + Sync;

@@ -1,19 +1,19 @@
 //! The service. It takes its permits in `call`, since only there is the request known.
 
-use std::error::Error;
+use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
-use std::{fmt, mem};
 
 use http::request::Parts;
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::{BoxFuture, Outgoing, RateLimitLayer, headers};
+use super::admission::take_ready;
+use super::refusal::refusal;
+use super::settings::Outcome;
+use super::{BoxError, BoxFuture, Outgoing, RateLimitLayer};
 use crate::error::Denied;
-
-type BoxError = Box<dyn Error + Send + Sync>;
 
 /// The service that a [`RateLimitLayer`] makes.
 pub struct RateLimit<S, R = ()> {
@@ -22,35 +22,48 @@ pub struct RateLimit<S, R = ()> {
 }
 
 impl<S: Clone, R> RateLimit<S, R> {
-    /// The inner service that was polled. A clone of it need not be ready.
-    fn take_ready(&mut self) -> S {
-        let clone = self.inner.clone();
-        mem::replace(&mut self.inner, clone)
-    }
-
     fn serve<In, Out>(
         &mut self,
         request: Request<In>,
         refuse: fn(&R, &Parts, &Denied) -> Response<Out>,
-    ) -> BoxFuture<Result<Response<Out>, S::Error>>
+    ) -> BoxFuture<'static, Result<Response<Out>, S::Error>>
     where
         S: Service<Request<In>, Response = Response<Out>, Future: Send> + Send + 'static,
         R: Send + Sync + 'static,
         In: Send + 'static,
         Out: 'static,
     {
-        let (mut inner, layer) = (self.take_ready(), Arc::clone(&self.layer));
         let (request, body) = request.into_parts();
+        let Some(permits) = self.layer.settings.permits_for(&request) else {
+            return Box::pin(self.inner.call(Request::from_parts(request, body)));
+        };
+        let decided = self.layer.settings.decide_at_once(&request, permits);
+        if let Some(Outcome { refusal: None, headers }) = decided {
+            let response = self.inner.call(Request::from_parts(request, body));
+            return Box::pin(async move {
+                let mut response = response.await?;
+                headers.add_to(&mut response);
+                Ok(response)
+            });
+        }
+        // A refusal takes the readiness too, or an idle service would sit on it.
+        let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
+        if let Some(Outcome { refusal: Some(denied), headers }) = decided {
+            return Box::pin(async move {
+                let mut response = refuse(&layer.refusal, &request, &denied);
+                headers.add_to(&mut response);
+                Ok(response)
+            });
+        }
         Box::pin(async move {
-            let Some(verdict) = layer.settings.ask(&request, Duration::ZERO) else {
-                return inner.call(Request::from_parts(request, body)).await;
+            let (Outcome { refusal, mut headers }, paid) =
+                layer.settings.decide(&request, permits, &mut inner, Duration::ZERO).await?;
+            let response = match refusal {
+                None => inner.call(Request::from_parts(request, body)).await?,
+                Some(denied) => refuse(&layer.refusal, &request, &denied),
             };
-            let verdict = verdict.await;
-            let mut response = match &verdict.answer {
-                Ok(_) => inner.call(Request::from_parts(request, body)).await?,
-                Err(denied) => refuse(&layer.refusal, &request, denied),
-            };
-            headers::describe(response.headers_mut(), &layer.settings.quoted_name, &verdict);
+            let mut response = layer.settings.refund_for(response, paid, &mut headers);
+            headers.add_to(&mut response);
             Ok(response)
         })
     }
@@ -64,14 +77,14 @@ where
 {
     type Response = Response<Out>;
     type Error = S::Error;
-    type Future = BoxFuture<Result<Response<Out>, S::Error>>;
+    type Future = BoxFuture<'static, Result<Response<Out>, S::Error>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        self.serve(request, |(), request, denied| headers::refusal(request, denied))
+        self.serve(request, |(), request, denied| refusal(request, denied))
     }
 }
 
@@ -84,7 +97,7 @@ where
 {
     type Response = Response<Out>;
     type Error = S::Error;
-    type Future = BoxFuture<Result<Response<Out>, S::Error>>;
+    type Future = BoxFuture<'static, Result<Response<Out>, S::Error>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
@@ -102,18 +115,23 @@ where
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = BoxFuture<Result<S::Response, BoxError>>;
+    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(context).map_err(Into::into)
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (mut inner, (request, body)) = (self.take_ready(), request.into_parts());
-        let verdict = self.layer.settings.ask(&request, Duration::MAX);
+        let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
+        let (request, body) = request.into_parts();
         Box::pin(async move {
-            if let Some(verdict) = verdict {
-                verdict.await.answer?;
+            if let Some(permits) = layer.settings.permits_for(&request) {
+                let decided = layer.settings.decide(&request, permits, &mut inner, Duration::MAX);
+                if let (Outcome { refusal: Some(denied), .. }, _) =
+                    decided.await.map_err(Into::into)?
+                {
+                    return Err(denied.into());
+                }
             }
             inner.call(Request::from_parts(request, body)).await.map_err(Into::into)
         })

@@ -1,0 +1,97 @@
+//! What an observer is shown.
+
+use std::any::Any;
+use std::fmt;
+use std::time::Duration;
+
+use http::request::Parts;
+
+use super::verdict::Verdict;
+use crate::error::Denied;
+use crate::quota::Quota;
+
+/// What a layer decided about one request, as
+/// [`with_observer`](super::RateLimitLayer::with_observer) shows it.
+pub struct Decision<'a> {
+    pub(super) request: &'a Parts,
+    pub(super) key: &'a dyn Any,
+    pub(super) permits: u64,
+    pub(super) policy: &'a str,
+    pub(super) quotas: &'a [Quota],
+    pub(super) verdict: &'a Verdict,
+    pub(super) is_dry_run: bool,
+}
+
+impl<'a> Decision<'a> {
+    /// The request, without its body.
+    #[must_use]
+    pub fn request(&self) -> &'a Parts {
+        self.request
+    }
+
+    /// The request's key, or `None` if `K` is not its type. That is `IpAddr` for a layer by client,
+    /// [`Global`](super::Global) for a global one, and otherwise what the layer's function returns,
+    /// less any plan.
+    #[must_use]
+    pub fn key<K: 'static>(&self) -> Option<&'a K> {
+        self.key.downcast_ref()
+    }
+
+    /// What the request costs.
+    #[must_use]
+    pub fn permits(&self) -> u64 {
+        self.permits
+    }
+
+    /// The layer's [name](super::RateLimitLayer::with_name).
+    #[must_use]
+    pub fn policy(&self) -> &'a str {
+        self.policy
+    }
+
+    /// The quotas of the request's plan, or the limiter's one quota.
+    pub fn quotas(&self) -> &'a [Quota] {
+        self.quotas
+    }
+
+    /// Why the request was refused, or in a dry run would have been. `None` for a grant. Under a
+    /// plan, its [`quota_index`](Denied::quota_index) is an index into [`quotas`](Self::quotas).
+    #[must_use]
+    pub fn denied(&self) -> Option<Denied> {
+        self.verdict.answer.err()
+    }
+
+    /// How long a granted request waited for its permits, or in a dry run would have.
+    #[must_use]
+    pub fn waited(&self) -> Duration {
+        self.verdict.answer.unwrap_or_default()
+    }
+
+    /// Whether a fallback granted the request, because Redis did not answer.
+    #[must_use]
+    pub fn is_fallback(&self) -> bool {
+        self.verdict.is_fallback
+    }
+
+    /// Whether the layer is on a [dry run](super::RateLimitLayer::with_dry_run), so that the request
+    /// passes whatever was decided.
+    #[must_use]
+    pub fn is_dry_run(&self) -> bool {
+        self.is_dry_run
+    }
+}
+
+/// Leaves out the key and the request, which may hold secrets.
+impl fmt::Debug for Decision<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Decision")
+            .field("policy", &self.policy)
+            .field("quotas", &self.quotas)
+            .field("permits", &self.permits)
+            .field("denied", &self.denied())
+            .field("waited", &self.waited())
+            .field("is_fallback", &self.is_fallback())
+            .field("is_dry_run", &self.is_dry_run)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,134 @@
+//! A layer's quotas as `RateLimit-Policy` names them, written once and then read with no lock.
+
+use std::iter;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, Guard};
+use http::HeaderValue;
+
+use super::structured::{self, whole_seconds};
+use crate::arithmetic::Version;
+use crate::error::SetupError;
+use crate::quota::Quota;
+
+const MAX_NAME_BYTES: usize = 64;
+/// More plans than this in use at once cost time, and change no answer.
+const MAX_KEPT_POLICIES: usize = 32;
+
+/// One layer's name, and the policies that it has lately had under it.
+#[derive(Debug)]
+pub struct Policies {
+    pub(super) name: Box<str>,
+    /// The newest first.
+    kept: ArcSwap<Vec<Arc<Policy>>>,
+}
+
+#[derive(Debug)]
+pub struct Policy {
+    version: Option<Version>,
+    pub(super) quotas: Box<[Quota]>,
+    /// Each quota's name, in quotes. One that is unlimited is no item in the fields, and has none.
+    pub(super) item_names: Box<[Option<String>]>,
+    /// `None` if there is no item.
+    pub(super) field: Option<HeaderValue>,
+}
+
+/// A policy on loan, to be dropped before any `await`.
+#[derive(Debug)]
+pub struct PolicyRef {
+    kept: Guard<Arc<Vec<Arc<Policy>>>>,
+    index: usize,
+}
+
+impl Policies {
+    pub(super) fn named(name: &str) -> Result<Self, SetupError> {
+        let name = name.trim();
+        if !(1..=MAX_NAME_BYTES).contains(&name.len())
+            || !name.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        {
+            return Err(SetupError::new(format!(
+                "a policy's name must be 1 to {MAX_NAME_BYTES} printable ASCII characters"
+            )));
+        }
+        Ok(Self { name: name.into(), ..Self::default() })
+    }
+
+    /// `quota` is asked once for each version, and must give that version's quota or a later one.
+    /// A later one is soon put right, since it comes with a version of its own.
+    #[inline]
+    pub(super) fn of_version(&self, version: Version, quota: impl FnOnce() -> Quota) -> PolicyRef {
+        self.find(|policy| policy.version == Some(version))
+            .unwrap_or_else(|| self.keep(Some(version), &[quota()]))
+    }
+
+    #[inline]
+    pub(super) fn of_quotas(&self, quotas: &[Quota]) -> PolicyRef {
+        self.find(|policy| *policy.quotas == *quotas).unwrap_or_else(|| self.keep(None, quotas))
+    }
+
+    #[inline]
+    fn find(&self, is_wanted: impl Fn(&Policy) -> bool) -> Option<PolicyRef> {
+        let kept = self.kept.load();
+        let index = kept.iter().position(|policy| is_wanted(policy))?;
+        Some(PolicyRef { kept, index })
+    }
+
+    /// Of two that race, one may be lost, and is then written again.
+    #[cold]
+    fn keep(&self, version: Option<Version>, quotas: &[Quota]) -> PolicyRef {
+        let (new, older) = (Arc::new(Policy::new(&self.name, version, quotas)), self.kept.load());
+        let kept: Arc<Vec<_>> = Arc::new(
+            iter::once(new).chain(older.iter().cloned()).take(MAX_KEPT_POLICIES).collect(),
+        );
+        self.kept.store(Arc::clone(&kept));
+        PolicyRef { kept: Guard::from_inner(kept), index: 0 }
+    }
+}
+
+impl Default for Policies {
+    fn default() -> Self {
+        Self { name: "default".into(), kept: ArcSwap::default() }
+    }
+}
+
+impl Deref for PolicyRef {
+    type Target = Policy;
+
+    #[inline]
+    fn deref(&self) -> &Policy {
+        &self.kept[self.index]
+    }
+}
+
+impl Policy {
+    fn new(name: &str, version: Option<Version>, quotas: &[Quota]) -> Self {
+        let item_name = |(number, quota): (usize, &Quota)| match quotas.len() {
+            _ if quota.is_unlimited() => None,
+            1 => Some(structured::quoted(name)),
+            _ => Some(structured::quoted(&format!("{name}-{number}"))),
+        };
+        let item_names: Box<[_]> = (1..).zip(quotas).map(item_name).collect();
+        let mut list = structured::List::default();
+        for (name, quota) in item_names.iter().zip(quotas) {
+            let Some(name) = name else { continue };
+            let (permits, window_seconds) = whole_rate(quota);
+            list.item(name).parameter(b'q', permits).parameter(b'w', window_seconds);
+        }
+        Self { version, quotas: quotas.into(), item_names, field: list.finish() }
+    }
+}
+
+/// The rate as its author wrote it, as whole permits in whole seconds, and never more.
+fn whole_rate(quota: &Quota) -> (u64, u64) {
+    let (permits, period): (f64, Duration) = match quota.as_at_most() {
+        Some((permits, period)) => (permits as f64, period),
+        None => (quota.permits.0, quota.period),
+    };
+    let interval_seconds = if quota.is_closed() { 0.0 } else { period.as_secs_f64() / permits };
+    let window_seconds = whole_seconds(period).max(interval_seconds.ceil() as u64);
+    // Keeps a whole number from rounding down through float error.
+    let permits = (permits * (window_seconds as f64 / period.as_secs_f64())).next_up().next_up();
+    (permits as u64, window_seconds)
+}
