@@ -290,10 +290,12 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         let quota = change(self.quota())?;
         let (terms, mut wakers) =
             (terms(&self.map.clock, &quota, version.next())?, Wakers::default());
+        // First, so that whoever has met the new version in a shard then reads the new quota.
+        *lock(&self.quota) = quota;
         self.map.rewrite(|ledger, entries, tick| {
             ledger.change_terms(&terms, entries, tick, &mut wakers)
         });
-        (*lock(&self.quota), *version) = (quota, version.next());
+        *version = version.next();
         drop(version);
         wakers.wake();
         Ok(())
