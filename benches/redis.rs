@@ -1,4 +1,5 @@
-//! Decisions a second on Redis, beside a bare `PING`. It starts its own `redis-server`.
+//! Decisions a second on Redis, beside a bare `PING`, and what a plan costs beside one quota. It
+//! starts its own `redis-server`.
 //!
 //! `cargo bench --features redis --bench redis`
 
@@ -10,8 +11,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use redis::IntoConnectionInfo;
+use redis::io::tcp::TcpSettings;
 use support::{Run, Subject, median, paired, ratio};
-use tickbucket::redis::RedisLimiter;
+use tickbucket::Plan;
+use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
 use tokio::runtime::{Builder, Runtime};
 
 /// `tasks` callers on one thread, each waiting for an answer before it asks again.
@@ -32,7 +36,9 @@ fn main() {
     let (server, mut criterion, mut table) =
         (server::Server::start(), support::criterion(), String::new());
     let runtime = Arc::new(Builder::new_current_thread().enable_all().build().unwrap());
-    let client = redis::Client::open(server.url()).unwrap();
+    let info = server.url().into_connection_info().unwrap();
+    let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
+    let client = redis::Client::open(info).unwrap();
     // The limiter keeps its connection to itself, so this is its twin: same client, same runtime.
     let connection = runtime.block_on(client.get_multiplexed_async_connection()).unwrap();
     let mut group = criterion.benchmark_group("redis");
@@ -60,4 +66,27 @@ fn main() {
     println!(
         "\n| Batch | Calls in flight | Thousand decisions/s | × PING |\n|--:|--:|--:|--:|\n{table}"
     );
+
+    // Slow enough that the key is there at every call, and large enough that none is refused.
+    let (quota, daily) = ("1000/s burst 1000000000", "1000000000/day fixed");
+    let on_plan = |key: &'static str, plan: Plan, tasks| {
+        let limiter = RedisPlanLimiter::new(&server.url(), "bench").unwrap();
+        subject(&runtime, tasks, async move || _ = limiter.try_acquire(key, &plan).await.unwrap())
+    };
+    let mut table = String::new();
+    for tasks in [1, 16] {
+        let limiter = RedisLimiter::new(&server.url(), "bench", quota.parse().unwrap()).unwrap();
+        let lone =
+            subject(&runtime, tasks, async move || _ = limiter.try_acquire("lone").await.unwrap());
+        let one = on_plan("one", quota.parse().unwrap(), tasks);
+        let mut two = on_plan("two", format!("{quota}; {daily}").parse().unwrap(), tasks);
+        for (name, mut rival) in [("RedisLimiter", lone), ("a plan of one", one)] {
+            let title = format!("plan of two beside {name}, {tasks} in flight");
+            let pairs = paired(&mut group, &title, 1, &mut two, &mut rival);
+            if !pairs.is_empty() {
+                table += &format!("| {name} | {tasks} | {:.2} |\n", 1.0 / ratio(&pairs));
+            }
+        }
+    }
+    println!("\n| Beside | Calls in flight | Cost of a plan of two |\n|---|--:|--:|\n{table}");
 }

@@ -9,7 +9,7 @@ local max_wait_us, batch, is_lone = tonumber(ARGV[4]) or 0, tonumber(ARGV[5]) or
 local GRANTED, NOT_YET, NO_ROOM, UNKNOWN_FORMAT, DAMAGED = 0, 1, 2, 3, 4
 local PAY_FIRST, PAY_LATER, WINDOW = 0, 1, 2
 local MAX_EXACT, MAX_SPAN_US, CENTURY_US = 2 ^ 53, 2 ^ 52, 36525 * 86400e6
-local TERMS, TERMS_BYTES, HEADER_BYTES, MAX_BUCKETS = '<Bddddd', 41, 13, 16
+local TERMS, TERMS_BYTES, HEADER_BYTES, MAX_BUCKETS = '<Bddddd', 41, 13, 32
 local floor, ceil, min, max, huge = math.floor, math.ceil, math.min, math.max, math.huge
 
 local function bucket_of(terms, deficit)
@@ -70,8 +70,10 @@ elseif stored then
       or string.sub(stored, HEADER_BYTES + 1, HEADER_BYTES + #plan_terms) ~= plan_terms
   elseif version == '1' then
     local at, owed, cost, rate = string.match(stored, '^tb1 (%d+) (%S+) (%S+) (%S+)$')
-    at_us, owed, cost, rate = tonumber(at), tonumber(owed), tonumber(cost), tonumber(rate)
-    if not (at_us and owed and cost and rate) then
+    if at then
+      at, owed, cost, rate = tonumber(at), tonumber(owed), tonumber(cost), tonumber(rate)
+    end
+    if not (at and owed and cost and rate) then
       return { DAMAGED, 0, 0 }
     end
     -- This format has no burst, so it reads as a token bucket that stores one period's permits.
@@ -82,7 +84,7 @@ elseif stored then
       period_us = its_cost == cost and its_period_us or period_us
     end
     local terms = struct.pack(TERMS, PAY_FIRST, period_us, cost, rate, rate * cost, rate * CENTURY_US)
-    buckets[1], is_moved = bucket_of(terms, owed), terms ~= plan_terms
+    at_us, buckets[1], is_moved = at, bucket_of(terms, owed), terms ~= plan_terms
   else
     return { version and UNKNOWN_FORMAT or DAMAGED, 0, 0 }
   end
@@ -102,30 +104,45 @@ end
 
 -- Moving to the caller's plan
 
+-- The permits that `old` has used, in the units of `new`. A window counts only whole ones.
+local function used_in(old, new)
+  local used = old.cost == new.cost and old.deficit or old.deficit / old.cost * new.cost
+  return new.kind == WINDOW and ceil(used) or used
+end
+
+-- Gives `new` what it takes over from `old_buckets`, and marks those that it takes over whole.
+local function take_over(new, old_buckets)
+  for _, old in ipairs(old_buckets) do
+    -- A lone quota takes over a lone bucket whatever its period, as in decide.lua.
+    if old.terms == new.terms or is_lone and #old_buckets == 1 then
+      new.deficit, old.is_taken_over = used_in(old, new), true
+      return
+    end
+  end
+  for _, old in ipairs(old_buckets) do
+    if old.period_us == new.period_us then
+      local paid_us = at_us + time_to_earn(old, at_us, old.deficit - old.burst)
+      new.deficit = max(new.deficit, min(used_in(old, new), new.burst + earned(new, at_us, paid_us)))
+    end
+  end
+  for _, old in ipairs(old_buckets) do
+    if old.period_us == new.period_us and used_in(old, new) <= new.deficit then
+      old.is_taken_over = true
+    end
+  end
+end
+
 if is_moved then
-  local old_buckets, is_carried = buckets, {}
+  local old_buckets = buckets
   buckets = {}
   for index = 1, planned do
     local new = bucket_of(string.sub(plan_terms, (index - 1) * TERMS_BYTES + 1, index * TERMS_BYTES), 0)
-    local equal
-    for _, old in ipairs(old_buckets) do
-      equal = equal or old.terms == new.terms and old
-    end
-    -- A lone quota takes over a lone bucket's permits whatever its period, as in decide.lua.
-    local takes_all = is_lone and #old_buckets == 1
-    for _, old in ipairs(equal and { equal } or old_buckets) do
-      if takes_all or old.period_us == new.period_us then
-        local used = old.cost == new.cost and old.deficit or old.deficit / old.cost * new.cost
-        local cap = new.burst + max(0, old.deficit - old.burst) / old.rate * new.rate
-        is_carried[old] = is_carried[old] or equal or takes_all or used <= cap
-        new.deficit = max(new.deficit, (equal or takes_all) and used or min(used, cap))
-      end
-    end
+    take_over(new, old_buckets)
     new.deficit = min(new.deficit, (MAX_SPAN_US - 1) * new.rate)
     buckets[index] = new
   end
   for _, old in ipairs(old_buckets) do
-    if not is_carried[old] and old.deficit > 0 and #buckets < MAX_BUCKETS then
+    if not old.is_taken_over and old.deficit > 0 and #buckets < MAX_BUCKETS then
       buckets[#buckets + 1] = old
     end
   end
@@ -155,7 +172,7 @@ local function store()
 end
 
 local function whole_permits(bucket)
-  return at_us > now_us and 0 or max(0, floor((bucket.burst - bucket.deficit) / bucket.cost))
+  return max(0, floor((bucket.burst - bucket.deficit) / bucket.cost))
 end
 
 -- After the three numbers, what each quota has left, and how long after `from_us` it has more.
@@ -163,7 +180,7 @@ local function answer(verdict, wait_us, detail, from_us)
   local reply = { verdict, wait_us, detail, 0, 0 }
   for index = 1, planned do
     local bucket = buckets[index]
-    local left = whole_permits(bucket)
+    local left = at_us > now_us and 0 or whole_permits(bucket)
     local more = (bucket.kind == PAY_LATER and left or left + 1) * bucket.cost
     reply[2 * index + 2], reply[2 * index + 3] = left, more > bucket.burst and 0
       or at_us - from_us + time_to_earn(bucket, at_us, bucket.deficit + more - bucket.burst)
@@ -204,7 +221,7 @@ if verdict == GRANTED and verb ~= 'refund' then
 end
 if verdict ~= GRANTED then
   -- Otherwise a key drained under a slower quota would go on refilling at that pace.
-  if is_moved and stored then
+  if is_moved and stored and verb == 'take' then
     store()
   end
   return answer(verdict, wait_us, slowest, now_us)
@@ -222,18 +239,16 @@ if batch > 0 then
   batch = min(batch, max(0, whole_permits(buckets[1]) - permits))
 end
 for index = 1, #buckets do
-  local bucket = buckets[index]
-  local deficit = max(0, bucket.deficit + (permits + batch) * bucket.cost)
-  if index <= planned then
-    bucket.deficit = deficit
-  else
-    -- A leftover goes on counting while its period is counted, so that going back mints nothing.
+  local bucket, counted = buckets[index], permits + batch
+  if index > planned then
+    -- A leftover counts along while its period is counted, so that going back mints nothing.
+    local is_alike = false
     for other = 1, planned do
-      if buckets[other].period_us == bucket.period_us then
-        bucket.deficit = min(deficit, max(bucket.deficit, bucket.burst))
-      end
+      is_alike = is_alike or buckets[other].period_us == bucket.period_us
     end
+    counted = is_alike and min(counted, whole_permits(bucket)) or 0
   end
+  bucket.deficit = max(0, bucket.deficit + counted * bucket.cost)
 end
 store()
 return answer(GRANTED, wait_us, batch, at_us)

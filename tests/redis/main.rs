@@ -1,21 +1,30 @@
 //! The Redis limiter against real servers: `cargo test --all-features --test redis -- --ignored`.
 //!
 //! The server's clock cannot be set, so these use quotas too slow for its passing to matter, or
-//! assert only what holds however slowly they run. The script's own test gives it a clock.
+//! assert only what holds however slowly they run. Those in `script` and those that use `paused`
+//! give the scripts a clock.
 
+mod both;
+mod cluster;
+mod connections;
 #[path = "../model/exact.rs"]
 #[allow(dead_code, reason = "the script has no warm-up, refund or pause")]
 mod exact;
 mod failures;
+mod fallback;
+mod formats;
+mod paused;
 mod script;
 mod server;
 mod sharing;
+mod slow_link;
+mod verbs;
 
 use std::time::Duration;
 
 use server::Server;
-use tickbucket::redis::RedisLimiter;
-use tickbucket::{Quota, Reason};
+use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
+use tickbucket::{Plan, Quota, Reason};
 
 /// Long enough that a busy machine does not look like a dead server.
 const PATIENT: Duration = Duration::from_secs(20);
@@ -27,6 +36,24 @@ fn quota(text: &str) -> Quota {
 
 fn limiter(server: &Server, text: &str) -> RedisLimiter {
     RedisLimiter::new(&server.url(), "test", quota(text)).unwrap().with_deadline(PATIENT)
+}
+
+fn plan(text: &str) -> Plan {
+    text.parse().unwrap()
+}
+
+fn plan_limiter(server: &Server) -> RedisPlanLimiter {
+    RedisPlanLimiter::new(&server.url(), "test").unwrap().with_deadline(PATIENT)
+}
+
+/// Calls until the server grants a permit, and says how long that took.
+async fn time_until_granted(limiter: &RedisLimiter, key: &str) -> Duration {
+    let start = std::time::Instant::now();
+    while !limiter.try_acquire(key).await.is_ok_and(|grant| !grant.is_fallback()) {
+        assert!(start.elapsed() < PATIENT, "{:?}", limiter.last_failure());
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    start.elapsed()
 }
 
 async fn passes(limiter: &RedisLimiter, key: &str, tries: usize) -> usize {

@@ -15,6 +15,7 @@ pub struct Server {
     port: u16,
     bus_port: Option<u16>,
     folder: PathBuf,
+    settings: Vec<String>,
 }
 
 /// Waits for something that another process does, for up to 30 seconds.
@@ -24,13 +25,14 @@ pub fn eventually(mut is_done: impl FnMut() -> bool) {
     assert!(done, "gave up waiting");
 }
 
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
-fn spawn(port: u16, bus_port: Option<u16>, folder: &PathBuf) -> Child {
+fn spawn(port: u16, bus_port: Option<u16>, folder: &PathBuf, settings: &[String]) -> Child {
     let program = env::var("REDIS_SERVER").unwrap_or("redis-server".into());
     let mut command = Command::new(&program);
+    command.args(settings);
     command.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()]);
     if let Some(bus_port) = bus_port {
         command.args(["--cluster-enabled", "yes", "--cluster-port", &bus_port.to_string()]);
@@ -42,24 +44,27 @@ fn spawn(port: u16, bus_port: Option<u16>, folder: &PathBuf) -> Child {
 
 impl Server {
     pub fn start() -> Self {
-        Self::start_as(false)
+        Self::start_as(false, &[])
+    }
+
+    pub fn start_with(settings: &[&str]) -> Self {
+        Self::start_as(false, settings)
+    }
+
+    /// A node that knows of no cluster yet.
+    pub fn node() -> Self {
+        Self::start_as(true, &[])
     }
 
     /// Three nodes, each with a third of the slots.
     pub fn cluster() -> [Self; 3] {
-        let nodes = [(); 3].map(|()| Self::start_as(true));
+        let nodes = [(); 3].map(|()| Self::node());
         for (index, (node, slots)) in
             nodes.iter().zip([["0", "5460"], ["5461", "10922"], ["10923", "16383"]]).enumerate()
         {
             let next = &nodes[(index + 1) % 3];
             node.query::<()>(&["CLUSTER", "ADDSLOTSRANGE", slots[0], slots[1]]);
-            node.query::<()>(&[
-                "CLUSTER",
-                "MEET",
-                "127.0.0.1",
-                &next.port.to_string(),
-                &next.bus_port.unwrap().to_string(),
-            ]);
+            node.meet(next);
         }
         eventually(|| {
             let mut states = nodes.iter().map(|node| node.query::<String>(&["CLUSTER", "INFO"]));
@@ -70,15 +75,21 @@ impl Server {
         nodes
     }
 
-    fn start_as(is_node: bool) -> Self {
+    pub fn meet(&self, other: &Self) {
+        let [port, bus_port] = [other.port, other.bus_port.unwrap()].map(|port| port.to_string());
+        self.query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &port, &bus_port]);
+    }
+
+    fn start_as(is_node: bool, settings: &[&str]) -> Self {
         // Something else may take a port between our look and the server's start.
         for _ in 0..5 {
             let (port, bus_port) = (free_port(), is_node.then(free_port));
             let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR"))
                 .join(format!("redis-{}-{port}", std::process::id()));
             fs::create_dir_all(&folder).unwrap();
-            let mut server =
-                Self { process: spawn(port, bus_port, &folder), port, bus_port, folder };
+            let settings: Vec<String> = settings.iter().map(|word| word.to_string()).collect();
+            let process = spawn(port, bus_port, &folder, &settings);
+            let mut server = Self { process, port, bus_port, folder, settings };
             if server.comes_up() {
                 return server;
             }
@@ -95,6 +106,20 @@ impl Server {
         };
         eventually(|| self.process.try_wait().unwrap().is_some() || is_ours() == Some(id));
         self.process.try_wait().unwrap().is_none()
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// A place for files that goes when the server does.
+    pub fn file(&self, name: &str) -> String {
+        self.folder.join(name).to_str().unwrap().into()
+    }
+
+    /// A field of `INFO`.
+    pub fn info<T: FromRedisValue>(&self, field: &str) -> T {
+        self.query::<InfoDict>(&["INFO"]).get(field).unwrap()
     }
 
     pub fn url(&self) -> String {
@@ -126,7 +151,7 @@ impl Server {
     pub fn restart(&mut self) {
         self.stop();
         eventually(|| {
-            self.process = spawn(self.port, self.bus_port, &self.folder);
+            self.process = spawn(self.port, self.bus_port, &self.folder, &self.settings);
             self.comes_up()
         });
     }
