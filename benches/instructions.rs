@@ -18,7 +18,9 @@ const ONE_PATH: &str = "--one-path";
 const ORDINARY: &str = "1000/s burst 4e9";
 
 /// A path's name, the most instructions that it may take, and how to run it.
-const PATHS: [(&str, Option<u64>, fn()); 13] = [
+type Path = (&'static str, Option<u64>, fn());
+
+const PATHS: [Path; 13] = [
     ("leased grant", Some(26), || check("1e9/s", true)),
     ("ordinary grant", Some(80), || check(ORDINARY, true)),
     ("refusal", Some(76), || check("1/h", false)),

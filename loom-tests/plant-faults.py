@@ -15,7 +15,7 @@ import sys
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 # It has its own build folder: cargo would take a faulty build for the real one.
 COPY, BUILD = ROOT / "target" / "planted", ROOT / "target" / "planted-build"
-SHELL, CHECK, SLOT = "src/atomic/mod.rs", "src/atomic/check.rs", "src/atomic/rules_cell.rs"
+SHELL, CHECK, CELL = "src/atomic/mod.rs", "src/atomic/check.rs", "src/atomic/rules_cell.rs"
 COMMIT = "self.word.compare_exchange_weak(seen.0, next.0, Release, Relaxed).is_ok()"
 RAISE = "self.salted_bound_epoch.compare_exchange(seen, raised, Release, Relaxed)"
 

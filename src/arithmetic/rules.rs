@@ -140,11 +140,12 @@ impl Rules {
                 )
             }
         };
-        let window = (quota.policy == Policy::FixedWindow && !quota.is_closed()).then(|| Window {
-            period_nanos: quota.period.as_nanos() as u64,
-            allowance: quota.permits.0 as u64,
-            origin_nanos: 0,
-        });
+        let window =
+            (quota.policy == Policy::FixedWindow && !quota.is_closed()).then_some(Window {
+                period_nanos: quota.period.as_nanos() as u64,
+                allowance: quota.permits.0 as u64,
+                origin_nanos: 0,
+            });
         Self {
             algorithm,
             window,

@@ -26,9 +26,11 @@ const SLOTS_PER_WORTHWHILE_KEY: usize = 16;
 const MAX_STEPS_FOR_A_PLACE: usize = 64;
 const LEAST_RETRY_AT_CAP: Duration = Duration::from_millis(1);
 
+type LockableShard<K, L> = CachePadded<Mutex<Shard<K, L>>>;
+
 /// The atomics are all Relaxed: they are counts and hints, and the locks order the keys.
 pub(super) struct Map<K, L: Ledger, C> {
-    shards: Box<[CachePadded<Mutex<Shard<K, L>>>; SHARDS]>,
+    shards: Box<[LockableShard<K, L>; SHARDS]>,
     /// Each shard's `earliest_tick`, kept apart from the locks because it is seldom written.
     earliest_ticks: Box<[AtomicU64; SHARDS]>,
     keys: CachePadded<AtomicU64>,

@@ -3,6 +3,7 @@
 #[cfg(feature = "async")]
 mod budget;
 mod claim;
+mod entry;
 mod instalment_limit;
 mod queue;
 mod reservation;
@@ -11,11 +12,13 @@ mod shared_bucket;
 mod timer;
 #[cfg(feature = "async")]
 mod waiter;
+mod wakers;
 
 pub(crate) use instalment_limit::InstalmentLimit;
-pub(crate) use queue::{Queue, Wakers};
+pub(crate) use queue::Queue;
 pub use reservation::Reservation;
 pub(crate) use shared_bucket::{QueuedBucket, SharedBucket};
+pub(crate) use wakers::Wakers;
 #[cfg(feature = "async")]
 pub(crate) use {
     budget::Budget,

@@ -11,18 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::SharedBucket;
 use super::claim::{Claim, Progress, Request};
+use super::entry::{Entry, Timing};
 use super::reservation::roll_back;
-use crate::arithmetic::{Reading, Receipt, TickLength};
+use super::{SharedBucket, Wakers};
+use crate::arithmetic::{Receipt, TickLength};
 use crate::error::{Denied, Reason};
 
-/// How late a timer may be without costing the queue any of its rate. Waiters that fell due
-/// meanwhile are charged as of their due times, and released together.
-const TIMER_LATENESS: Duration = Duration::from_millis(3);
-/// A caller of several limiters must take its own permits. If it has not come for them this long
-/// after it was due, those behind it go first.
-const SELF_SERVICE_PATIENCE: Duration = Duration::from_millis(20);
 /// After a drop or a refund, this many waiters at the front get a new forecast at once.
 const FRONT_WAITERS: usize = 16;
 /// Each arrival, drop or refund pays for this many new forecasts. The whole list gets them when
@@ -51,32 +46,6 @@ pub(crate) struct Queue {
     timing: Timing,
     /// Waking or dropping a waker runs foreign code, so both are left until the lock is released.
     wakers: Wakers,
-}
-
-struct Entry {
-    request: Request,
-    /// The permits that had been asked for before it. Less the first waiter's, that is what is ahead
-    /// of it, apart from any that have been dropped.
-    position: u128,
-    /// When its timer ends.
-    wake_tick: u64,
-    /// `None` once it has been woken.
-    waker: Option<Waker>,
-    /// For a caller of several limiters: when it means to come back.
-    self_service_tick: Option<u64>,
-}
-
-#[derive(Clone, Copy)]
-struct Timing {
-    tick_length: TickLength,
-    sleep_moves_time: bool,
-}
-
-#[derive(Default)]
-#[must_use = "tasks are waiting to be woken"]
-pub(crate) struct Wakers {
-    to_wake: Vec<Waker>,
-    to_drop: Vec<Waker>,
 }
 
 /// What a waiter finds when it looks.
@@ -290,7 +259,10 @@ impl Queue {
         {
             let answer = if entry.self_service_tick.is_some() {
                 match entry.wait_for_self_service(bucket, self.timing, &mut self.wakers) {
-                    Some(next_tick) => return self.first_due_tick = next_tick,
+                    Some(next_tick) => {
+                        self.first_due_tick = next_tick;
+                        return;
+                    }
                     None => None,
                 }
             } else {
@@ -298,7 +270,8 @@ impl Queue {
                     Ok(Progress::DueAt(due_tick)) => {
                         self.claimant = (self.claim.charged_permits() > 0).then_some(ticket);
                         entry.wake_by(due_tick, &mut self.wakers);
-                        return self.first_due_tick = due_tick;
+                        self.first_due_tick = due_tick;
+                        return;
                     }
                     Ok(Progress::Granted { tick, receipt }) => Some(Ok((
                         self.timing.tick_length.between(entry.request.arrival_tick, tick),
@@ -436,78 +409,5 @@ impl Queue {
         let entry = self.waiting.remove(&ticket)?;
         self.queued_permits -= u128::from(entry.request.permits);
         Some(entry)
-    }
-}
-
-impl Entry {
-    fn forecast(&self, reading: &Reading<'_>, ahead_permits: u128) -> Result<u64, Denied> {
-        reading.rules.admit(self.request.permits)?;
-        Ok(reading.behind(ahead_permits).due_tick(self.request.permits))
-    }
-
-    /// When a waiter that is not first should be due, and when its timer is to end. That is clear of
-    /// the timers of those ahead, since an executor runs tasks whose timers end together in any order.
-    fn forecast_behind(
-        &self,
-        reading: &Reading<'_>,
-        ahead_permits: u128,
-        first_due_tick: u64,
-        timing: Timing,
-    ) -> Result<(u64, u64), Denied> {
-        let due_tick = self.forecast(reading, ahead_permits)?.max(first_due_tick);
-        let ahead_due_tick =
-            reading.behind(ahead_permits.saturating_sub(1)).due_tick(1).max(first_due_tick);
-        Ok((due_tick, due_tick.max(ahead_due_tick.saturating_add(timing.lateness_ticks()))))
-    }
-
-    /// Wakes the waiter to set an earlier timer, if its own would end after `tick`.
-    fn wake_by(&mut self, tick: u64, wakers: &mut Wakers) {
-        if tick < self.wake_tick {
-            wakers.to_wake.extend(self.waker.take());
-        }
-    }
-
-    /// When this first waiter should have come for its permits; `None` if it is too late.
-    fn wait_for_self_service(
-        &mut self,
-        bucket: &impl SharedBucket,
-        timing: Timing,
-        wakers: &mut Wakers,
-    ) -> Option<u64> {
-        let (tick, due_tick) = bucket
-            .look(|reading| Ok((reading.tick, self.forecast(reading, 0).unwrap_or(reading.tick))))
-            .ok()?;
-        let mut expected_tick = self.self_service_tick?;
-        if due_tick > tick {
-            expected_tick = expected_tick.max(due_tick);
-        }
-        if due_tick < self.wake_tick && self.waker.is_some() {
-            self.wake_by(due_tick, wakers);
-            expected_tick = due_tick;
-        }
-        self.self_service_tick = Some(expected_tick);
-        let last_tick =
-            expected_tick.saturating_add(timing.tick_length.ticks(SELF_SERVICE_PATIENCE));
-        [expected_tick, last_tick]
-            .into_iter()
-            .find(|next_tick| *next_tick > tick || *next_tick == u64::MAX)
-    }
-}
-
-impl Timing {
-    fn lateness_ticks(self) -> u64 {
-        self.tick_length.ticks(TIMER_LATENESS)
-    }
-}
-
-impl Wakers {
-    pub(crate) fn add(&mut self, more: Self) {
-        self.to_wake.extend(more.to_wake);
-        self.to_drop.extend(more.to_drop);
-    }
-
-    /// Call this with no lock held.
-    pub(crate) fn wake(self) {
-        self.to_wake.into_iter().for_each(Waker::wake);
     }
 }
