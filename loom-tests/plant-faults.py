@@ -16,6 +16,7 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 # It has its own build folder: cargo would take a faulty build for the real one.
 COPY, BUILD = ROOT / "target" / "planted", ROOT / "target" / "planted-build"
 SHELL, CHECK, CELL = "src/atomic/mod.rs", "src/atomic/check.rs", "src/atomic/rules_cell.rs"
+BARE, QUEUEING, MAP = "src/bucket/atomic.rs", "src/limiter/queueing.rs", "src/keyed/map.rs"
 COMMIT = "self.word.compare_exchange_weak(seen.0, next.0, Release, Relaxed).is_ok()"
 RAISE = "self.salted_bound_epoch.compare_exchange(seen, raised, Release, Relaxed)"
 
@@ -27,7 +28,7 @@ FAULTS = [
     ("the CAS relaxed", "token_bucket", [(SHELL, COMMIT, COMMIT.replace("Release", "Relaxed"))]),
     ("the reader's fence dropped", "two_changes", [(SHELL, "fence(Acquire);", "")]),
     ("the changer's fence dropped", "two_changes", [(SHELL, "fence(Release);", "")]),
-    ("the raise of the bound relaxed", "bound", [(SLOT, RAISE, RAISE.replace("Release", "Relaxed"))]),
+    ("the raise of the bound relaxed", "bound", [(CELL, RAISE, RAISE.replace("Release", "Relaxed"))]),
     ("the lease charged as of when it opened", "lease",
      [("src/arithmetic/bucket.rs", "Some(left) => self.charge(deficit_units, self.lease_permits - left),",
        "Some(left) => (ahead_units + self.charge(0, self.lease_permits - left) as i64).max(0) as u64,")]),
@@ -35,23 +36,52 @@ FAULTS = [
      [(SHELL, "if self.commit(seen.word, caught_up) {", "if true {")]),
     ("the bound raised although the catch-up lost", "old_word",
      [(SHELL, "if self.commit(seen.word, caught_up) {", "if self.commit(seen.word, caught_up) || true {")]),
-    ("the bound raised by a store", "bound", [(SLOT, RAISE, "self.salted_bound_epoch.store(raised, Release)")]),
+    ("the bound raised by a store", "bound", [(CELL, RAISE, "self.salted_bound_epoch.store(raised, Release)")]),
     ("the word not loaded again in a check", "old_word", [(CHECK, "if !self.still_is(word) {", "if false {")]),
     ("the word not loaded again in the other verbs", "bound",
      [(SHELL, "self.still_is(word).then_some(", "true.then_some(")]),
-    ("the version (salt) the same for every rules", "two_changes",
-     [(SHELL, "writer.salt = writer.salt.wrapping_add(SALT_STEP);", "")]),
+    ("the salt the same two changes later", "two_changes",
+     [("src/atomic/word.rs", "let salt = version.next().0.wrapping_mul(SALT_STEP);",
+       "let salt = Version(version.0 & CELL_INDEX).next().0.wrapping_mul(SALT_STEP);")]),
     ("the bound not salted", "two_changes",
-     [(SLOT, "codec.bound_epoch ^ codec.salt", "codec.bound_epoch"), (SLOT, "load(Relaxed) ^ salt", "load(Relaxed)"),
-      (SLOT, "(seen.bound_epoch ^ seen.salt, raised.bound_epoch ^ raised.salt)", "(seen.bound_epoch, raised.bound_epoch)")]),
+     [(CELL, "codec.bound_epoch ^ codec.salt", "codec.bound_epoch"), (CELL, "load(Relaxed) ^ salt", "load(Relaxed)"),
+      (CELL, "(seen.bound_epoch ^ seen.salt, raised.bound_epoch ^ raised.salt)", "(seen.bound_epoch, raised.bound_epoch)")]),
     ("a handle's batch not taken out of the burst", "batch",
      [("src/arithmetic/rules.rs", "lent_permits.min(part_permits) * permit_units", "0")]),
+    ("a bare bucket's CAS as a store", "bare_races",
+     [(BARE, "self.word.compare_exchange_weak(seen.word, next.word, Relaxed, Relaxed).is_ok()",
+       "{ self.word.store(next.word, Relaxed); true }")]),
+    ("a bare bucket's lost race taken for a grant", "bare_races",
+     [(BARE, "else { self.update_contended(change) }", "else { Ok(()) }")]),
+    ("a bare bucket tries only twice", "bare_races",
+     [(BARE, "while !self.attempt(&change)? {", "if !self.attempt(&change)? {")]),
+    ("the queue's fence dropped for an arrival", "an_arrival",
+     [(QUEUEING, "self.queue_in_use.store(1, Relaxed);\n            fence(SeqCst);", "self.queue_in_use.store(1, Relaxed);")]),
+    ("the queue's fence dropped for a refund", "an_arrival",
+     [(QUEUEING, "fence(SeqCst);\n        if self.has_waiters() {", "if self.has_waiters() {")]),
+    ("a newcomer passes the queue", "a_newcomer",
+     [(QUEUEING, "!self.has_waiters() && self.try_acquire_n", "self.try_acquire_n")]),
+    ("the queue keeps a dropped waiter's grant", "a_drop",
+     [("src/waiting/queue.rs", "roll_back(bucket, &receipt);", "")]),
+    ("the queue's claim given up for a change", "a_try_gets",
+     [("src/waiting/queue.rs", "self.serve(bucket);\n        self.claim.lift(bucket);", "self.serve(bucket);\n        self.claim.release(bucket);")]),
+    ("a seat taken while the queue has waiters", "no_seat",
+     [("src/limiter/local.rs", "if queue.has_waiters() {", "if queue.has_waiters() && false {")]),
+    ("the map's cap tested apart from its count", "newcomers",
+     [(MAP, "self.keys.fetch_update(Relaxed, Relaxed, one_more).is_err()",
+       "self.len() >= self.max_keys || self.keys.fetch_update(Relaxed, Relaxed, |keys| Some(keys + 1)).is_err()")]),
+    ("the map's count lowered by a load and a store", "keyed_races",
+     [(MAP, "self.keys.fetch_sub((self.counted_keys - self.shard.table.len()) as u64, Relaxed);",
+       "self.keys.store(self.keys.load(Relaxed) - (self.counted_keys - self.shard.table.len()) as u64, Release);"),
+      (MAP, "use std::sync::atomic::Ordering::Relaxed;", "use std::sync::atomic::Ordering::{Relaxed, Release};")]),
+    ("the map forgets a key by its block's time alone", "forgotten",
+     [("src/keyed/shard.rs", "if idle_time <= time {", "if true {")]),
 ]
 
 
 def cargo_test(*arguments):
     return subprocess.Popen(
-        ["cargo", "test", "--test", "loom", *arguments], cwd=COPY, text=True,
+        ["cargo", "test", "--features", "async,keyed", "--test", "loom", *arguments], cwd=COPY, text=True,
         env={**os.environ, "CARGO_TARGET_DIR": str(BUILD), "RUST_BACKTRACE": "0"},
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 

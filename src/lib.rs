@@ -16,6 +16,15 @@
 //! `burst + rate * t` permits. To let most grants skip the clock, it may be up to 100 µs late;
 //! [`Quota::with_slack`] changes that.
 //!
+//! # Which type
+//!
+//! | For | Use |
+//! |---|---|
+//! | one limit, with waiting and live changes | [`RateLimiter`] |
+//! | a limit in each connection or flow, in 8 bytes, on your own time | [`Bucket`] or [`AtomicBucket`] |
+//! | a limit for each user or address | `KeyedLimiter` |
+//! | several limits for each, such as 10 a second and 1,000 a day | `PlanLimiter`, with a [`Plan`] |
+//!
 //! # Verbs
 //!
 //! Each means the same on every kind of limiter that has it.
@@ -27,19 +36,22 @@
 //! | `acquire_async` | suspends the task | all, when they are due |
 //! | `reserve` | leaves that to the caller | all, now |
 //! | `…_within` | no longer than it is told | as above, or none |
+//! | `charge` | never | all, into debt if need be |
 //!
 //! # Features
 //!
-//! None is on by default.
+//! None is on by default. On a target with no operating system the crate is `no_std`, and has the
+//! quotas and the bare buckets.
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `serde` | `Serialize` and `Deserialize` for [`Quota`], as its text |
-//! | `tokio` | `acquire_async`, `TokioClock`, async I/O for [`Throttled`], and `ThrottledStream` |
-//! | `keyed` | `KeyedLimiter`, a bucket for each key |
+//! | `serde` | `Serialize` and `Deserialize` for [`Quota`] and [`Plan`], as their text |
+//! | `async` | `acquire_async`, `acquire_all_async` and `ThrottledStream`, on any executor |
+//! | `tokio` | tokio's timer, `TokioClock`, and async I/O for [`Throttled`]. Turns on `async`. |
+//! | `keyed` | `KeyedLimiter` and `PlanLimiter` |
 //! | `tower` | the `tower` module: middleware for axum and others. Turns on `keyed` and `tokio`. |
 //! | `tonic` | `tower`, with tonic's peer addresses |
-//! | `redis` | the `redis` module: one quota across machines. Turns on `keyed` and `tokio`. |
+//! | `redis` | the `redis` module: quotas and plans across machines. Turns on `keyed` and `tokio`. |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(target_os = "none", no_std)]
@@ -106,8 +118,11 @@ pub use waiting::Reservation;
 
 /// Compiles and runs the code in the manual.
 #[cfg(all(doctest, feature = "tower", feature = "redis"))]
+#[doc = include_str!("../docs/buckets.md")]
+#[doc = include_str!("../docs/design.md")]
 #[doc = include_str!("../docs/http.md")]
 #[doc = include_str!("../docs/keyed.md")]
+#[doc = include_str!("../docs/plans.md")]
 #[doc = include_str!("../docs/quotas.md")]
 #[doc = include_str!("../docs/redis.md")]
 #[doc = include_str!("../docs/waiting.md")]
