@@ -71,9 +71,11 @@ impl Account {
         if !(is_readable && self.plan.as_ref()?.is_clone_of(plan) && self.leftovers().is_empty()) {
             return None;
         }
-        self.changed_at = self.changed_at.max(now);
         let answer =
             self.change_all(plan, move |bucket, quota| bucket.try_acquire_n(quota, permits, now));
+        if answer.is_ok() {
+            self.changed_at = self.changed_at.max(now);
+        }
         look(self.buckets(), now);
         Some(answer)
     }

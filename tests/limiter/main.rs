@@ -12,6 +12,8 @@ mod key_verbs;
 #[cfg(feature = "keyed")]
 mod keyed;
 mod large_batches;
+#[cfg(feature = "keyed")]
+mod meetings;
 mod plan_text;
 #[cfg(feature = "keyed")]
 mod plans;
