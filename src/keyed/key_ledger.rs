@@ -230,7 +230,7 @@ impl OpenKey {
 
     /// Fills the bucket and ends any pause, for the waiters that keep the key from being forgotten.
     pub(super) fn reset(&mut self) {
-        self.queue.before_pause(&self.bucket);
+        self.queue.before_reset(&self.bucket);
         self.bucket.rules.resume_tick = 0;
         self.bucket.state.set(State::at(self.bucket.rules.moment(self.bucket.tick).units));
         self.queue.after_change(&self.bucket);

@@ -47,7 +47,8 @@ impl<C: Clock> Credit<C> {
         Poll::Pending
     }
 
-    /// Moves on to the next thing to wait for. Returns the permits held, if it has just added to them.
+    /// Moves on to the next thing to wait for. Returns the permits held, if it has just added to them
+    /// and may spend them.
     fn poll_step(
         &mut self,
         context: &mut Context<'_>,
@@ -71,7 +72,8 @@ impl<C: Clock> Credit<C> {
             },
             Wait::InQueue(waiter) => match (ready!(waiter.poll(context)), waiter.permits) {
                 (Ok(_), permits) => {
-                    total = Some(self.add(permits, true));
+                    // These may have been granted long ago, to a call that was cancelled.
+                    total = Some(self.add(permits, true)).filter(|_| !self.is_stopped());
                     Wait::None
                 }
                 (Err(denied), permits) => {

@@ -90,13 +90,14 @@ impl<C: Clock> Credit<C> {
         self.limiter.refund(std::mem::take(&mut self.permits));
     }
 
-    /// Whether `needed` permits can be spent now. What was kept must not pass a pause or a rate of zero.
+    /// Whether `needed` permits can be spent now.
     pub(super) fn covers(&self, needed: u64) -> bool {
-        let is_stopped = || {
-            self.limiter
-                .inspect(|reading| reading.held_ticks() > 0 || reading.rules.max_request() == 0)
-        };
-        needed == 0 || (self.permits >= needed && !is_stopped())
+        needed == 0 || (self.permits >= needed && !self.is_stopped())
+    }
+
+    /// Whether there is a pause or a rate of zero, which permits that were taken earlier must not pass.
+    pub(super) fn is_stopped(&self) -> bool {
+        self.limiter.inspect(|reading| reading.held_ticks() > 0 || reading.rules.max_request() == 0)
     }
 
     pub(super) fn usable(&self, wanted: u64) -> u64 {

@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use super::SharedBucket;
-use crate::arithmetic::Receipt;
+use crate::arithmetic::{Reading, Receipt, State};
 use crate::error::{Denied, Reason};
 
 /// What a waiter has asked for.
@@ -40,12 +40,14 @@ impl Claim {
         self.paid_permits + self.reserved.map_or(0, |(receipt, _)| receipt.permits)
     }
 
-    /// Grants `request` if it is due, as of up to `backdate_ticks` ago, or else says when it will be.
+    /// Grants `request` if it is due, or else says when it will be. The grant is dated up to
+    /// `backdate_ticks` ago, and not before `earliest_tick`.
     pub(super) fn advance(
         &mut self,
         bucket: &impl SharedBucket,
         request: &mut Request,
         backdate_ticks: u64,
+        earliest_tick: u64,
     ) -> Result<Progress, Denied> {
         let owed_permits = request.permits - self.paid_permits;
         let (reserved, progress) = bucket.transact(|reading| {
@@ -61,7 +63,8 @@ impl Claim {
                 };
                 return Ok((None, (self.reserved, progress)));
             }
-            let since_tick = tick.saturating_sub(backdate_ticks).max(request.arrival_tick);
+            let since_tick =
+                tick.saturating_sub(backdate_ticks).max(request.arrival_tick).max(earliest_tick);
             if let Some(receipt) = reading.take_since(owed_permits, since_tick) {
                 return Ok((Some(receipt.after), (None, Progress::Granted { tick, receipt })));
             }
@@ -73,10 +76,7 @@ impl Claim {
             // Nobody can pass a waiter during a pause. At the end of the clock's range nothing is due.
             let is_overtaken =
                 (request.promised_tick..due_tick).contains(&tick) && reading.held_ticks() == 0;
-            let state = is_overtaken
-                .then(|| reading.take(owed_permits, Duration::MAX).ok())
-                .flatten()
-                .map(|grant| grant.state);
+            let state = is_overtaken.then(|| claimed_state(reading, owed_permits)).flatten();
             let reserved = state.map(|state| (reading.receipt(owed_permits, state), due_tick));
             Ok((state, (reserved, Progress::DueAt(due_tick))))
         })?;
@@ -114,5 +114,15 @@ impl Claim {
         if paid_permits > 0 {
             bucket.store(|reading| Some(reading.refunded(paid_permits)));
         }
+    }
+}
+
+/// The state with `permits` reserved. A waiter was admitted to a leaky bucket's queue when it
+/// arrived, so it is not turned away because others have filled that since.
+fn claimed_state(reading: &Reading<'_>, permits: u64) -> Option<State> {
+    match reading.take(permits, Duration::MAX) {
+        Ok(grant) => Some(grant.state),
+        Err(denied) if denied.reason() == Reason::QueueFull => reading.charge(permits).ok(),
+        Err(_) => None,
     }
 }

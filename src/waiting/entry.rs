@@ -83,6 +83,9 @@ impl Entry {
         if due_tick < self.wake_tick && self.waker.is_some() {
             self.wake_by(due_tick, wakers);
             expected_tick = due_tick;
+        } else if self.waker.is_none() {
+            // It has been woken since it named its time, so that time no longer holds.
+            expected_tick = expected_tick.min(due_tick);
         }
         self.self_service_tick = Some(expected_tick);
         let last_tick =

@@ -33,15 +33,17 @@ pub(crate) struct Ticket(u64);
 
 pub(crate) struct Queue {
     waiting: BTreeMap<Ticket, Entry>,
-    /// Not yet collected: the wait and what was charged, or the refusal.
-    answers: BTreeMap<Ticket, Result<(Duration, Receipt), Denied>>,
+    /// Not yet collected: the wait and what can still be given back, or the refusal.
+    answers: BTreeMap<Ticket, Result<(Duration, Option<Receipt>), Denied>>,
     claim: Claim,
     /// Whose claim it is. That waiter is the first, even if an older ticket comes back.
     claimant: Option<Ticket>,
     /// When the first waiter next needs serving.
     first_due_tick: u64,
+    /// Until when the list was held up by a first waiter that went without a grant. No grant is
+    /// dated before this, or all that the bucket could not store meanwhile would be released at once.
+    held_up_until_tick: u64,
     queued_permits: u128,
-    next_position: u128,
     paid_forecasts: usize,
     timing: Timing,
     /// Waking or dropping a waker runs foreign code, so both are left until the lock is released.
@@ -85,8 +87,8 @@ impl Queue {
             claim: Claim::default(),
             claimant: None,
             first_due_tick: 0,
+            held_up_until_tick: 0,
             queued_permits: 0,
-            next_position: 0,
             paid_forecasts: 0,
             timing: Timing { tick_length, sleep_moves_time },
             wakers: Wakers::default(),
@@ -195,10 +197,11 @@ impl Queue {
             // A claim can be released only while it is not yet due.
             self.serve(bucket);
         }
-        if let Some(Ok((_, receipt))) = self.answers.remove(&ticket) {
+        if let Some(Ok((_, Some(receipt)))) = self.answers.remove(&ticket) {
             self.claim.lift(bucket);
             roll_back(bucket, &receipt);
         }
+        self.end_hold_up(bucket, ticket);
         let waker = self.remove(bucket, ticket).and_then(|entry| entry.waker);
         self.wakers.to_drop.extend(waker);
         self.follow_gain(bucket);
@@ -210,10 +213,19 @@ impl Queue {
         self.claim.lift(bucket);
     }
 
-    /// A pause empties the bucket, so the first waiter does not keep what it has been earned.
+    /// A pause empties the bucket, so the first waiter does not keep what it has been earned, and
+    /// a grant that is dropped later gives nothing back.
     pub(crate) fn before_pause(&mut self, bucket: &impl SharedBucket) {
         self.serve(bucket);
         self.claim.release(bucket);
+        self.answers.values_mut().flatten().for_each(|(_, receipt)| *receipt = None);
+    }
+
+    /// A reset forgets every charge, even that of a claim which cannot be released.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn before_reset(&mut self, bucket: &impl SharedBucket) {
+        self.before_pause(bucket);
+        self.claim = Claim::default();
     }
 
     pub(crate) fn after_change(&mut self, bucket: &impl SharedBucket) {
@@ -266,7 +278,12 @@ impl Queue {
                     None => None,
                 }
             } else {
-                match self.claim.advance(bucket, &mut entry.request, backdate_ticks) {
+                match self.claim.advance(
+                    bucket,
+                    &mut entry.request,
+                    backdate_ticks,
+                    self.held_up_until_tick,
+                ) {
                     Ok(Progress::DueAt(due_tick)) => {
                         self.claimant = (self.claim.charged_permits() > 0).then_some(ticket);
                         entry.wake_by(due_tick, &mut self.wakers);
@@ -275,14 +292,30 @@ impl Queue {
                     }
                     Ok(Progress::Granted { tick, receipt }) => Some(Ok((
                         self.timing.tick_length.between(entry.request.arrival_tick, tick),
-                        receipt,
+                        Some(receipt),
                     ))),
                     Err(denied) => Some(Err(denied)),
                 }
             };
+            if !matches!(answer, Some(Ok(_))) {
+                self.end_hold_up(bucket, ticket);
+            }
             self.answers.extend(answer.map(|answer| (ticket, answer)));
             let waker = self.remove(bucket, ticket).and_then(|entry| entry.waker);
             self.wakers.to_wake.extend(waker);
+        }
+    }
+
+    /// Call this before removing a waiter that the queue has not granted anything.
+    fn end_hold_up(&mut self, bucket: &impl SharedBucket, ticket: Ticket) {
+        if self.first() == Some(ticket)
+            && let Some(entry) = self.waiting.get(&ticket)
+            && let Ok(tick) = bucket.look(|reading| Ok(reading.tick))
+        {
+            self.held_up_until_tick = match entry.self_service_tick {
+                Some(_) => tick,
+                None => tick.min(self.first_due_tick),
+            };
         }
     }
 
@@ -385,16 +418,15 @@ impl Queue {
     }
 
     fn insert(&mut self, ticket: Ticket, request: Request) {
-        let permits = u128::from(request.permits);
         // One that comes back goes in before later tickets, whose forecasts then err on the early side.
         let position = match self.waiting.range(ticket..).next() {
             Some((_, later)) => later.position,
-            None => {
-                self.next_position += permits;
-                self.next_position - permits
-            }
+            None => self
+                .waiting
+                .last_key_value()
+                .map_or(0, |(_, last)| last.position + u128::from(last.request.permits)),
         };
-        self.queued_permits += permits;
+        self.queued_permits += u128::from(request.permits);
         self.paid_forecasts += FORECASTS_PER_EVENT;
         self.waiting.insert(
             ticket,

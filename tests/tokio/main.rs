@@ -3,6 +3,7 @@
 mod executors;
 mod io;
 mod io_shares;
+mod meetings;
 mod mixed;
 mod neglect;
 mod overtaking;
