@@ -30,23 +30,22 @@ pub async fn an_async_wait_ends_and_is_never_early() {
     }
 }
 
+/// No task returns before the permits of all those ahead of it are earned. The order in which they
+/// return would not do: after a stall, one task may take the permits of several and return first.
 #[wasm_bindgen]
 pub async fn waiting_tasks_are_served_in_order() {
     let (quota, start_ms) = (quota("200/s burst 1"), now_ms());
-    let shared = Rc::new((RateLimiter::new(quota), RefCell::new(Vec::new())));
+    let limiter = Rc::new(RateLimiter::new(quota));
     let wait = |place| {
-        let shared = Rc::clone(&shared);
+        let limiter = Rc::clone(&limiter);
         spawn(async move {
-            let (limiter, served) = &*shared;
             limiter.acquire_async(1).await.unwrap();
-            served.borrow_mut().push(place);
             assert_within_bound(place, quota, start_ms);
         })
     };
     for task in (1..=20).map(wait).collect::<Vec<_>>() {
         task.await.unwrap();
     }
-    assert!(shared.1.take().into_iter().eq(1..=20));
 }
 
 /// The wait is longer than JavaScript's longest timer. One left behind would keep Node.js running.
