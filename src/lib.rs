@@ -123,6 +123,7 @@ pub use waiting::Reservation;
 #[doc = include_str!("../docs/http.md")]
 #[doc = include_str!("../docs/keyed.md")]
 #[doc = include_str!("../docs/plans.md")]
+#[doc = include_str!("../docs/platforms.md")]
 #[doc = include_str!("../docs/quotas.md")]
 #[doc = include_str!("../docs/redis.md")]
 #[doc = include_str!("../docs/waiting.md")]
