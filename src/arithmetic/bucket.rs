@@ -2,6 +2,9 @@
 
 /// A bucket's whole state is its *deficit*: the units of time until it is full. It is empty at a
 /// deficit of `burst_units`, and in debt beyond that.
+///
+/// No sum here overflows on the costs of one quota. They wrap because a check that races a change
+/// may work on a mix of two, before it finds that out and starts again.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BucketCosts {
     pub(crate) permit_units: u64,
@@ -32,7 +35,7 @@ impl BucketCosts {
     pub(crate) fn settle(&self, ahead_units: i64, lease_left: Option<u64>) -> u64 {
         let deficit_units = ahead_units.max(self.floor_units as i64) as u64;
         match lease_left {
-            Some(left) => self.charge(deficit_units, self.lease_permits - left),
+            Some(left) => self.charge(deficit_units, self.lease_permits.wrapping_sub(left)),
             None => deficit_units,
         }
     }
@@ -42,7 +45,8 @@ impl BucketCosts {
     #[inline]
     pub(crate) fn decide(&self, deficit_units: u64, permits: u64) -> Decision {
         Decision {
-            wait_units: (deficit_units + permits * self.upfront_units)
+            wait_units: deficit_units
+                .wrapping_add(permits.wrapping_mul(self.upfront_units))
                 .saturating_sub(self.burst_units),
             deficit_units: self.charge(deficit_units, permits),
         }
@@ -50,13 +54,13 @@ impl BucketCosts {
 
     #[inline]
     pub(crate) fn charge(&self, deficit_units: u64, permits: u64) -> u64 {
-        deficit_units + permits * self.permit_units
+        deficit_units.wrapping_add(permits.wrapping_mul(self.permit_units))
     }
 
     /// Whether a whole lease is stored.
     #[inline]
     pub(crate) fn can_lease(&self, deficit_units: u64) -> bool {
-        self.lease_permits > 0 && self.charge(deficit_units, self.lease_permits) <= self.burst_units
+        self.charge(deficit_units, self.lease_permits) <= self.burst_units
     }
 
     pub(super) fn stored_units(&self, deficit_units: u64) -> u64 {

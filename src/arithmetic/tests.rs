@@ -55,7 +55,7 @@ fn seats_share_the_slack_with_the_lease_and_are_not_refunded_into() {
     assert_eq!(lending.max_request, 99_970);
     let rules = rules("1/s burst 100000 slack 575s", 30);
     assert_eq!(rules.read(at_second(40), 0).refunded(u64::MAX), at_second(30));
-    assert!(!rule("1/s burst 10", 0).bucket.can_lease(0));
+    assert_eq!(rule("1/s burst 10", 0).bucket.lease_permits, 0);
 }
 
 #[test]

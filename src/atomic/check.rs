@@ -26,87 +26,105 @@ enum Attempt {
     Rare,
 }
 
-impl AtomicState {
+/// What the cold part of a check returns. If that were the check's own result, it would write it in place,
+/// and the common answers would have to go through memory too.
+#[repr(u8)]
+enum ColdAnswer {
+    Granted,
+    Refused(Denied),
+}
+
+impl<C: Clock> AtomicState<C> {
     // Always inlined: saving registers for a call would cost as much as the arithmetic does.
     #[inline(always)]
-    pub(crate) fn check(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
+    pub(crate) fn check(&self, permits: u64) -> Result<(), Denied> {
         if permits == 0 {
             return Ok(());
         }
-        match self.attempt(clock, permits) {
-            Attempt::Granted => Ok(()),
-            Attempt::NotYet(wait) => Err(Denied::not_yet(wait)),
-            Attempt::Lost => self.check_contended(clock, permits),
-            Attempt::Rare => self.check_other_algorithms(clock, permits),
+        match self.attempt(permits, false) {
+            Attempt::Granted => return Ok(()),
+            Attempt::NotYet(wait) => return Err(Denied::not_yet(wait)),
+            Attempt::Lost => back_off(),
+            Attempt::Rare => {}
+        }
+        match self.finish_check(permits) {
+            ColdAnswer::Granted => Ok(()),
+            ColdAnswer::Refused(denied) => Err(denied),
         }
     }
 
     /// Takes a handle's batch in one try, if it is stored and the quota has not changed since the
     /// handle took its seat in `version`. `false` leaves it to [`Self::update`].
     #[inline]
-    pub(crate) fn try_take_batch(
-        &self,
-        clock: &impl Clock,
-        permits: u64,
-        version: Version,
-    ) -> bool {
+    pub(crate) fn try_take_batch(&self, permits: u64, version: Version) -> bool {
         let word = self.load();
         let cell = &self.cells[word.cell_index()];
         // The attempt sees the word unchanged after this, which vouches for what is read here too.
-        cell.changed_in(&cell.codec(word.cell_index())) <= version
-            && matches!(self.attempt_by_clock(word, clock, permits), Attempt::Granted)
+        cell.changed_in(&cell.codec()) <= version
+            && matches!(self.attempt_by_clock(word, permits), Attempt::Granted)
     }
 
+    /// The attempt that is inlined leaves a lease that is too small to the next, and is shorter for it.
     #[inline(always)]
-    fn attempt(&self, clock: &impl Clock, permits: u64) -> Attempt {
+    fn attempt(&self, permits: u64, may_close_lease: bool) -> Attempt {
         let word = self.load();
         match word.spend_lease(permits) {
             Some(next) => self.grant(word, next),
-            None => self.attempt_by_clock(word, clock, permits),
+            None if may_close_lease || word.lease_left().is_none() => {
+                self.attempt_by_clock(word, permits)
+            }
+            None => Attempt::Rare,
         }
     }
 
     #[inline(always)]
-    fn attempt_by_clock(&self, word: Word, clock: &impl Clock, permits: u64) -> Attempt {
+    fn attempt_by_clock(&self, word: Word, permits: u64) -> Attempt {
         let cell = &self.cells[word.cell_index()];
         if permits > cell.max_steady_request() {
             return Attempt::Rare;
         }
-        let tick = clock.ticks();
+        let tick = self.clock.ticks();
         if tick < cell.resume_tick() {
             return Attempt::Rare;
         }
-        let (scale, codec) = (cell.scale(), cell.codec(word.cell_index()));
+        let (scale, codec) = (cell.scale(), cell.codec());
         let now = scale.at(tick);
         let Some(units_to_bound) = codec.units_to_bucket_bound(now.units) else {
             return Attempt::Rare;
         };
-        let ahead_units = units_to_bound - codec.bucket_below_bound_units(word) as i64;
-        // Loaded this late to keep registers free. Nothing above can overflow on a torn cell.
+        let now_word = codec.pack_bucket(now.units as u64);
+        let ahead_units = word.units_after(now_word);
         let costs = cell.bucket();
-        if !self.still_is(word) {
-            return Attempt::Lost;
-        }
 
         let Decision { wait_units, deficit_units } =
             costs.decide(costs.settle(ahead_units, word.lease_left()), permits);
         if wait_units > 0 {
+            if !self.still_is(word) {
+                return Attempt::Lost;
+            }
             // A refusal has to close the lease, which is a write.
-            if word.lease_left().is_some() {
+            if word.lease_left().is_some() || ahead_units > units_to_bound {
                 return Attempt::Rare;
             }
             return Attempt::NotYet(Wait {
                 units: wait_units,
                 passed: now.fraction,
                 scale,
-                tick_length: clock.tick_length(),
+                tick_length: self.clock.tick_length(),
             });
         }
         if deficit_units as i64 > units_to_bound {
             return Attempt::Rare;
         }
-        let lease = costs.can_lease(deficit_units).then_some(costs.lease_permits);
-        self.grant(word, codec.pack_bucket((now.units as u64).wrapping_add(deficit_units), lease))
+        let mut next = now_word.later_by(deficit_units);
+        // A lease that is smaller than the requests would only be closed again.
+        if costs.lease_permits >= permits {
+            keep_as_a_branch();
+            next = next.with_lease(costs.can_lease(deficit_units).then_some(costs.lease_permits));
+        }
+        // The swap is the second look at the word. Its Release keeps the reads above from seeing a
+        // cell or a bound that was stored after it.
+        self.grant(word, next)
     }
 
     #[inline(always)]
@@ -116,64 +134,71 @@ impl AtomicState {
 
     #[cold]
     #[inline(never)]
-    fn check_contended(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
+    fn finish_check(&self, permits: u64) -> ColdAnswer {
         loop {
-            for _ in 0..BACKOFF_SPINS {
-                std::hint::spin_loop();
-            }
-            match self.attempt(clock, permits) {
-                Attempt::Granted => return Ok(()),
-                Attempt::NotYet(wait) => return Err(Denied::not_yet(wait)),
-                Attempt::Lost => {}
-                Attempt::Rare => return self.check_in_full(clock, permits),
+            match self.attempt(permits, true) {
+                Attempt::Granted => return ColdAnswer::Granted,
+                Attempt::NotYet(wait) => return ColdAnswer::Refused(Denied::not_yet(wait)),
+                Attempt::Lost => back_off(),
+                Attempt::Rare => return self.check_other_algorithms(permits),
             }
         }
     }
 
     /// The answers that need no write under an algorithm that is not a steady bucket.
-    #[cold]
-    #[inline(never)]
-    fn check_other_algorithms(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
+    #[inline(always)]
+    fn check_other_algorithms(&self, permits: u64) -> ColdAnswer {
         let word = self.load();
         let cell = &self.cells[word.cell_index()];
         let answer = match cell.kind() {
-            kind::UNLIMITED if cell.resume_tick() == 0 => Some(Ok(())),
-            kind::CLOSED => Some(Err(Denied::new(Reason::ZeroRate, None))),
-            kind::WARM_UP => {
-                self.warm_up_wait(word, clock, permits).map(|wait| Err(Denied::not_yet(wait)))
-            }
+            kind::UNLIMITED if cell.resume_tick() == 0 => Some(ColdAnswer::Granted),
+            kind::CLOSED => Some(ColdAnswer::Refused(Denied::new(Reason::ZeroRate, None))),
+            kind::WARM_UP => self
+                .warm_up_wait(word, permits)
+                .map(|wait| ColdAnswer::Refused(Denied::not_yet(wait))),
             _ => None,
         };
         match answer {
             Some(answer) if self.still_is(word) => answer,
-            _ => self.check_in_full(clock, permits),
+            _ => self.check_in_full(permits),
         }
     }
 
     /// Under a warm-up, a request waits for just the debt, whatever is in the store.
     #[inline(always)]
-    fn warm_up_wait(&self, word: Word, clock: &impl Clock, permits: u64) -> Option<Wait> {
-        let (tick, cell) = (clock.ticks(), &self.cells[word.cell_index()]);
+    fn warm_up_wait(&self, word: Word, permits: u64) -> Option<Wait> {
+        let (tick, cell) = (self.clock.ticks(), &self.cells[word.cell_index()]);
         let is_plain = tick >= cell.resume_tick()
             && permits.checked_mul(cell.permit_units())? <= WarmUp::MAX_COST_UNITS;
         let scale = cell.scale();
         let now = scale.at(tick);
-        let (paid_units, _) = cell.codec(word.cell_index()).unpack_warm_up(word);
+        let (paid_units, _) = cell.codec().unpack_warm_up(word);
         let units = u64::try_from(paid_units.checked_sub(now.units)?).ok()?;
         (is_plain && units > 0).then(|| Wait {
             units,
             passed: now.fraction,
             scale,
-            tick_length: clock.tick_length(),
+            tick_length: self.clock.tick_length(),
         })
     }
 
     #[cold]
     #[inline(never)]
-    fn check_in_full(&self, clock: &impl Clock, permits: u64) -> Result<(), Denied> {
-        self.update(clock, |reading| match reading.take(permits, Duration::ZERO) {
-            Ok(grant) => (Some(grant.state), Ok(())),
-            Err(denied) => (None, Err(denied)),
+    fn check_in_full(&self, permits: u64) -> ColdAnswer {
+        self.update(|reading| match reading.take(permits, Duration::ZERO) {
+            Ok(grant) => (Some(grant.state), ColdAnswer::Granted),
+            Err(denied) => (None, ColdAnswer::Refused(denied)),
         })
     }
 }
+
+#[cold]
+#[inline(never)]
+fn back_off() {
+    (0..BACKOFF_SPINS).for_each(|_| std::hint::spin_loop());
+}
+
+/// Has the compiler jump over what follows, rather than work it out on every call to save the jump.
+#[cold]
+#[inline]
+fn keep_as_a_branch() {}

@@ -7,7 +7,8 @@
 //!   word;
 //! - the bound suits it, since a word is caught up before the bound moves far past it.
 //!
-//! A refusal ends there. Anything else swaps in a new word, and starts again if it loses.
+//! A refusal ends there. Anything else swaps in a new word, and starts again if it loses. A check
+//! that grants lets the swap be its second look.
 
 mod check;
 mod rules_cell;
@@ -23,9 +24,12 @@ use crate::sync::{AtomicU64, fence};
 use rules_cell::RulesCell;
 use word::{Word, WordCodec};
 
-pub(crate) struct AtomicState {
-    word: CachePadded<AtomicU64>,
+/// The cells are first, so that finding one takes no addition.
+#[repr(C)]
+pub(crate) struct AtomicState<C> {
     cells: [CachePadded<RulesCell>; 2],
+    word: CachePadded<AtomicU64>,
+    pub(crate) clock: C,
 }
 
 /// The right to replace the rules. There is one for each state, so only one change runs at a time.
@@ -39,12 +43,12 @@ struct Snapshot {
     tick: u64,
 }
 
-impl AtomicState {
-    pub(crate) fn new(rules: &Rules, state: &State) -> (Self, RulesWriter) {
+impl<C: Clock> AtomicState<C> {
+    pub(crate) fn new(rules: &Rules, state: &State, clock: C) -> (Self, RulesWriter) {
         let codec = WordCodec::new(rules.version).covering(&rules.algorithm, state);
         let word = CachePadded::new(AtomicU64::from(codec.pack(&rules.algorithm, state).0));
-        let atomic = Self { word, cells: Default::default() };
-        atomic.cells[codec.cell_index].store(rules, &codec);
+        let atomic = Self { word, cells: Default::default(), clock };
+        atomic.cells[codec.origin.cell_index()].store(rules, &codec);
         (atomic, RulesWriter(()))
     }
 
@@ -53,12 +57,11 @@ impl AtomicState {
     #[inline]
     pub(crate) fn update<T>(
         &self,
-        clock: &impl Clock,
         mut decide: impl FnMut(&Reading<'_>) -> (Option<State>, T),
     ) -> T {
         let backoff = Backoff::new();
         loop {
-            if let Some(seen) = self.snapshot(clock) {
+            if let Some(seen) = self.snapshot() {
                 let reading = seen.read();
                 let (next, outcome) = decide(&reading);
                 // A lease left open would be charged afresh at each look, and never be earned back.
@@ -86,7 +89,6 @@ impl AtomicState {
     pub(crate) fn replace_rules<E>(
         &self,
         _writer: &mut RulesWriter,
-        clock: &impl Clock,
         mut convert: impl FnMut(&Reading<'_>) -> Result<(Rules, State), E>,
     ) -> Result<(), E> {
         // Release, paired with the fence in `still_is`: a stalled reader that sees anything stored
@@ -94,10 +96,10 @@ impl AtomicState {
         fence(Release);
         // No backoff: a change is rare and slow, and would starve if it gave way to checks.
         loop {
-            let Some(seen) = self.snapshot(clock) else { continue };
+            let Some(seen) = self.snapshot() else { continue };
             let (rules, state) = convert(&seen.read())?;
             let codec = WordCodec::new(rules.version).covering(&rules.algorithm, &state);
-            self.cells[codec.cell_index].store(&rules, &codec);
+            self.cells[codec.origin.cell_index()].store(&rules, &codec);
             if self.commit(seen.word, codec.pack(&rules.algorithm, &state)) {
                 return Ok(());
             }
@@ -112,17 +114,17 @@ impl AtomicState {
         // wraps earlier, which means the same: fully rested.
         let caught_up = seen.codec.pack(&seen.rules.algorithm, &seen.read().caught_up());
         if self.commit(seen.word, caught_up) {
-            self.cells[seen.codec.cell_index]
+            self.cells[seen.codec.origin.cell_index()]
                 .raise_bound(&seen.codec, &seen.codec.covering(&seen.rules.algorithm, next));
         }
     }
 
     #[inline]
-    fn snapshot(&self, clock: &impl Clock) -> Option<Snapshot> {
+    fn snapshot(&self) -> Option<Snapshot> {
         let word = self.load();
-        let tick = clock.ticks();
+        let tick = self.clock.ticks();
         let cell = &self.cells[word.cell_index()];
-        let codec = cell.codec(word.cell_index());
+        let codec = cell.codec();
         let rules = cell.rules(&codec);
         self.still_is(word).then_some(Snapshot { word, codec, rules, tick })
     }

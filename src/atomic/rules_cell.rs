@@ -6,7 +6,7 @@
 use std::array;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::word::WordCodec;
+use super::word::{Word, WordCodec};
 use crate::arithmetic::{
     Algorithm, BucketCosts, BucketRules, Rules, Scale, TickLength, Version, WarmUp, Window,
 };
@@ -32,8 +32,8 @@ pub(super) struct RulesCell {
     resume_tick: AtomicU64,
     scale_whole: AtomicU64,
     scale_fraction: AtomicU64,
-    /// It stands for the version, which can be worked out from it.
-    salt: AtomicU64,
+    /// The codec's. The version can be worked out from its salt.
+    origin: AtomicU64,
     /// Salted, so that a raise which stalled across two changes cannot move another version's bound.
     salted_bound_epoch: AtomicU64,
     algorithm: [AtomicU64; ALGORITHM_FIELDS],
@@ -81,8 +81,8 @@ impl RulesCell {
         self.resume_tick.store(rules.resume_tick, Relaxed);
         self.scale_whole.store(rules.scale.whole, Relaxed);
         self.scale_fraction.store(rules.scale.fraction, Relaxed);
-        self.salt.store(codec.salt, Relaxed);
-        self.salted_bound_epoch.store(codec.bound_epoch ^ codec.salt, Relaxed);
+        self.origin.store(codec.origin.0, Relaxed);
+        self.salted_bound_epoch.store(codec.bound_epoch ^ codec.origin.0, Relaxed);
         for (field, value) in self.algorithm.iter().zip(values) {
             field.store(*value, Relaxed);
         }
@@ -184,14 +184,15 @@ impl RulesCell {
     }
 
     #[inline]
-    pub(super) fn codec(&self, cell_index: usize) -> WordCodec {
-        let salt = self.salt.load(Relaxed);
-        WordCodec { cell_index, salt, bound_epoch: self.salted_bound_epoch.load(Relaxed) ^ salt }
+    pub(super) fn codec(&self) -> WordCodec {
+        let origin = Word(self.origin.load(Relaxed));
+        WordCodec { origin, bound_epoch: self.salted_bound_epoch.load(Relaxed) ^ origin.0 }
     }
 
     /// Moves the bound from `seen` to `raised`, unless another thread has moved it first.
     pub(super) fn raise_bound(&self, seen: &WordCodec, raised: &WordCodec) {
-        let (seen, raised) = (seen.bound_epoch ^ seen.salt, raised.bound_epoch ^ raised.salt);
+        let (seen, raised) =
+            (seen.bound_epoch ^ seen.origin.0, raised.bound_epoch ^ raised.origin.0);
         // Release: whoever sees this bound must also see the word that was caught up for it.
         // Relaxed on failure: the caller starts again either way.
         let _raced = self.salted_bound_epoch.compare_exchange(seen, raised, Release, Relaxed);

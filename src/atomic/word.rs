@@ -44,6 +44,25 @@ impl Word {
         (self.0 & LEASE_OPEN != 0).then_some((self.0 >> COUNT_SHIFT) & MAX_LEASE)
     }
 
+    /// How far this bucket's time lies after that of `now`, by the nearer way round the field. That is
+    /// the right way if it comes to no more than [`WordCodec::units_to_bucket_bound`].
+    #[inline]
+    pub(super) fn units_after(self, now: Self) -> i64 {
+        self.0.wrapping_sub(now.0) as i64 >> BUCKET_TIME_SHIFT
+    }
+
+    /// This bucket's word with its time moved on.
+    #[inline]
+    pub(super) fn later_by(self, units: u64) -> Self {
+        Self(self.0.wrapping_add(units << BUCKET_TIME_SHIFT))
+    }
+
+    /// This word, which has no lease, with one.
+    #[inline]
+    pub(super) fn with_lease(self, lease_left: Option<u64>) -> Self {
+        lease_left.map_or(self, |left| Self(self.0 | left << COUNT_SHIFT | LEASE_OPEN))
+    }
+
     /// The word after taking `permits` from its lease, if it has that many. This needs no rules.
     #[inline]
     pub(super) fn spend_lease(self, permits: u64) -> Option<Self> {
@@ -57,11 +76,11 @@ impl Word {
 /// bits that is not past the *bound*.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct WordCodec {
-    /// The low bit of the version.
-    pub(super) cell_index: usize,
-    /// Added to the time field, and different for each version. Without it the word could come back
-    /// two changes later, and a stalled check would commit a decision made under the old rules.
-    pub(super) salt: u64,
+    /// A bucket's word at time zero: the salt in the time field, and the cell index.
+    ///
+    /// The *salt* is added to every time, and is different for each version. Without it the word could
+    /// come back two changes later, and a stalled check would commit a decision made under the old rules.
+    pub(super) origin: Word,
     pub(super) bound_epoch: u64,
 }
 
@@ -69,12 +88,14 @@ impl WordCodec {
     /// The codec of `version`, before it has a bound.
     pub(super) fn new(version: Version) -> Self {
         let salt = version.next().0.wrapping_mul(SALT_STEP);
-        Self { cell_index: (version.0 & CELL_INDEX) as usize, salt, bound_epoch: 0 }
+        Self { origin: Word(salt << BUCKET_TIME_SHIFT | version.0 & CELL_INDEX), bound_epoch: 0 }
     }
 
     #[inline]
     pub(super) fn version(&self) -> Version {
-        Version(self.salt.wrapping_mul(SALT_STEP_INVERSE).wrapping_sub(1))
+        Version(
+            self.salt().wrapping_mul(SALT_STEP_INVERSE).wrapping_sub(1) & mask(BUCKET_TIME_BITS),
+        )
     }
 
     /// This codec with a bound that covers `state`, and one or two epochs to spare.
@@ -123,44 +144,42 @@ impl WordCodec {
         let earliest_units = self.top_units(field).saturating_sub(mask(field.bits).into());
         let time_low = state.time_units.max(earliest_units) as u64;
         match algorithm {
-            Algorithm::Bucket(_) => self.pack_bucket(time_low, state.lease_left),
+            Algorithm::Bucket(_) => self.pack_bucket(time_low).with_lease(state.lease_left),
             Algorithm::WarmUp(warm_up) => {
-                let bits = time_low.wrapping_add(self.salt) & mask(field.bits);
+                let bits = time_low.wrapping_add(self.salt()) & mask(field.bits);
                 let is_empty = state.drawn == warm_up.store_count;
                 let count =
                     if is_empty { EMPTY_STORE + (bits >> WARM_UP_TIME_BITS) } else { state.drawn };
-                Word((bits << WARM_UP_TIME_SHIFT) + (count << COUNT_SHIFT) + self.cell_index as u64)
+                Word(
+                    (bits << WARM_UP_TIME_SHIFT)
+                        + (count << COUNT_SHIFT)
+                        + (self.origin.0 & CELL_INDEX),
+                )
             }
-            Algorithm::Unlimited | Algorithm::Closed => self.pack_bucket(0, None),
+            Algorithm::Unlimited | Algorithm::Closed => self.pack_bucket(0),
         }
     }
 
-    /// `time_low` is the low 64 bits of the time.
+    /// A bucket's word with no lease. `time_low` is the low 64 bits of the time.
     #[inline]
-    pub(super) fn pack_bucket(&self, time_low: u64, lease_left: Option<u64>) -> Word {
-        let lease = lease_left.map_or(0, |left| (left << COUNT_SHIFT) + LEASE_OPEN);
-        Word(
-            (time_low.wrapping_add(self.salt) << BUCKET_TIME_SHIFT)
-                + lease
-                + self.cell_index as u64,
-        )
+    pub(super) fn pack_bucket(&self, time_low: u64) -> Word {
+        self.origin.later_by(time_low)
     }
 
     /// How far a bucket's bound lies past `now_units`, which is negative if that is just past it.
-    /// `None` if they are further apart.
+    /// `None` if they are half a wrap apart, or more.
     #[inline]
     pub(super) fn units_to_bucket_bound(&self, now_units: u128) -> Option<i64> {
         // Counting whole epochs first keeps the rest in 64 bits.
         let now_epoch = (now_units >> Field::BUCKET.epoch_bits) as u64;
-        let is_near = self.bound_epoch.wrapping_sub(now_epoch) < 1 << EPOCHS_PER_WRAP_LOG2;
+        let is_near = self.bound_epoch.wrapping_sub(now_epoch) < 1 << (EPOCHS_PER_WRAP_LOG2 - 1);
         is_near
             .then(|| (self.top_units(Field::BUCKET) as u64).wrapping_sub(now_units as u64) as i64)
     }
 
-    /// How far a bucket's bound lies past the time in `word`.
     #[inline]
-    pub(super) fn bucket_below_bound_units(&self, word: Word) -> u64 {
-        self.below_top(Field::BUCKET, word.0 >> BUCKET_TIME_SHIFT)
+    fn salt(&self) -> u64 {
+        self.origin.0 >> BUCKET_TIME_SHIFT
     }
 
     /// The latest time that `field` can stand for.
@@ -171,12 +190,10 @@ impl WordCodec {
 
     #[inline]
     fn time_units(&self, field: Field, bits: u64) -> u128 {
-        self.top_units(field).saturating_sub(self.below_top(field, bits).into())
-    }
-
-    #[inline]
-    fn below_top(&self, field: Field, bits: u64) -> u64 {
-        (self.top_units(field) as u64).wrapping_add(self.salt).wrapping_sub(bits) & mask(field.bits)
+        let top_units = self.top_units(field);
+        let below_top_units =
+            (top_units as u64).wrapping_add(self.salt()).wrapping_sub(bits) & mask(field.bits);
+        top_units.saturating_sub(below_top_units.into())
     }
 }
 

@@ -41,7 +41,7 @@ impl AtomicBucket {
     ///
     /// # Errors
     /// It would need a wait, or the quota can never grant it.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self, quota: &PreparedQuota, now: Timestamp) -> Result<(), Denied> {
         self.try_acquire_n(quota, 1, now)
     }
@@ -50,14 +50,17 @@ impl AtomicBucket {
     ///
     /// # Errors
     /// They would need a wait, or the quota can never grant that many.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire_n(
         &self,
         quota: &PreparedQuota,
         permits: u64,
         now: Timestamp,
     ) -> Result<(), Denied> {
-        self.update(move |bucket| bucket.try_acquire_n(quota, permits, now))
+        self.update(
+            #[inline(always)]
+            move |bucket| bucket.try_acquire_n(quota, permits, now),
+        )
     }
 
     /// The whole permits stored, without taking any; `u64::MAX` when unlimited.
@@ -88,7 +91,7 @@ impl AtomicBucket {
         self.update(|bucket| bucket.charge(quota, permits, now))
     }
 
-    #[inline]
+    #[inline(always)]
     fn update(&self, change: impl Fn(&mut Bucket) -> Result<(), Denied>) -> Result<(), Denied> {
         if self.attempt(&change)? { Ok(()) } else { self.update_contended(change) }
     }
@@ -107,7 +110,7 @@ impl AtomicBucket {
     }
 
     /// Says whether the change was made, which it is unless another thread got there first.
-    #[inline]
+    #[inline(always)]
     fn attempt(&self, change: &impl Fn(&mut Bucket) -> Result<(), Denied>) -> Result<bool, Denied> {
         let seen = self.load();
         let mut next = seen;

@@ -50,7 +50,7 @@ impl Bucket {
     ///
     /// # Errors
     /// It would need a wait, or the quota can never grant it.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&mut self, quota: &PreparedQuota, now: Timestamp) -> Result<(), Denied> {
         self.try_acquire_n(quota, 1, now)
     }
@@ -59,7 +59,7 @@ impl Bucket {
     ///
     /// # Errors
     /// They would need a wait, or the quota can never grant that many.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire_n(
         &mut self,
         quota: &PreparedQuota,

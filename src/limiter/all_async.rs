@@ -118,7 +118,12 @@ impl<C: Clock, const N: usize> Caller<'_, C, N> {
 
             let Standing { tick, wake_tick, .. } = standings[slowest];
             let Some(wake_tick) = wake_tick else { return Poll::Pending };
-            ready!(self.timer.poll_until(context, &self.costs[slowest].0.clock, tick, wake_tick))?;
+            ready!(self.timer.poll_until(
+                context,
+                &self.costs[slowest].0.state.clock,
+                tick,
+                wake_tick
+            ))?;
         }
     }
 
@@ -143,7 +148,7 @@ impl<C: Clock, const N: usize> Caller<'_, C, N> {
     fn keep_needed_places(&self, standings: &[Standing; N], wait: Duration) {
         for (index, (limiter, _)) in self.charged() {
             let Standing { tick, due_tick, earning_ticks, .. } = standings[index];
-            let back_tick = tick.saturating_add(limiter.clock.tick_length().ticks(wait));
+            let back_tick = tick.saturating_add(limiter.state.clock.tick_length().ticks(wait));
             let margin_ticks =
                 earning_ticks.saturating_mul(2_u64.saturating_pow(self.switches.saturating_sub(1)));
             let _never_refused = limiter.with_queue(|queue, bucket| {
@@ -162,7 +167,7 @@ impl<C: Clock, const N: usize> Caller<'_, C, N> {
     }
 
     fn between(&self, index: usize, from_tick: u64, to_tick: u64) -> Duration {
-        self.costs[index].0.clock.tick_length().between(from_tick, to_tick)
+        self.costs[index].0.state.clock.tick_length().between(from_tick, to_tick)
     }
 }
 

@@ -95,19 +95,14 @@ impl<C: Clock> RateLimiter<C> {
     /// # Errors
     /// [`Reason::BeyondHorizon`](crate::Reason::BeyondHorizon) for a pause of more than a century. Nothing changes then.
     pub fn pause_for(&self, pause: Duration) -> Result<(), Denied> {
-        let Some(pause_ticks) = self.clock.pause_ticks(pause)? else { return Ok(()) };
+        let Some(pause_ticks) = self.state.clock.pause_ticks(pause)? else { return Ok(()) };
         let mut settings = self.settings();
         let (Ok(()), wakers) = self.lock_queue(|queue| {
             queue.before_pause(self);
-            let paused = self.state.replace_rules::<Infallible>(
-                &mut settings.writer,
-                &self.clock,
-                |reading| {
-                    let (rules, state) =
-                        reading.paused_until(reading.tick.saturating_add(pause_ticks));
-                    Ok((rules.changed_as(rules.version.next()), state))
-                },
-            );
+            let paused = self.state.replace_rules::<Infallible>(&mut settings.writer, |reading| {
+                let (rules, state) = reading.paused_until(reading.tick.saturating_add(pause_ticks));
+                Ok((rules.changed_as(rules.version.next()), state))
+            });
             queue.after_change(self);
             paused
         });
@@ -134,16 +129,16 @@ impl<C: Clock> RateLimiter<C> {
     }
 
     fn install(&self, settings: &mut Settings, quota: Quota) -> Result<(), QuotaError> {
-        let fresh = rules_on(&self.clock, &quota, settings.lent_permits);
+        let fresh = rules_on(&self.state.clock, &quota, settings.lent_permits);
         let (earlier_free_tick, mut free_tick) = (settings.free_tick, 0);
-        let replaced = self.state.replace_rules(&mut settings.writer, &self.clock, |reading| {
+        let replaced = self.state.replace_rules(&mut settings.writer, |reading| {
             let portable = reading.portable(earlier_free_tick);
             free_tick = portable.free_tick;
             let owed_ticks = free_tick - reading.tick;
             portable.apply(&fresh.changed_as(reading.rules.version.next())).ok_or(owed_ticks)
         });
         replaced.map_err(|owed_ticks| {
-            let owed = self.clock.tick_length().duration(owed_ticks.into());
+            let owed = self.state.clock.tick_length().duration(owed_ticks.into());
             QuotaError::new(format_args!(
                 "a debt of {owed:?} is beyond the horizon of the quota \"{quota}\""
             ))

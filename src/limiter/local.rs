@@ -155,8 +155,7 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         let limiter = &*self.limiter;
         let is_seat_large_enough = permits <= self.outgrown_permits;
         let total = permits.saturating_add(self.seat_permits - self.held_permits);
-        if is_seat_large_enough && limiter.state.try_take_batch(&limiter.clock, total, self.version)
-        {
+        if is_seat_large_enough && limiter.state.try_take_batch(total, self.version) {
             self.held_permits = self.seat_permits;
             return true;
         }
@@ -239,8 +238,8 @@ impl<C: Clock> RateLimiter<C> {
         lent_permits: u64,
         convert: impl Fn(&Reading<'_>, &Rules) -> Option<State>,
     ) -> bool {
-        let algorithm = rules_on(&self.clock, &settings.quota, lent_permits).algorithm;
-        let lent = self.state.replace_rules(&mut settings.writer, &self.clock, |reading| {
+        let algorithm = rules_on(&self.state.clock, &settings.quota, lent_permits).algorithm;
+        let lent = self.state.replace_rules(&mut settings.writer, |reading| {
             let rules =
                 Rules { algorithm, version: reading.rules.version.next(), ..*reading.rules };
             convert(reading, &rules).map(|state| (rules, state)).ok_or(())

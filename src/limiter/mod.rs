@@ -52,8 +52,7 @@ pub use local::LocalLimiter;
 /// }
 /// ```
 pub struct RateLimiter<C = DefaultClock> {
-    state: AtomicState,
-    clock: C,
+    state: AtomicState<C>,
     /// Tells this limiter's reservations from those of others.
     id: u64,
     settings: Mutex<Settings>,
@@ -79,16 +78,17 @@ impl<C: Clock> RateLimiter<C> {
         static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
         let rules = rules_on(&clock, &quota, 0);
-        let (state, writer) = AtomicState::new(&rules, &rules.initial_state(&quota, clock.ticks()));
+        let queue = Queue::new(clock.tick_length(), C::SLEEP_MOVES_TIME);
+        let (state, writer) =
+            AtomicState::new(&rules, &rules.initial_state(&quota, clock.ticks()), clock);
         Self {
             state,
             // Relaxed: the ids need only differ.
             id: NEXT_ID.fetch_add(1, Relaxed),
             settings: Mutex::new(Settings::new(quota, writer)),
-            queue: Mutex::new(Queue::new(clock.tick_length(), C::SLEEP_MOVES_TIME)),
+            queue: Mutex::new(queue),
             queue_in_use: AtomicU64::default(),
             instalment_limit: InstalmentLimit::default(),
-            clock,
         }
     }
 
@@ -122,7 +122,7 @@ impl<C: Clock> RateLimiter<C> {
     /// They would need a wait, or the quota can never grant that many.
     #[inline(always)]
     pub fn try_acquire_n(&self, permits: u64) -> Result<(), Denied> {
-        self.state.check(&self.clock, permits)
+        self.state.check(permits)
     }
 
     /// Takes as many as are stored, up to `permits`, and returns how many that was. Warm-up and
@@ -245,7 +245,7 @@ impl<C: Clock> RateLimiter<C> {
 
     #[inline]
     pub(crate) fn update<T>(&self, decide: impl FnMut(&Reading<'_>) -> (Option<State>, T)) -> T {
-        self.state.update(&self.clock, decide)
+        self.state.update(decide)
     }
 
     pub(crate) fn inspect<T>(&self, look: impl Fn(&Reading<'_>) -> T) -> T {
@@ -258,7 +258,7 @@ impl<C: Clock> fmt::Debug for RateLimiter<C> {
         f.debug_struct("RateLimiter")
             .field("quota", &self.quota())
             .field("available", &self.available())
-            .field("clock", &self.clock)
+            .field("clock", &self.state.clock)
             .finish_non_exhaustive()
     }
 }

@@ -44,7 +44,7 @@ impl<C: Clock> QueuedBucket for RateLimiter<C> {
     type Locked = Self;
 
     fn clock(&self) -> &C {
-        &self.clock
+        &self.state.clock
     }
 
     fn with_queue<T>(&self, mut work: impl FnMut(&mut Queue, &Self) -> T) -> Result<T, Denied> {
