@@ -21,10 +21,10 @@ const ORDINARY: &str = "1000/s burst 4e9";
 type Path = (&'static str, Option<u64>, fn());
 
 const PATHS: [Path; 13] = [
-    ("leased grant", Some(26), || check("1e9/s", true)),
+    ("leased grant", Some(22), || check("1e9/s", true)),
     ("ordinary grant", Some(80), || check(ORDINARY, true)),
     ("refusal", Some(76), || check("1/h", false)),
-    ("refusal and retry_after", Some(160), || {
+    ("refusal and retry_after", Some(148), || {
         let limiter = drained("1/h");
         count(true, || {
             black_box(
@@ -33,11 +33,11 @@ const PATHS: [Path; 13] = [
             .is_some()
         });
     }),
-    ("refusal under a warm-up", Some(150), || check("1/h warmup 1h", false)),
-    ("refusal at rate zero", Some(60), || check("0/s", false)),
+    ("refusal under a warm-up", Some(175), || check("1/h warmup 1h", false)),
+    ("refusal at rate zero", Some(96), || check("0/s", false)),
     ("handle", Some(14), || through_a_handle("1e12/s", 1)),
-    ("handle, 1,500 permits", Some(24), || through_a_handle("10GB/s burst 4e15", 1500)),
-    ("Bucket, time supplied", Some(50), || {
+    ("handle, 1,500 permits", Some(21), || through_a_handle("10GB/s burst 4e15", 1500)),
+    ("Bucket, time supplied", Some(47), || {
         let (quota, mut bucket) = (prepared(), Bucket::full());
         count(true, || {
             black_box(&mut bucket)
@@ -45,7 +45,7 @@ const PATHS: [Path; 13] = [
                 .is_ok()
         });
     }),
-    ("AtomicBucket and DefaultClock", Some(80), || {
+    ("AtomicBucket and DefaultClock", Some(70), || {
         let (quota, bucket, clock) = (prepared(), AtomicBucket::full(), DefaultClock::new());
         count(true, || {
             black_box(&bucket).try_acquire(black_box(&quota), black_box(&clock).now()).is_ok()

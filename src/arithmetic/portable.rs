@@ -1,12 +1,14 @@
 //! What a state keeps across a change of quota or a pause.
 
 use super::widths::EMPTY_STORE_HORIZON_UNITS;
-use super::{Algorithm, BucketRules, Reading, Rules, State, WarmUp};
+use super::{Algorithm, BucketRules, Reading, Rules, State, WarmUp, Window};
 
 /// A state in terms that mean the same under every quota.
 #[derive(Clone, Copy)]
 pub(crate) struct PortableState {
     share: Share,
+    /// The share at `free_tick`. A fixed window has some then, since its debt ends with a whole refill.
+    freed_share: Share,
     /// When the change takes effect: now, or at the end of a pause.
     tick: u64,
     /// When the waits already promised are over: not before `tick`, and `u64::MAX` if that is past
@@ -52,11 +54,20 @@ impl Reading<'_> {
         };
         // Forgetting a pause that is over lets an unlimited check skip the clock again.
         let resume_tick = if tick > self.tick { tick } else { 0 };
-        PortableState { share, tick, free_tick, resume_tick }
+        let freed_share = match self.rules.window {
+            Some(Window { allowance, .. }) if self.deficit_units > allowance => Share::Of {
+                stored: self.deficit_units.next_multiple_of(allowance) - self.deficit_units,
+                capacity: allowance,
+            },
+            _ => share,
+        };
+        PortableState { share, freed_share, tick, free_tick, resume_tick }
     }
 
-    /// The deficit under `rules`, on the same clock, of a key that has used these permits. It is no
-    /// more than an empty bucket's, and the debt that takes as long to pay as this one's does.
+    /// The deficit of a key that takes its used permits over to `rules`, on the same clock.
+    ///
+    /// Under a smaller quota those permits could be a debt of many periods. So the deficit is capped:
+    /// at an empty bucket, plus a debt that lasts as long as any that the key has now.
     #[cfg(feature = "keyed")]
     pub(crate) fn carried_units(&self, rules: &Rules) -> u64 {
         let Algorithm::Bucket(BucketRules { bucket, .. }) = &rules.algorithm else { return 0 };
@@ -110,7 +121,10 @@ impl PortableState {
         let free_units = rules.moment(self.free_tick).units;
         match &rules.algorithm {
             Algorithm::Bucket(BucketRules { bucket, .. }) => {
-                let unstored_units = bucket.burst_units - self.share.of(bucket.burst_units, 0);
+                let is_in_later_window =
+                    rules.window.is_some() && free_units > rules.moment(self.tick).units;
+                let share = if is_in_later_window { self.freed_share } else { self.share };
+                let unstored_units = bucket.burst_units - share.of(bucket.burst_units, 0);
                 State::at(free_units + u128::from(unstored_units))
             }
             Algorithm::WarmUp(WarmUp { store_count, .. }) => {

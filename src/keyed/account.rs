@@ -207,6 +207,8 @@ impl OpenAccount {
                 from.quota == to.quota
                     || (are_alike(from, to)
                         && is_new_to_the_key()
+ // A steady quota would earn back what the window must not have until it ends.
+ && (from.rules.window.is_none() || to.rules.window.is_some())
                         && in_new_units(old, from) <= in_new_units(new, to))
             })
         };
@@ -242,26 +244,25 @@ impl OpenAccount {
         self.change_alike_leftovers(plan, refund);
     }
 
-    /// Adds a bucket from another process, unless the key has used more under that quota already.
+    /// Adds a bucket from another process. What it has used carries over to the key's quotas of the
+    /// same period, unless they have used more.
     pub(super) fn restore(&mut self, restored: impl FnOnce(Timestamp) -> Option<Leftover>) {
         let at = self.account.changed_at;
-        let Some((quota, bucket)) = restored(at) else { return };
-        let used_units =
-            |bucket: Bucket| bucket.read(&quota, at).deficit_in(quota.rules.permit_units());
-        let (same, others): (Vec<_>, Vec<_>) = self
-            .account
-            .all()
-            .map(|(had, bucket)| (had.clone(), bucket))
-            .partition(|(had, _)| had.quota == quota.quota);
-        let most_used = same
-            .into_iter()
-            .map(|(_, had)| had)
-            .fold(bucket, |a, b| std::cmp::max_by_key(a, b, |bucket| used_units(*bucket)));
-        self.account.set(
-            None,
-            Buckets::default(),
-            others.into_iter().chain([(quota, most_used)]).collect(),
-        );
+        let Some((from, restored)) = restored(at) else { return };
+        let raised = |(quota, bucket): (&PreparedQuota, Bucket)| {
+            let carried_units = if are_alike(&from, quota) {
+                restored.read(&from, at).carried_units(&quota.rules)
+            } else {
+                0
+            };
+            let used_units = bucket.read(quota, at).deficit_units().max(carried_units);
+            (quota.clone(), Bucket::with_deficit(quota, used_units, at))
+        };
+        let mut all: Vec<Leftover> = self.account.all().map(raised).collect();
+        if all.iter().all(|(had, _)| had.quota != from.quota) {
+            all.push((from, restored));
+        }
+        self.account.set(None, Buckets::default(), all);
     }
 
     /// Use under the current plan also counts for the leftovers of its periods.

@@ -76,11 +76,11 @@ impl KeyLedger {
         Some(Ok(()))
     }
 
+    /// The key's bucket, with any pause of its own read as a debt that lasts as long.
     pub(super) fn read(&self, entry: u64, tick: u64) -> Reading<'_> {
-        match self.large_key(entry) {
-            Some(key) => key.bucket.rules.read(key.bucket.state.get(), tick),
-            None => self.terms.rules.read(self.state_at(entry), tick),
-        }
+        let state =
+            self.large_key(entry).map_or(self.state_at(entry), |key| key.bucket.state.get());
+        self.terms.rules.read(state, tick)
     }
 
     /// Whether a waiter is still to come back to this key.

@@ -226,7 +226,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     }
 
     /// Every key that is short of full, with what it has used, for [`restore`](Self::restore) to
-    /// put back in another process. Pauses are left out. It locks one shard at a time.
+    /// put back in another process. A pause is listed as a debt. It locks one shard at a time.
     #[must_use]
     pub fn usage(&self) -> Vec<(K, Usage)>
     where

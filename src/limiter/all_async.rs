@@ -33,9 +33,9 @@ use crate::waiting::{Budget, Held, QueuedBucket, Standing, Ticket, Timer};
 ///
 /// - It holds no permits while it waits, so dropping it costs nothing, and a pause of one limiter
 ///   stores up no burst from the others. For the same reason the synchronous verbs, which do not
-///   queue, can keep it waiting for as long as they take every permit.
+///   queue, can keep it waiting for as long as they take every permit. Other waiters then go first.
 /// - Callers of the same limiters are served in order. It also keeps its place among a limiter's
-///   other waiters, except that they go first while that cannot delay it. So one user's empty bucket
+///   other waiters, except that they go first while that should not delay it. So one user's empty bucket
 ///   does not hold up a limit that all users share.
 /// - If it is not polled within 20 ms of being due, those behind it go first.
 ///
@@ -142,17 +142,21 @@ impl<C: Clock, const N: usize> Caller<'_, C, N> {
         Ok(standings)
     }
 
-    /// Steps out of each queue whose limiter could earn its permits again within `wait`. If it comes
-    /// back and finds them gone all the same, it steps out less readily next time, and so cannot be
-    /// sent to and fro for ever.
+    /// The caller has to `wait` for the slowest limiter, and should not hold up the others meanwhile.
+    ///
+    /// So it steps out of each queue whose limiter has plenty stored, or could earn its permits again
+    /// in that time. If it comes back and finds them gone all the same, that limiter becomes the
+    /// slowest. Each such switch makes it step out less readily, so it is not sent to and fro for ever.
     fn keep_needed_places(&self, standings: &[Standing; N], wait: Duration) {
         for (index, (limiter, _)) in self.charged() {
-            let Standing { tick, due_tick, earning_ticks, .. } = standings[index];
+            let Standing { tick, due_tick, earning_ticks, has_plenty, .. } = standings[index];
             let back_tick = tick.saturating_add(limiter.state.clock.tick_length().ticks(wait));
             let margin_ticks =
                 earning_ticks.saturating_mul(2_u64.saturating_pow(self.switches.saturating_sub(1)));
+            let can_step_out = (has_plenty && self.switches <= 1)
+                || due_tick.saturating_add(margin_ticks) <= back_tick;
             let _never_refused = limiter.with_queue(|queue, bucket| {
-                if index == self.slowest || due_tick.saturating_add(margin_ticks) > back_tick {
+                if index == self.slowest || !can_step_out {
                     queue.expect_back(self.ticket, back_tick);
                 } else {
                     queue.leave(bucket, self.ticket);

@@ -34,6 +34,7 @@ impl<C: Clock> Credit<C> {
         needed: u64,
         wanted: u64,
     ) -> Poll<Result<u64, Denied>> {
+        self.expire();
         if self.covers(needed) {
             return Poll::Ready(Ok(self.usable(wanted)));
         }

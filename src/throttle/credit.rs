@@ -17,12 +17,18 @@ const SHORTEST_QUEUED_INSTALMENT: Duration = Duration::from_micros(1500);
 /// How long a small instalment keeps the others on its limiter small.
 const INSTALMENT_LIMIT_LIFE: Duration = Duration::from_secs(1);
 
+/// Permits that are kept unused for this long are lost. Otherwise each stalled transfer would store a
+/// burst of its own, and a refund would hand the same burst to the others.
+const KEPT_PERMITS_LIFE: Duration = Duration::from_secs(1);
+
 /// Permits that were stored are easy to get again, so what a call does not use is refunded at once.
 /// Permits that had to be waited for are kept for the next call. The rest is refunded on drop.
 pub(super) struct Credit<C: Clock> {
     pub(super) limiter: Arc<RateLimiter<C>>,
     permits: u64,
     was_waited_for: bool,
+    /// When the permits that the last call left are lost.
+    expiry_tick: Option<u64>,
     #[cfg(feature = "async")]
     pub(super) wait: super::async_credit::Wait<C>,
 }
@@ -33,6 +39,7 @@ impl<C: Clock> Credit<C> {
             limiter,
             permits: 0,
             was_waited_for: false,
+            expiry_tick: None,
             #[cfg(feature = "async")]
             wait: Default::default(),
         }
@@ -46,6 +53,7 @@ impl<C: Clock> Credit<C> {
 
     /// Pays for and spends exactly `permits`, if that needs no wait and passes no waiter.
     pub(super) fn try_spend(&mut self, permits: u64) -> bool {
+        self.expire();
         let is_paid = permits == 0
             || self.covers(permits)
             || (permits > self.permits
@@ -58,6 +66,7 @@ impl<C: Clock> Credit<C> {
 
     /// Blocks until it has `needed` permits, and says how many of `wanted` it has.
     pub(super) fn pay(&mut self, needed: u64, wanted: u64) -> Result<u64, Denied> {
+        self.expire();
         let mut is_paid = self.covers(needed);
         while !is_paid {
             let (permits, clock) = (self.next_instalment(wanted), self.limiter.clock());
@@ -81,12 +90,23 @@ impl<C: Clock> Credit<C> {
         self.permits = self.permits.saturating_sub(spent_permits);
         if !self.was_waited_for || self.permits == 0 {
             self.give_back();
+        } else if spent_permits > 0 || self.expiry_tick.is_none() {
+            let clock = self.limiter.clock();
+            self.expiry_tick =
+                Some(clock.ticks().saturating_add(clock.tick_length().ticks(KEPT_PERMITS_LIFE)));
+        }
+    }
+
+    pub(super) fn expire(&mut self) {
+        if self.expiry_tick.take_if(|tick| *tick < self.limiter.clock().ticks()).is_some() {
+            self.permits = 0;
         }
     }
 
     /// Ends the transfer.
     pub(super) fn give_back(&mut self) {
-        self.was_waited_for = false;
+        self.expire();
+        (self.was_waited_for, self.expiry_tick) = (false, None);
         self.limiter.refund(std::mem::take(&mut self.permits));
     }
 
@@ -107,6 +127,7 @@ impl<C: Clock> Credit<C> {
     /// Adds an instalment, and returns the total.
     pub(super) fn add(&mut self, permits: u64, was_waited_for: bool) -> u64 {
         self.was_waited_for |= was_waited_for;
+        self.expiry_tick = None;
         self.permits = self.permits.saturating_add(permits);
         self.permits
     }

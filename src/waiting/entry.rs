@@ -11,9 +11,9 @@ use crate::error::Denied;
 /// How late a timer may be without costing the queue any of its rate. Waiters that fell due
 /// meanwhile are charged as of their due times, and released together.
 const TIMER_LATENESS: Duration = Duration::from_millis(3);
-/// A caller of several limiters must take its own permits. If it has not come for them this long
-/// after it was due, those behind it go first.
-const SELF_SERVICE_PATIENCE: Duration = Duration::from_millis(20);
+/// If a caller of several limiters has not come for its permits this long after it was due, those
+/// behind it go first.
+const CALLER_PATIENCE: Duration = Duration::from_millis(20);
 
 pub(super) struct Entry {
     pub(super) request: Request,
@@ -25,7 +25,7 @@ pub(super) struct Entry {
     /// `None` once it has been woken.
     pub(super) waker: Option<Waker>,
     /// For a caller of several limiters: when it means to come back.
-    pub(super) self_service_tick: Option<u64>,
+    pub(super) caller_back_tick: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +59,14 @@ impl Entry {
         Ok((due_tick, due_tick.max(ahead_due_tick.saturating_add(timing.lateness_ticks()))))
     }
 
+    pub(super) fn is_starved_behind(&self, caller: &Self, bucket: &impl SharedBucket) -> bool {
+        let is_starved = bucket.look(|Reading { rules, tick, .. }| {
+            let promised_tick = self.request.promised_tick.max(rules.resume_tick);
+            Ok(*tick > promised_tick.saturating_add(rules.ticks_to_earn(caller.request.permits)))
+        });
+        is_starved == Ok(true)
+    }
+
     /// Wakes the waiter to set an earlier timer, if its own would end after `tick`.
     pub(super) fn wake_by(&mut self, tick: u64, wakers: &mut Wakers) {
         if tick < self.wake_tick {
@@ -67,7 +75,7 @@ impl Entry {
     }
 
     /// When this first waiter should have come for its permits; `None` if it is too late.
-    pub(super) fn wait_for_self_service(
+    pub(super) fn wait_for_caller(
         &mut self,
         bucket: &impl SharedBucket,
         timing: Timing,
@@ -76,7 +84,7 @@ impl Entry {
         let (tick, due_tick) = bucket
             .look(|reading| Ok((reading.tick, self.forecast(reading, 0).unwrap_or(reading.tick))))
             .ok()?;
-        let mut expected_tick = self.self_service_tick?;
+        let mut expected_tick = self.caller_back_tick?;
         if due_tick > tick {
             expected_tick = expected_tick.max(due_tick);
         }
@@ -87,9 +95,8 @@ impl Entry {
             // It has been woken since it named its time, so that time no longer holds.
             expected_tick = expected_tick.min(due_tick);
         }
-        self.self_service_tick = Some(expected_tick);
-        let last_tick =
-            expected_tick.saturating_add(timing.tick_length.ticks(SELF_SERVICE_PATIENCE));
+        self.caller_back_tick = Some(expected_tick);
+        let last_tick = expected_tick.saturating_add(timing.tick_length.ticks(CALLER_PATIENCE));
         [expected_tick, last_tick]
             .into_iter()
             .find(|next_tick| *next_tick > tick || *next_tick == u64::MAX)

@@ -4,6 +4,9 @@
 //! due, and leaves their answers for them to collect. Each waiter sleeps until its own forecast, and is
 //! woken if that comes nearer. If those ahead are no longer polled, it serves them itself when its
 //! timer ends. So no waiter depends on another being polled.
+//!
+//! A *caller* is a waiter in `acquire_all_async`. It must take from several limiters at one moment, so
+//! the list takes nothing for it. The list only keeps its place until it comes back to help itself.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
@@ -20,8 +23,8 @@ use crate::error::{Denied, Reason};
 
 /// After a drop or a refund, this many waiters at the front get a new forecast at once.
 const FRONT_WAITERS: usize = 16;
-/// Each arrival, drop or refund pays for this many new forecasts. The whole list gets them when
-/// that covers it, so the work stays linear. Until then a waiter keeps the timer that it had.
+/// Each arrival, drop or refund allows this many new forecasts. The whole list gets them when
+/// the allowance covers it, so the work stays linear. Until then a waiter keeps the timer that it had.
 const FORECASTS_PER_EVENT: usize = 2;
 /// On a clock that a sleep moves, every timer ends at each step. In a longer list than this, only
 /// the first and the last waiter keep one.
@@ -44,7 +47,7 @@ pub(crate) struct Queue {
     /// dated before this, or all that the bucket could not store meanwhile would be released at once.
     held_up_until_tick: u64,
     queued_permits: u128,
-    paid_forecasts: usize,
+    forecast_allowance: usize,
     timing: Timing,
     /// Waking or dropping a waker runs foreign code, so both are left until the lock is released.
     wakers: Wakers,
@@ -69,6 +72,8 @@ pub(crate) struct Standing {
     pub(crate) wake_tick: Option<u64>,
     /// The time that its permits take to earn.
     pub(crate) earning_ticks: u64,
+    /// Whether twice its permits are stored, beyond those of the waiters ahead of it.
+    pub(crate) has_plenty: bool,
 }
 
 impl Ticket {
@@ -89,7 +94,7 @@ impl Queue {
             first_due_tick: 0,
             held_up_until_tick: 0,
             queued_permits: 0,
-            paid_forecasts: 0,
+            forecast_allowance: 0,
             timing: Timing { tick_length, sleep_moves_time },
             wakers: Wakers::default(),
         }
@@ -129,6 +134,7 @@ impl Queue {
         waker: &Waker,
     ) -> Status {
         self.serve_for(bucket, ticket);
+        self.pass_starved_callers(bucket, ticket);
         if let Some(answer) = self.answers.remove(&ticket) {
             return Status::Answered(answer.map(|(wait, _)| wait));
         }
@@ -176,6 +182,7 @@ impl Queue {
                 },
             );
         }
+        // It is here now, so serving must not pass it over as late.
         self.expect_back(ticket, u64::MAX);
         self.serve_for(bucket, ticket);
         self.expect_back(ticket, tick);
@@ -187,7 +194,7 @@ impl Queue {
     /// Keeps the place of a caller of several limiters until `tick`.
     pub(crate) fn expect_back(&mut self, ticket: Ticket, tick: u64) {
         if let Some(entry) = self.waiting.get_mut(&ticket) {
-            entry.self_service_tick = Some(tick);
+            entry.caller_back_tick = Some(tick);
         }
     }
 
@@ -236,9 +243,9 @@ impl Queue {
     /// Has the waiters follow a refund, or anything else that brings their permits nearer.
     pub(crate) fn follow_gain(&mut self, bucket: &impl SharedBucket) {
         self.serve(bucket);
-        self.paid_forecasts += FORECASTS_PER_EVENT;
-        let count = if self.paid_forecasts >= self.waiting.len() {
-            std::mem::take(&mut self.paid_forecasts)
+        self.forecast_allowance += FORECASTS_PER_EVENT;
+        let count = if self.forecast_allowance >= self.waiting.len() {
+            std::mem::take(&mut self.forecast_allowance)
         } else {
             FRONT_WAITERS
         };
@@ -249,9 +256,12 @@ impl Queue {
         self.serve_as_of(bucket, self.timing.lateness_ticks());
     }
 
-    /// [`Self::serve`] by a waiter. If its timer has ended on time, the executor has not stalled,
-    /// and any ahead of it that are overdue are not being polled. They are charged as of their due
-    /// times however long ago, or the bucket's small burst would make everyone wait for them again.
+    /// [`Self::serve`], by a waiter that is being polled.
+    ///
+    /// Those ahead of it may be long overdue, for one of two reasons. If the executor has stalled, this
+    /// waiter is late too, and the lost time is not made up: that would release a burst. If this waiter
+    /// is on time, then nobody polls the others. They are charged as of their due times, however long
+    /// ago, since the bucket may be too small to have stored their permits meanwhile.
     fn serve_for(&mut self, bucket: &impl SharedBucket, ticket: Ticket) {
         let is_first = self.first() == Some(ticket);
         let Some(entry) = self.waiting.get_mut(&ticket) else { return };
@@ -269,8 +279,8 @@ impl Queue {
         while let Some(ticket) = self.first()
             && let Some(entry) = self.waiting.get_mut(&ticket)
         {
-            let answer = if entry.self_service_tick.is_some() {
-                match entry.wait_for_self_service(bucket, self.timing, &mut self.wakers) {
+            let answer = if entry.caller_back_tick.is_some() {
+                match entry.wait_for_caller(bucket, self.timing, &mut self.wakers) {
                     Some(next_tick) => {
                         self.first_due_tick = next_tick;
                         return;
@@ -306,13 +316,33 @@ impl Queue {
         }
     }
 
+    /// A caller makes no claim, so tries can keep it waiting for ever, and with it those behind it.
+    /// They go first once `ticket` is late by as long as the first caller's permits take to earn.
+    fn pass_starved_callers(&mut self, bucket: &impl SharedBucket, ticket: Ticket) {
+        while let Some(caller) = self.first().map(|first| &self.waiting[&first])
+            && caller.caller_back_tick.is_some()
+            && self
+                .waiting
+                .get(&ticket)
+                .is_some_and(|entry| entry.is_starved_behind(caller, bucket))
+        {
+            let next = self.waiting.iter().find(|(_, entry)| entry.caller_back_tick.is_none());
+            let next = next.map_or(ticket, |(next, _)| *next);
+            self.claimant = Some(next);
+            self.serve(bucket);
+            if self.waiting.contains_key(&next) {
+                return;
+            }
+        }
+    }
+
     /// Call this before removing a waiter that the queue has not granted anything.
     fn end_hold_up(&mut self, bucket: &impl SharedBucket, ticket: Ticket) {
         if self.first() == Some(ticket)
             && let Some(entry) = self.waiting.get(&ticket)
             && let Ok(tick) = bucket.look(|reading| Ok(reading.tick))
         {
-            self.held_up_until_tick = match entry.self_service_tick {
+            self.held_up_until_tick = match entry.caller_back_tick {
                 Some(_) => tick,
                 None => tick.min(self.first_due_tick),
             };
@@ -368,7 +398,7 @@ impl Queue {
             .min(self.queued_permits - u128::from(entry.request.permits))
             .saturating_sub(self.claim.charged_permits().into());
         bucket.look(|reading| {
-            let (due_tick, wake_tick) = match (is_first, entry.self_service_tick) {
+            let (due_tick, wake_tick) = match (is_first, entry.caller_back_tick) {
                 (true, None) => (self.first_due_tick, Some(self.first_due_tick)),
                 (true, Some(_)) => {
                     entry.forecast(reading, 0).map(|due_tick| (due_tick, Some(due_tick)))?
@@ -391,9 +421,11 @@ impl Queue {
                 }
             };
             let earning_ticks = entry
-                .self_service_tick
+                .caller_back_tick
                 .map_or(0, |_| reading.rules.ticks_to_earn(entry.request.permits));
-            Ok(Standing { tick: reading.tick, due_tick, wake_tick, earning_ticks })
+            let has_plenty = entry.caller_back_tick.is_some()
+                && reading.behind(ahead_permits).available() / 2 >= entry.request.permits;
+            Ok(Standing { tick: reading.tick, due_tick, wake_tick, earning_ticks, has_plenty })
         })
     }
 
@@ -427,10 +459,10 @@ impl Queue {
                 .map_or(0, |(_, last)| last.position + u128::from(last.request.permits)),
         };
         self.queued_permits += u128::from(request.permits);
-        self.paid_forecasts += FORECASTS_PER_EVENT;
+        self.forecast_allowance += FORECASTS_PER_EVENT;
         self.waiting.insert(
             ticket,
-            Entry { request, position, wake_tick: u64::MAX, waker: None, self_service_tick: None },
+            Entry { request, position, wake_tick: u64::MAX, waker: None, caller_back_tick: None },
         );
     }
 

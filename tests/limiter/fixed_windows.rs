@@ -85,3 +85,12 @@ fn an_allowance_is_whole_and_has_no_burst_of_its_own() {
             && Quota::fixed_window(1, Duration::ZERO).is_err()
     );
 }
+
+#[test]
+fn a_change_to_the_same_window_keeps_the_rest_of_the_next() {
+    let (limiter, clock) = limiter("1000/day fixed");
+    limiter.charge(1001).unwrap();
+    limiter.set_quota(limiter.quota()).unwrap();
+    clock.advance(DAY);
+    assert_eq!(limiter.available(), 999);
+}

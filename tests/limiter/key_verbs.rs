@@ -162,3 +162,15 @@ fn at_the_cap_each_place_that_comes_free_is_found_at_once() {
         clock.advance(Duration::from_micros(1));
     }
 }
+
+#[test]
+fn usage_of_a_paused_key_is_not_lost() {
+    let clock = ManualClock::new();
+    let keyed =
+        || KeyedLimiter::<u64, _>::with_clock(quota("1000/day fixed"), clock.clone()).unwrap();
+    let (old, new) = (keyed(), keyed());
+    old.try_acquire_n(&1, 1000).unwrap();
+    old.pause_for(&1, DAY).unwrap();
+    old.usage().iter().for_each(|(key, used)| new.restore(key, used).unwrap());
+    assert_eq!(new.available(&1), 0);
+}

@@ -204,3 +204,25 @@ fn usage_put_back_in_another_process_has_earned_the_time_between() {
     assert_eq!(new.available(&1, &plan("5/s")), 0);
     assert!(Usage::new(quota("5/s warmup 1s"), 1, Timestamp::default()).is_err());
 }
+
+#[test]
+fn one_refused_call_under_another_plan_does_not_reopen_a_window() {
+    let clock = ManualClock::new();
+    let limiter = PlanLimiter::<u64, _>::with_clock(clock.clone());
+    let fixed = plan("1000/day fixed");
+    limiter.try_acquire_n(&1, &fixed, 1000).unwrap();
+    assert!(limiter.try_acquire(&1, &plan("1000/day")).is_err());
+    clock.advance(DAY / 2);
+    assert_eq!(limiter.available(&1, &fixed), 0);
+}
+
+#[test]
+fn restore_carries_over_to_a_key_that_has_already_called() {
+    let limiter = PlanLimiter::<u64, _>::with_clock(ManualClock::new());
+    let new = plan("2000/day");
+    limiter.try_acquire(&1, &new).unwrap();
+    limiter
+        .restore(&1, &Usage::new(quota("1000/day"), 900, Timestamp::default()).unwrap())
+        .unwrap();
+    assert_eq!(limiter.available(&1, &new), 1100);
+}

@@ -128,3 +128,47 @@ async fn an_overtaken_waiter_is_charged_to_its_keys_bucket_after_a_reset() {
     limiter.reset(&0);
     assert_eq!((wait.await, limiter.available(&0)), (Ok(ms(1500)), 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn tries_cannot_starve_a_waiter_behind_a_caller_of_several() {
+    let limiter = limiter("10/s initial 0");
+    let shared = Arc::clone(&limiter);
+    let _all = crate::start(async move { acquire_all_async([(&shared, 10)]).await }).await;
+    let wait = timed_wait(&limiter, 1).await;
+    for _ in 0..200 {
+        sleep(ms(50)).await;
+        _ = limiter.try_acquire();
+    }
+    let waited_ms = wait.await;
+    assert!(waited_ms < 4000, "{waited_ms}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_users_empty_bucket_does_not_hold_up_a_shared_limit_that_has_plenty() {
+    let (shared, own) = (limiter("1000/day"), limiter("1/min initial 0"));
+    let both = Arc::clone(&shared);
+    let _all = crate::start(async move { acquire_all_async([(&both, 1), (&own, 1)]).await }).await;
+    assert_eq!(timed_wait(&shared, 1).await.await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn stalled_writers_store_up_no_burst() {
+    use tokio::io::AsyncReadExt;
+    let limiter = limiter("1000/s burst 100 initial 0");
+    let mut pipes = Vec::new();
+    for _ in 0..50 {
+        let (near, far) = tokio::io::duplex(100);
+        let mut writer = Throttled::new(near, Arc::clone(&limiter));
+        writer.get_mut().write_all(&[0; 100]).await.unwrap();
+        limiter.try_acquire_n(limiter.available()).unwrap();
+        assert!(tokio::time::timeout(ms(150), writer.write(&[0; 100])).await.is_err());
+        pipes.push((writer, far));
+    }
+    sleep(ms(60_000)).await;
+    let start = Instant::now();
+    for (mut writer, mut far) in pipes {
+        far.read_exact(&mut [0; 100]).await.unwrap();
+        assert_eq!(writer.write(&[0; 100]).await.unwrap(), 100);
+    }
+    assert_eq!(start.elapsed(), ms(4900));
+}
