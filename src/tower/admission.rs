@@ -62,7 +62,7 @@ pub(super) async fn admit<S: Service<Request> + Clone, Request>(
 /// instead, so that those after it meet the queue that there would have been.
 pub(super) async fn rehearse(bill: &mut dyn Bill, max_wait: Duration) -> Verdict {
     let mut verdict = try_once(bill).await;
-    if let Some(wait) = verdict.wait_needed().filter(|wait| *wait <= max_wait) {
+    if let Some(wait) = verdict.wait_within(max_wait) {
         verdict.answer = bill.charge().await.map(|()| wait);
     }
     verdict

@@ -201,7 +201,7 @@ impl<R> RateLimitLayer<R> {
     /// Delays a request by up to `max_wait` rather than refuse it. The default is no time at all,
     /// or any time for an outgoing layer.
     ///
-    /// Under one quota, a key's requests are served in order. A plan has no queue: each request
+    /// A key's requests are served in order. The exception is a plan on Redis, where each request
     /// sleeps until its own `retry_after` and tries again, so a later one may pass it.
     ///
     /// A request that waits does not hold the inner service ready. If that is not ready when the

@@ -40,6 +40,11 @@ impl Verdict {
     pub(super) fn wait_needed(&self) -> Option<Duration> {
         self.answer.err().filter(|denied| denied.reason() == Reason::NotYet)?.retry_after()
     }
+
+    /// That wait, if `max_wait` allows it. Zero allows none.
+    pub(super) fn wait_within(&self, max_wait: Duration) -> Option<Duration> {
+        self.wait_needed().filter(|wait| !max_wait.is_zero() && *wait <= max_wait)
+    }
 }
 
 /// Whether the limiter is at fault, and not the client.
