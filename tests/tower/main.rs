@@ -1,8 +1,15 @@
 //! The layer on the manual clock, and through real servers on loopback.
 
 mod clients;
+mod fields;
+mod observer;
+mod peers;
+mod plans;
+mod refunds;
 mod responses;
 mod servers;
+mod wait_layer;
+mod waiting;
 
 use std::convert::Infallible;
 use std::fmt::Debug;
@@ -12,12 +19,23 @@ use std::time::Duration;
 use axum::extract::ConnectInfo;
 use http::{Request, Response};
 use tickbucket::tower::{ClientAddress, RateLimitLayer};
-use tickbucket::{KeyedLimiter, ManualClock, Quota, RateLimiter};
+use tickbucket::{KeyedLimiter, ManualClock, Plan, PlanLimiter, Quota, RateLimiter};
 use tower::util::BoxCloneService;
 use tower::{Layer, Service, ServiceExt, service_fn};
 
 fn quota(text: &str) -> Quota {
     text.parse().unwrap()
+}
+
+fn plan(text: &str) -> Plan {
+    text.parse().unwrap()
+}
+
+/// One key under one plan.
+fn planned(text: &str) -> (RateLimitLayer, ManualClock) {
+    let (clock, plan) = (ManualClock::new(), plan(text));
+    let limiter = PlanLimiter::with_clock(clock.clone());
+    (RateLimitLayer::keyed(limiter, move |_| ((), plan.clone())), clock)
 }
 
 fn global(text: &str) -> (RateLimitLayer, ManualClock) {
@@ -44,6 +62,10 @@ fn request(peer: &str, headers: &[(&str, &[u8])]) -> Request<()> {
         .fold(start, |request, (name, value)| request.header(*name, *value))
         .body(())
         .unwrap()
+}
+
+fn to(uri: &str) -> Request<()> {
+    Request::get(uri).body(()).unwrap()
 }
 
 async fn send<S: Service<Request<()>, Error: Debug> + Clone>(

@@ -1,0 +1,112 @@
+//! What the header fields say, and when they are left out.
+
+use std::sync::Arc;
+
+use super::*;
+
+async fn answered_with(layer: &RateLimitLayer, status: u16, fields: &[(&str, &str)]) -> String {
+    let start = Response::builder().status(status);
+    let response = fields.iter().fold(start, |start, (name, value)| start.header(*name, *value));
+    let response = response.body(()).unwrap();
+    let inner = service_fn(move |_| std::future::ready(Ok::<_, Infallible>(response.clone())));
+    summary(&send(&layer.layer(inner), to("/")).await)
+}
+
+#[tokio::test]
+async fn a_policy_is_given_as_its_author_wrote_it() {
+    let made = Quota::at_most(60, Duration::from_secs(60), 10).unwrap().to_string();
+    assert_eq!(made, "at most 60/min burst 10");
+    for (text, ending) in [(&*made, "q=60;w=60"), ("1000/day fixed", "q=1000;w=86400")] {
+        for layer in [global(text).0, planned(text).0, per_client(text, ClientAddress::new())] {
+            let found = summary(&send(&layer.layer(handler()), request("192.0.2.1", &[])).await);
+            assert!(found.ends_with(ending), "{text}: {found}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_policy_follows_a_change_of_quota() {
+    let one = Arc::new(RateLimiter::with_clock(quota("5/s"), ManualClock::new()));
+    let each = Arc::new(KeyedLimiter::with_clock(quota("5/s"), ManualClock::new()).unwrap());
+    let layers =
+        [RateLimitLayer::global(Arc::clone(&one)), RateLimitLayer::keyed(Arc::clone(&each), |_| 7)];
+    for permits in 5..50 {
+        for layer in &layers {
+            let found = answered_with(layer, 200, &[]).await;
+            assert!(found.ends_with(&format!(";q={permits};w=1")), "{found}");
+        }
+        one.set_rate(f64::from(permits + 1)).unwrap();
+        each.set_rate(f64::from(permits + 1)).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_sends_only_a_in_w_is_never_refused_and_gets_the_burst_each_second() {
+    for (text, expected) in [("100/s burst 5", 50), ("100/s", 1000)] {
+        let (layer, clock) = global(text);
+        let (service, mut served) = (layer.layer(handler()), 0);
+        while clock.elapsed() < Duration::from_secs(10) {
+            let response = send(&service, to("/")).await;
+            assert_eq!(response.status(), 200);
+            served += 1;
+            if let Some((_, seconds)) =
+                response.headers()["ratelimit"].to_str().unwrap().split_once(";a=0;w=")
+            {
+                clock.advance(Duration::from_secs(seconds.parse().unwrap()));
+            }
+        }
+        assert_eq!(served, expected, "{text}");
+    }
+}
+
+#[tokio::test]
+async fn a_policy_that_the_response_already_names_is_not_named_again() {
+    for (field, value, is_named) in [
+        ("ratelimit-policy", "default;q=1", true),
+        ("ratelimit-policy", r#""other";q=1, "default";q=1"#, true),
+        ("ratelimit", r#"other;r=1 ,  default;r=1"#, true),
+        ("ratelimit-policy", r#""default-2";q=1"#, false),
+        ("ratelimit-policy", r#""a\", default;b";q=1"#, false),
+        ("ratelimit-policy", r#"other;note="a, default;q=1""#, false),
+    ] {
+        let found = answered_with(&global("9/s").0, 200, &[(field, value)]).await;
+        assert!(found.contains(value), "{found}");
+        for ours in [r#""default";q=9;"#, r#""default";r=8;"#] {
+            assert_eq!(found.contains(ours), !is_named, "{found}");
+        }
+    }
+    let inner = [("ratelimit-policy", "default-1;q=1")];
+    assert_eq!(
+        answered_with(&planned("3/s; 9/s").0, 200, &inner).await,
+        r#"200 |  | "default-2";r=8;t=1;a=8;w=1 | default-1;q=1, "default-2";q=9;w=1"#
+    );
+}
+
+#[tokio::test]
+async fn a_redirect_is_charged_and_carries_no_limits() {
+    let layer = global("9/s").0;
+    for status in [301, 302, 303, 307, 308] {
+        assert_eq!(answered_with(&layer, status, &[]).await, format!("{status} |  |  | "));
+    }
+    assert!(answered_with(&layer, 304, &[]).await.contains(";r=3;"));
+}
+
+#[tokio::test]
+async fn a_grpc_refusal_has_the_type_of_its_request_and_no_more_of_its_text() {
+    let service = global("0/s").0.layer(handler());
+    for (sent, expected) in [
+        ("application/grpc", Some("application/grpc")),
+        ("application/grpc+json", Some("application/grpc+json")),
+        ("application/grpc-web", Some("application/grpc-web")),
+        ("Application/GRPC-Web-Text+proto; a=b", Some("application/grpc-web-text+proto")),
+        ("application/grpc+x,text/html", Some("application/grpc+x")),
+        ("application/grpcx", None),
+        ("application/json", None),
+    ] {
+        let response = send(&service, request("::1", &[("content-type", sent.as_bytes())])).await;
+        let field = |name| response.headers().get(name).map(|value| value.to_str().unwrap());
+        assert_eq!(field("content-type"), expected);
+        assert_eq!(field("grpc-status"), expected.and(Some("8")), "{sent}");
+        assert_eq!(response.status(), expected.map_or(429, |_| 200), "{sent}");
+    }
+}

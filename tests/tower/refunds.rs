@@ -1,0 +1,63 @@
+//! Giving permits back according to the response.
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::*;
+
+/// After a millisecond, answers with the status in the path, or fails.
+fn logins(layer: RateLimitLayer) -> BoxCloneService<Request<()>, Response<()>, http::Error> {
+    let inner = service_fn(|request: Request<()>| async move {
+        sleep(Duration::from_millis(1)).await;
+        Response::builder().status(&request.uri().path()[1..]).body(())
+    });
+    BoxCloneService::new(layer.with_refund(|response| response.status != 401).layer(inner))
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_failures_count_and_the_headers_say_so() {
+    let keyed = KeyedLimiter::with_clock(quota("4/h"), ManualClock::new()).unwrap();
+    for layer in [global("4/h").0, RateLimitLayer::keyed(keyed, |_| ()), planned("4/h; 9/day").0] {
+        let service = logins(layer.with_cost(|_| 2));
+        // A refusal's status would earn a refund too, but it has paid nothing.
+        for (uri, status, left) in [
+            ("/200", 200, 4),
+            ("/401", 401, 2),
+            ("/200", 200, 2),
+            ("/200", 200, 2),
+            ("/401", 401, 0),
+            ("/200", 429, 0),
+            ("/200", 429, 0),
+        ] {
+            let response = send(&service, to(uri)).await;
+            assert_eq!(response.status(), status);
+            assert!(summary(&response).contains(&format!(";r={left};")), "{}", summary(&response));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn guesses_in_flight_count() {
+    let service = logins(global("3/h").0);
+    let responses = join_all([(); 20].map(|()| send(&service, to("/401")))).await;
+    assert_eq!(responses.iter().filter(|response| response.status() == 401).count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_fails_or_is_dropped_stays_charged() {
+    let service = logins(global("2/h").0);
+    assert!(service.clone().oneshot(to("/error")).await.is_err());
+    assert!(send(&service, to("/200")).now_or_never().is_none());
+    assert_eq!(send(&service, to("/200")).await.status(), 429);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dry_run_refunds_only_what_it_charged() {
+    let limiter = std::sync::Arc::new(RateLimiter::with_clock(quota("1/h"), ManualClock::new()));
+    let service = logins(RateLimitLayer::global(limiter.clone()).with_dry_run(true));
+    for (uri, left) in [("/200", 1), ("/401", 0), ("/200", 0)] {
+        assert_eq!(summary(&send(&service, to(uri)).await), format!("{} |  |  | ", &uri[1..]));
+        assert_eq!(limiter.available(), left);
+    }
+}
