@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::hash::{BuildHasher, Hash, RandomState};
+use std::ops::ControlFlow;
 use std::ptr;
 use std::sync::LazyLock;
 use std::task::{Context, Poll, Waker, ready};
@@ -65,10 +66,8 @@ struct Waiter<'a, K: Hash + Eq + Clone, C: Clock> {
     timer: Timer,
 }
 
-enum Status {
-    Answered(Verdict),
-    Waiting { wake_tick: u64 },
-}
+/// A waiter's answer, or the tick at which it is to look again.
+type Status = ControlFlow<Verdict, u64>;
 
 impl Queue {
     fn join(&mut self, permits: u64) -> Position {
@@ -160,8 +159,8 @@ impl<K: Hash + Eq + Clone, C: Clock> Waiter<'_, K, C> {
                 (self.look(queue, position, waited, context.waker()), old_sleep)
             });
             let wake_tick = match status {
-                Status::Waiting { wake_tick } => wake_tick,
-                Status::Answered(verdict) => {
+                Status::Continue(wake_tick) => wake_tick,
+                Status::Break(verdict) => {
                     self.place = None;
                     return Poll::Ready(verdict);
                 }
@@ -173,11 +172,10 @@ impl<K: Hash + Eq + Clone, C: Clock> Waiter<'_, K, C> {
         }
     }
 
-    /// Serves the queue, and finds this waiter's answer or its next time to look.
     fn look(&self, queue: &mut Queue, at: Position, waited: Duration, waker: &Waker) -> Status {
         let first_refusal = self.queue.serve(queue);
         if let Some(verdict) = queue.answers.remove(&at) {
-            return Status::Answered(Verdict { answer: verdict.answer.map(|_| waited), ..verdict });
+            return Status::Break(Verdict { answer: verdict.answer.map(|_| waited), ..verdict });
         }
         let first_refusal = first_refusal.expect("a waiter with no answer is still in the queue");
         let PlanQueue { limiter, key, .. } = self.queue;
@@ -186,13 +184,13 @@ impl<K: Hash + Eq + Clone, C: Clock> Waiter<'_, K, C> {
         let Some(wait) = forecast.wait_within(self.max_wait.saturating_sub(waited)) else {
             queue.remove(at);
             self.queue.serve(queue);
-            return Status::Answered(forecast);
+            return Status::Break(forecast);
         };
         // Where a sleep moves the time, a longer one would make the first waiter late.
         let step = first_refusal.retry_after().filter(|_| C::SLEEP_MOVES_TIME);
         let wake_tick = self.queue.tick_after(step.unwrap_or(wait));
         queue.waiting.entry(at).and_modify(|own| own.sleep = Some((wake_tick, waker.clone())));
-        Status::Waiting { wake_tick }
+        Status::Continue(wake_tick)
     }
 }
 
