@@ -119,3 +119,24 @@ async fn an_outgoing_layer_can_be_watched_and_run_dry() {
     assert!(layer.with_dry_run(true).outgoing().layer(handler()).oneshot(to("/")).await.is_ok());
     assert_eq!(Vec::from_iter(notes.try_iter()), [Reason::ZeroRate; 2]);
 }
+
+#[cfg(feature = "redis")]
+#[tokio::test]
+async fn the_observer_learns_that_redis_is_silent() {
+    use tickbucket::redis::{Fallback, RedisLimiter};
+
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("redis://{}", silent.local_addr().unwrap());
+    for (fallback, status, expected) in [
+        (Fallback::Allow, 200, (true, None)),
+        (Fallback::Refuse, 503, (false, Some(Reason::Unavailable))),
+    ] {
+        let limiter = RedisLimiter::new(&url, "api", quota("1/s")).unwrap();
+        let limiter = limiter.with_deadline(Duration::from_millis(20)).with_fallback(fallback);
+        let (layer, notes) = observed(RateLimitLayer::global(limiter.unwrap()), |decision| {
+            (decision.is_fallback(), decision.denied().map(|denied| denied.reason()))
+        });
+        assert_eq!(send(&layer.layer(handler()), to("/")).await.status(), status);
+        assert_eq!(notes.try_recv(), Ok(expected));
+    }
+}
