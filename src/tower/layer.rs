@@ -152,6 +152,7 @@ impl<R> RateLimitLayer<R> {
     ///
     /// They are taken first, so requests in flight count. One that ends in an error, or is dropped
     /// before its response, stays charged. An outgoing layer reads no response, and refunds nothing.
+    /// On Redis the response does not wait for the refund, and its headers do not show it.
     ///
     /// ```
     /// # use tickbucket::tower::RateLimitLayer;

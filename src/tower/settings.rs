@@ -134,7 +134,7 @@ impl Settings {
 }
 
 /// Returns the bill if its refund is done. A round trip to Redis is left to a task, since a response
-/// need not be `Send`, and should not wait for it. Started here, it is sent ahead of the response.
+/// need not be `Send`, and should not wait for it.
 fn refund_without_waiting(bill: Box<dyn Bill>) -> Option<Box<dyn Bill>> {
     let mut refund = Box::pin(async move {
         bill.refund().await;
