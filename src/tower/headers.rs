@@ -7,8 +7,8 @@ use super::policy::Policy;
 use super::structured::{List, items, name_of, whole_seconds};
 use super::verdict::{Verdict, is_fault};
 
-static RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
-static RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
+const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
 /// `Retry-After`, `RateLimit-Policy` and `RateLimit`, as far as each is known.
 #[derive(Default)]
@@ -69,10 +69,10 @@ impl LimitHeaders {
             self.standing = self.standing.and_then(|list| not_yet_named(&list, headers));
         }
         if let Some(policy) = self.policy {
-            headers.append(&RATE_LIMIT_POLICY, policy);
+            headers.append(RATE_LIMIT_POLICY, policy);
         }
         if let Some(standing) = self.standing {
-            headers.append(&RATE_LIMIT, standing);
+            headers.append(RATE_LIMIT, standing);
         }
     }
 }
@@ -82,7 +82,7 @@ impl LimitHeaders {
 fn not_yet_named(list: &HeaderValue, headers: &HeaderMap) -> Option<HeaderValue> {
     let is_named = |name: &[u8]| {
         let lines =
-            [&RATE_LIMIT_POLICY, &RATE_LIMIT].into_iter().flat_map(|field| headers.get_all(field));
+            [RATE_LIMIT_POLICY, RATE_LIMIT].into_iter().flat_map(|field| headers.get_all(field));
         lines.flat_map(items).any(|item| name_of(item).eq_ignore_ascii_case(name))
     };
     let mut rest = List::default();

@@ -2,7 +2,7 @@
 
 use std::iter;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
@@ -16,6 +16,8 @@ use crate::quota::Quota;
 const MAX_NAME_BYTES: usize = 64;
 /// More plans than this in use at once cost time, and change no answer.
 const MAX_KEPT_POLICIES: usize = 32;
+/// Bounds the memory that a process never gets back, however often its quotas change.
+const MAX_STATIC_FIELDS: usize = 256;
 
 /// One layer's name, and the policies that it has lately had under it.
 #[derive(Debug)]
@@ -116,8 +118,18 @@ impl Policy {
             let (permits, window_seconds) = whole_rate(quota);
             list.item(name).parameter(b'q', permits).parameter(b'w', window_seconds);
         }
-        Self { version, quotas: quotas.into(), item_names, field: list.finish() }
+        Self { version, quotas: quotas.into(), item_names, field: list.finish().map(made_static) }
     }
+}
+
+/// Every response gets a clone of its policy's field. A static one has no count of references for
+/// threads to contend over.
+fn made_static(field: HeaderValue) -> HeaderValue {
+    static FIELDS: [OnceLock<Box<str>>; MAX_STATIC_FIELDS] =
+        [const { OnceLock::new() }; MAX_STATIC_FIELDS];
+    let Ok(text) = field.to_str() else { return field };
+    let mut kept = FIELDS.iter().map(|slot| &**slot.get_or_init(|| text.into()));
+    kept.find(|kept| *kept == text).map_or(field, HeaderValue::from_static)
 }
 
 /// The rate as its author wrote it, as whole permits in whole seconds, and never more.

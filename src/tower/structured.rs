@@ -1,13 +1,17 @@
 //! As much of structured fields (RFC 9651) as the limit's headers need.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use http::HeaderValue;
 
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 const MAX_DIGITS: usize = 15;
-/// Enough for the usual two items.
-const FIRST_CAPACITY_BYTES: usize = 96;
+
+thread_local! {
+    /// The buffer of this thread's last list, which saves each response an allocation.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// A list that is being written.
 pub(super) struct List(Vec<u8>);
@@ -15,7 +19,7 @@ pub(super) struct List(Vec<u8>);
 impl Default for List {
     #[inline]
     fn default() -> Self {
-        Self(Vec::with_capacity(FIRST_CAPACITY_BYTES))
+        Self(SPARE.try_with(Cell::take).unwrap_or_default())
     }
 }
 
@@ -32,22 +36,27 @@ impl List {
     /// Does without `write!`, which would cost more than the limiter's check does.
     #[inline]
     pub(super) fn parameter(&mut self, letter: u8, value: u64) -> &mut Self {
-        let (mut digits, mut start, mut rest) =
-            ([0; MAX_DIGITS], MAX_DIGITS, value.min(MAX_INTEGER));
-        while start == MAX_DIGITS || rest > 0 {
-            start -= 1;
-            digits[start] = b'0' + (rest % 10) as u8;
+        let mut rest = value.min(MAX_INTEGER);
+        let digits = rest.checked_ilog10().unwrap_or(0) as usize + 1;
+        self.0.extend_from_slice(&[b';', letter, b'=']);
+        let start = self.0.len();
+        // A copy of a fixed length needs no call.
+        self.0.extend_from_slice(&[b'0'; MAX_DIGITS]);
+        self.0.truncate(start + digits);
+        for digit in self.0[start..].iter_mut().rev() {
+            *digit = b'0' + (rest % 10) as u8;
             rest /= 10;
         }
-        self.0.extend_from_slice(&[b';', letter, b'=']);
-        self.0.extend_from_slice(&digits[start..]);
         self
     }
 
     /// `None` for a list with no item, which is not sent.
     #[inline]
-    pub(super) fn finish(self) -> Option<HeaderValue> {
-        HeaderValue::from_bytes(&self.0).ok().filter(|value| !value.is_empty())
+    pub(super) fn finish(mut self) -> Option<HeaderValue> {
+        let value = HeaderValue::from_bytes(&self.0).ok().filter(|value| !value.is_empty());
+        self.0.clear();
+        let _thread_is_ending = SPARE.try_with(|spare| spare.set(self.0));
+        value
     }
 }
 

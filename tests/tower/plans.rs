@@ -73,7 +73,7 @@ async fn each_of_many_plans_is_described_as_itself() {
         (text.to_owned(), plan(text))
     });
     let service = layer.layer(handler());
-    for permits in (1..100).chain(1..100) {
+    for permits in (1..300).chain(1..300) {
         let found = summary(&send(&service, to(&format!("/{permits}/h"))).await);
         assert!(found.ends_with(&format!(";q={permits};w=3600")), "{found}");
     }
