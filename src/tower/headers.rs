@@ -19,7 +19,7 @@ pub(super) struct LimitHeaders {
 }
 
 impl LimitHeaders {
-    pub(super) fn new(policy: &Policy, verdict: &Verdict) -> Self {
+    pub(super) fn set(&mut self, policy: &Policy, verdict: &Verdict) {
         let denied = verdict.answer.as_ref().err();
         let retry_after = denied.and_then(|denied| denied.retry_after());
         let mut list = List::default();
@@ -35,28 +35,27 @@ impl LimitHeaders {
                 (_, Some((left, until_more))) => (left, Some(until_more)),
                 (_, None) => continue,
             };
+            let (left, seconds) = (left.into(), until_more.map(|wait| whole_seconds(wait).into()));
             list.item(name);
             // The draft's `r` and `t` are called `a` and `w` from its version 12. Readers skip the others.
             for [left_letter, seconds_letter] in [*b"rt", *b"aw"] {
                 list.parameter(left_letter, left);
-                if let Some(until_more) = until_more {
-                    list.parameter(seconds_letter, whole_seconds(until_more));
+                if let Some(seconds) = seconds {
+                    list.parameter(seconds_letter, seconds);
                 }
             }
         }
-        Self {
-            retry_after_seconds: retry_after.map(whole_seconds),
-            policy: policy.field.clone(),
-            standing: list.finish(),
-        }
+        self.retry_after_seconds = retry_after.map(whole_seconds);
+        self.policy = policy.field.clone();
+        self.standing = list.finish();
     }
 
     #[inline]
-    pub(super) fn add_to<B>(self, response: &mut Response<B>) {
+    pub(super) fn move_to<B>(&mut self, response: &mut Response<B>) {
         self.add(response.status(), response.headers_mut());
     }
 
-    fn add(mut self, status: StatusCode, headers: &mut HeaderMap) {
+    fn add(&mut self, status: StatusCode, headers: &mut HeaderMap) {
         if let Some(seconds) = self.retry_after_seconds {
             headers.entry(RETRY_AFTER).or_insert(seconds.into());
         }
@@ -65,13 +64,13 @@ impl LimitHeaders {
             return;
         }
         if headers.keys().any(|name| name == RATE_LIMIT_POLICY || name == RATE_LIMIT) {
-            self.policy = self.policy.and_then(|list| not_yet_named(&list, headers));
-            self.standing = self.standing.and_then(|list| not_yet_named(&list, headers));
+            self.policy = self.policy.take().and_then(|list| not_yet_named(&list, headers));
+            self.standing = self.standing.take().and_then(|list| not_yet_named(&list, headers));
         }
-        if let Some(policy) = self.policy {
+        if let Some(policy) = self.policy.take() {
             headers.append(RATE_LIMIT_POLICY, policy);
         }
-        if let Some(standing) = self.standing {
+        if let Some(standing) = self.standing.take() {
             headers.append(RATE_LIMIT, standing);
         }
     }

@@ -116,7 +116,7 @@ impl Policy {
         for (name, quota) in item_names.iter().zip(quotas) {
             let Some(name) = name else { continue };
             let (permits, window_seconds) = whole_rate(quota);
-            list.item(name).parameter(b'q', permits).parameter(b'w', window_seconds);
+            list.item(name).parameter(b'q', permits.into()).parameter(b'w', window_seconds.into());
         }
         Self { version, quotas: quotas.into(), item_names, field: list.finish().map(made_static) }
     }

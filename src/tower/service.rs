@@ -10,8 +10,8 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::admission::take_ready;
+use super::headers::LimitHeaders;
 use super::refusal::refusal;
-use super::settings::Outcome;
 use super::{BoxError, BoxFuture, Outgoing, RateLimitLayer};
 use crate::error::Denied;
 
@@ -37,33 +37,38 @@ impl<S: Clone, R> RateLimit<S, R> {
         let Some(permits) = self.layer.settings.permits_for(&request) else {
             return Box::pin(self.inner.call(Request::from_parts(request, body)));
         };
-        let decided = self.layer.settings.decide_at_once(&request, permits);
-        if let Some(Outcome { refusal: None, headers }) = decided {
+        let mut headers = LimitHeaders::default();
+        let decided = self.layer.settings.decide_at_once(&request, permits, &mut headers);
+        if let Some(Ok(())) = decided {
             let response = self.inner.call(Request::from_parts(request, body));
             return Box::pin(async move {
-                let mut response = response.await?;
-                headers.add_to(&mut response);
-                Ok(response)
+                let mut response = response.await;
+                if let Ok(response) = &mut response {
+                    headers.move_to(response);
+                }
+                response
             });
         }
         // A refusal takes the readiness too, or an idle service would sit on it.
         let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
-        if let Some(Outcome { refusal: Some(denied), headers }) = decided {
+        if let Some(Err(denied)) = decided {
             return Box::pin(async move {
                 let mut response = refuse(&layer.refusal, &request, &denied);
-                headers.add_to(&mut response);
+                headers.move_to(&mut response);
                 Ok(response)
             });
         }
         Box::pin(async move {
-            let (Outcome { refusal, mut headers }, paid) =
-                layer.settings.decide(&request, permits, &mut inner, Duration::ZERO).await?;
-            let response = match refusal {
-                None => inner.call(Request::from_parts(request, body)).await?,
-                Some(denied) => refuse(&layer.refusal, &request, &denied),
+            let (outcome, paid) = layer
+                .settings
+                .decide(&request, permits, &mut headers, &mut inner, Duration::ZERO)
+                .await?;
+            let response = match outcome {
+                Ok(()) => inner.call(Request::from_parts(request, body)).await?,
+                Err(denied) => refuse(&layer.refusal, &request, &denied),
             };
             let mut response = layer.settings.refund_for(response, paid, &mut headers);
-            headers.add_to(&mut response);
+            headers.move_to(&mut response);
             Ok(response)
         })
     }
@@ -126,12 +131,11 @@ where
         let (request, body) = request.into_parts();
         Box::pin(async move {
             if let Some(permits) = layer.settings.permits_for(&request) {
-                let decided = layer.settings.decide(&request, permits, &mut inner, Duration::MAX);
-                if let (Outcome { refusal: Some(denied), .. }, _) =
-                    decided.await.map_err(Into::into)?
-                {
-                    return Err(denied.into());
-                }
+                let unsent = &mut LimitHeaders::default();
+                let decided =
+                    layer.settings.decide(&request, permits, unsent, &mut inner, Duration::MAX);
+                let (outcome, _paid) = decided.await.map_err(Into::into)?;
+                outcome?;
             }
             inner.call(Request::from_parts(request, body)).await.map_err(Into::into)
         })

@@ -33,12 +33,8 @@ pub(super) struct Settings {
     pub(super) is_dry_run: bool,
 }
 
-/// What becomes of a request.
-pub(super) struct Outcome {
-    /// `None` lets it pass.
-    pub(super) refusal: Option<Denied>,
-    pub(super) headers: LimitHeaders,
-}
+/// Whether a request passes.
+type Outcome = Result<(), Denied>;
 
 impl Settings {
     pub(super) fn new(gate: Arc<dyn Gate<Parts>>) -> Self {
@@ -61,12 +57,19 @@ impl Settings {
         (!is_exempt).then(|| self.cost.as_ref().map_or(1, |cost| cost(request)))
     }
 
-    /// The common case of a server's layer. `None` leaves the request to [`Self::decide`].
+    /// The common case of a server's layer. `None` leaves the request to [`Self::decide`]. Both fill
+    /// in `headers`, which are too large to return cheaply.
     #[inline]
-    pub(super) fn decide_at_once(&self, request: &Parts, permits: u64) -> Option<Outcome> {
+    pub(super) fn decide_at_once(
+        &self,
+        request: &Parts,
+        permits: u64,
+        headers: &mut LimitHeaders,
+    ) -> Option<Outcome> {
         let mut outcome = None;
         if self.is_refunded.is_none() && self.max_wait.is_none_or(|wait| wait.is_zero()) {
             self.gate.check(request, permits, &self.policies, &mut |key, policy, verdict| {
+                self.describe(&policy, verdict, headers);
                 outcome = Some(self.conclude(request, key, permits, &policy, verdict));
             });
         }
@@ -78,6 +81,7 @@ impl Settings {
         &self,
         request: &Parts,
         permits: u64,
+        headers: &mut LimitHeaders,
         inner: &mut S,
         default_max_wait: Duration,
     ) -> Result<(Outcome, Option<Box<dyn Bill>>), S::Error> {
@@ -88,6 +92,7 @@ impl Settings {
             false => admit(&mut *bill, inner, max_wait).await?,
         };
         let policy = bill.policy(&verdict, &self.policies);
+        self.describe(&policy, &verdict, headers);
         let outcome = self.conclude(request, bill.key(), permits, &policy, &verdict);
         Ok((outcome, verdict.answer.is_ok().then_some(bill)))
     }
@@ -105,11 +110,12 @@ impl Settings {
             && let Some(bill) = refund_without_waiting(bill)
             && let Some(verdict) = bill.look()
         {
-            *headers = self.headers(&bill.policy(&verdict, &self.policies), &verdict);
+            self.describe(&bill.policy(&verdict, &self.policies), &verdict, headers);
         }
         Response::from_parts(response, body)
     }
 
+    #[inline]
     fn conclude(
         &self,
         request: &Parts,
@@ -123,13 +129,15 @@ impl Settings {
             let (policy, quotas) = (&*self.policies.name, &*policy.quotas);
             observer(&Decision { request, key, permits, policy, quotas, verdict, is_dry_run });
         }
-        let refusal = verdict.answer.err().filter(|_| !is_dry_run);
-        Outcome { refusal, headers: self.headers(policy, verdict) }
+        if is_dry_run { Ok(()) } else { verdict.answer.map(drop) }
     }
 
     /// A dry run sends none, or clients would slow down and spoil what it is there to show.
-    fn headers(&self, policy: &Policy, verdict: &Verdict) -> LimitHeaders {
-        if self.is_dry_run { LimitHeaders::default() } else { LimitHeaders::new(policy, verdict) }
+    #[inline]
+    fn describe(&self, policy: &Policy, verdict: &Verdict, headers: &mut LimitHeaders) {
+        if !self.is_dry_run {
+            headers.set(policy, verdict);
+        }
     }
 }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use http::HeaderValue;
 
 const MAX_INTEGER: u64 = 999_999_999_999_999;
-const MAX_DIGITS: usize = 15;
 
 thread_local! {
     /// The buffer of this thread's last list, which saves each response an allocation.
@@ -15,6 +14,27 @@ thread_local! {
 
 /// A list that is being written.
 pub(super) struct List(Vec<u8>);
+
+/// A number as text. It does without `write!`, which would cost more than the limiter's check does.
+#[derive(Clone, Copy)]
+pub(super) struct Integer {
+    /// A byte for each digit, with the first lowest. There are at most 15.
+    digits: u128,
+    length: usize,
+}
+
+impl From<u64> for Integer {
+    #[inline]
+    fn from(value: u64) -> Self {
+        let (mut digits, mut length, mut rest) = (0, 0, value.min(MAX_INTEGER));
+        while length == 0 || rest > 0 {
+            digits = digits << 8 | u128::from(b'0' + (rest % 10) as u8);
+            length += 1;
+            rest /= 10;
+        }
+        Self { digits, length }
+    }
+}
 
 impl Default for List {
     #[inline]
@@ -33,20 +53,13 @@ impl List {
         self
     }
 
-    /// Does without `write!`, which would cost more than the limiter's check does.
     #[inline]
-    pub(super) fn parameter(&mut self, letter: u8, value: u64) -> &mut Self {
-        let mut rest = value.min(MAX_INTEGER);
-        let digits = rest.checked_ilog10().unwrap_or(0) as usize + 1;
+    pub(super) fn parameter(&mut self, letter: u8, value: Integer) -> &mut Self {
         self.0.extend_from_slice(&[b';', letter, b'=']);
-        let start = self.0.len();
+        let end = self.0.len() + value.length;
         // A copy of a fixed length needs no call.
-        self.0.extend_from_slice(&[b'0'; MAX_DIGITS]);
-        self.0.truncate(start + digits);
-        for digit in self.0[start..].iter_mut().rev() {
-            *digit = b'0' + (rest % 10) as u8;
-            rest /= 10;
-        }
+        self.0.extend_from_slice(&value.digits.to_le_bytes());
+        self.0.truncate(end);
         self
     }
 

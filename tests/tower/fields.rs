@@ -25,6 +25,12 @@ async fn a_policy_is_given_as_its_author_wrote_it() {
 }
 
 #[tokio::test]
+async fn a_number_is_cut_to_the_fifteen_digits_that_a_field_may_have() {
+    let found = answered_with(&global("1e15/h burst 1").0, 200, &[]).await;
+    assert!(found.ends_with(";q=999999999999999;w=3600"), "{found}");
+}
+
+#[tokio::test]
 async fn the_policy_follows_a_change_of_quota() {
     let one = Arc::new(RateLimiter::with_clock(quota("5/s"), ManualClock::new()));
     let each = Arc::new(KeyedLimiter::with_clock(quota("5/s"), ManualClock::new()).unwrap());
