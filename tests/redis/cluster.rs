@@ -53,7 +53,7 @@ async fn a_silent_masters_keys_work_soon_after_its_replica_is_promoted() {
         time_until_granted(&brisk, key).await;
     }
     patient.try_acquire_n(&keys[0], 100).await.unwrap();
-    eventually(|| replica.info::<u64>("slave_repl_offset") == nodes[0].info("master_repl_offset"));
+    eventually(|| replica.info::<u64>("slave_repl_offset") == nodes[0].info::<u64>("master_repl_offset"));
 
     nodes[0].signal("STOP");
     let promotion = async {

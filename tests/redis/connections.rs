@@ -93,7 +93,6 @@ async fn a_demoted_master_or_a_new_password_fails_no_call() {
 #[tokio::test]
 #[ignore = "needs redis-server and openssl"]
 async fn tls_works_with_the_users_own_roots_and_a_stranger_is_refused() {
-    _ = rustls::crypto::ring::default_provider().install_default();
     let (server, port) = (Server::start(), free_port().to_string());
     let (key, certificate) = (server.file("key.pem"), server.file("certificate.pem"));
     let mut openssl = Command::new("openssl");
