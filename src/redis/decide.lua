@@ -2,14 +2,19 @@
 --
 -- Amounts are in units: a permit costs `cost` of them, and `rate` are earned each microsecond.
 -- For a quota of whole permits in whole microseconds, every amount is a whole number.
-local cost, rate, burst = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+--
+-- A script's time goes on calls, closures, and turning numbers into text and back. So the usual
+-- path compares in place of `math.max`, reads a number by `+ 0`, and reuses the text that it has.
+local arguments, format, ceil = ARGV, string.format, math.ceil
+local cost_text, rate_text = arguments[1], arguments[2]
+local cost, rate, burst = cost_text + 0, rate_text + 0, arguments[3] + 0
 -- What must be stored for each permit (0 when paying later), and the most that may be owed.
-local upfront, horizon = tonumber(ARGV[4]), tonumber(ARGV[5])
--- The request, and how many more permits to take for a batch if they are stored.
-local permits, max_wait_us, batch = tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])
+local upfront, horizon_text = arguments[4] == cost_text and cost or arguments[4] + 0, arguments[5]
+-- The request. It may wait, and may take more permits for a batch if they are stored.
+local permits, max_wait_us, batch = arguments[6] + 0, (arguments[7] or 0) + 0, (arguments[8] or 0) + 0
 
 local GRANTED, NOT_YET, NO_ROOM, UNKNOWN_FORMAT, DAMAGED = 0, 1, 2, 3, 4
-local MAX_EXACT, MAX_SPAN_US = 2 ^ 53, 2 ^ 52
+local MAX_EXACT, MAX_SPAN_US, MAX_LONG, INFINITY = 2 ^ 53, 2 ^ 52, 2 ^ 31, 1 / 0
 
 local time = redis.call('TIME')
 local now_us = time[1] * 1000000 + time[2]
@@ -26,51 +31,55 @@ elseif stored then
     local version = string.match(stored, '^tb(%d+) ')
     return { version and version ~= '1' and UNKNOWN_FORMAT or DAMAGED, 0, 0, 0, 0 }
   end
-  at, owed, its_cost, its_rate = tonumber(at), tonumber(owed), tonumber(its_cost), tonumber(its_rate)
+  at, owed = at + 0, tonumber(owed)
+  its_cost = its_cost == cost_text and cost or tonumber(its_cost)
+  its_rate = its_rate == rate_text and rate or tonumber(its_rate)
   -- Written so that NaN fails too.
   if not (owed and its_cost and its_rate and at < MAX_EXACT and owed >= 0
-      and its_cost > 0 and its_cost < math.huge and its_rate > 0 and its_rate < math.huge
+      and its_cost > 0 and its_cost < INFINITY and its_rate > 0 and its_rate < INFINITY
       and owed / its_rate < MAX_SPAN_US) then
     return { DAMAGED, 0, 0, 0, 0 }
   end
   -- The past is priced at the rate of whoever wrote last, and the deficit carries over in permits.
-  at_us = math.max(at, now_us)
-  deficit = math.max(0, owed - (at_us - at) * its_rate)
-  is_repriced = its_cost ~= cost or its_rate ~= rate
-  if its_cost ~= cost then
-    deficit = deficit / its_cost * cost
-  end
-  deficit = math.min(deficit, (MAX_SPAN_US - 1) * rate)
-end
-
-local function store()
-  local full_in_ms = math.max(1, math.ceil((at_us - now_us + deficit / rate) / 1000))
-  local value = string.format('tb1 %.0f %.17g %.17g %.17g', at_us, deficit, cost, rate)
-  redis.call('SET', KEYS[1], value, 'PX', string.format('%.0f', full_in_ms))
-end
-
-local function refuse(verdict, retry_us)
-  -- Otherwise a key drained under a slower quota would go on refilling at that pace.
+  at_us = at > now_us and at or now_us
+  local earned = (at_us - at) * its_rate
+  deficit, is_repriced = owed > earned and owed - earned or 0, its_cost ~= cost or its_rate ~= rate
   if is_repriced then
-    store()
+    deficit = its_cost == cost and deficit or deficit / its_cost * cost
+    deficit = math.min(deficit, (MAX_SPAN_US - 1) * rate)
   end
-  return { verdict, math.ceil(retry_us), 0, 0, 0 }
 end
 
-local refill_us = math.ceil(math.max(0, deficit + permits * upfront - burst) / rate)
-local wait_us = at_us - now_us + refill_us
+local lacking = deficit + permits * upfront - burst
+local refill_us = lacking > 0 and ceil(lacking / rate) or 0
+local wait_us, reply = at_us - now_us + refill_us, nil
 if wait_us > max_wait_us then
-  return refuse(NOT_YET, wait_us)
-end
-local excess = (at_us - now_us) * rate + deficit + permits * cost - horizon
-if excess > 0 then
-  return refuse(NO_ROOM, excess / rate)
+  reply = { NOT_YET, wait_us, 0, 0, 0 }
+elseif wait_us > 0 or upfront == 0 then
+  -- Only here can a request go past the burst, and so past the horizon.
+  local excess = (at_us - now_us) * rate + deficit + permits * cost - horizon_text
+  reply = excess > 0 and { NO_ROOM, ceil(excess / rate), 0, 0, 0 }
 end
 
-at_us, deficit = at_us + refill_us, math.max(0, deficit + permits * cost - refill_us * rate)
-local left = wait_us == 0 and math.max(0, math.floor((burst - deficit) / cost)) or 0
-batch = math.min(batch, left)
-deficit, left = deficit + batch * cost, left - batch
-store()
-local next_permit_us = math.ceil(math.max(0, deficit + left * cost + upfront - burst) / rate)
-return { GRANTED, wait_us, batch, left, next_permit_us }
+if not reply then
+  at_us, deficit = at_us + refill_us, deficit + permits * cost - refill_us * rate
+  deficit = deficit > 0 and deficit or 0
+  local left = wait_us == 0 and burst > deficit and (burst - deficit) / cost or 0
+  left = left - left % 1
+  batch = batch < left and batch or left
+  deficit, left = deficit + batch * cost, left - batch
+  lacking = deficit + left * cost + upfront - burst
+  reply = { GRANTED, wait_us, batch, left, lacking > 0 and ceil(lacking / rate) or 0 }
+elseif not is_repriced then
+  -- A refusal does write a new price, or a key drained under a slower quota would refill at that pace.
+  return reply
+end
+
+-- `%d` is much the quickest, but a 32-bit server holds no more than MAX_LONG in it.
+local at_text = at_us == now_us and format('%s%06d', time[1], time[2]) or format('%.0f', at_us)
+local deficit_text = deficit == cost and cost_text
+  or format(deficit < MAX_LONG and deficit % 1 == 0 and '%d' or '%.17g', deficit)
+local full_in_ms = ceil((at_us - now_us + deficit / rate) / 1000)
+redis.call('SET', KEYS[1], 'tb1 ' .. at_text .. ' ' .. deficit_text .. ' ' .. cost_text .. ' ' .. rate_text,
+  'PX', full_in_ms <= 1 and '1' or format(full_in_ms < MAX_LONG and '%d' or '%.0f', full_in_ms))
+return reply

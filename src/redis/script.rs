@@ -66,7 +66,10 @@ impl Request {
         let may_repeat = self.verb != Verb::Refund;
         if let (Verb::Take, Some(arguments)) = (self.verb, &terms.decide_arguments) {
             let reply = DECIDE.run(link, name, may_repeat, deadline, |command| {
-                command.arg(arguments).arg(&[self.permits, max_wait_micros, self.batch_permits]);
+                command.arg(arguments).arg(self.permits);
+                if max_wait_micros > 0 || self.batch_permits > 0 {
+                    command.arg(&[max_wait_micros, self.batch_permits]);
+                }
             });
             let mut reply = self.read(terms, &reply.await?)?;
             match reply.outcome {
@@ -112,7 +115,7 @@ impl Request {
         if let Some(reason) = reason {
             return Ok(Reply::refusal(Denied::new(reason, None)));
         }
-        let mut standings = vec![None; terms.quotas.len()];
+        let mut standings = vec![None; terms.plan.quotas().len()];
         for index in terms.counted() {
             standings[index] = Some((next()?, Duration::from_micros(next()?)));
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::arithmetic::{Rules, TickLength};
+use crate::arithmetic::Rules;
 use crate::error::{Denied, Reason};
 use crate::plan::Plan;
 use crate::quota::{CENTURY, Policy, Quota, QuotaError};
@@ -10,12 +10,13 @@ use crate::quota::{CENTURY, Policy, Quota, QuotaError};
 /// Lua's numbers have 53 bits. With this many spent on the burst, a call rounds by less than a
 /// millionth of a permit.
 const MAX_LONE_BURST: f64 = (1_u64 << 32) as f64;
+/// A byte for the policy, and five doubles.
+const PACKED_QUOTA_BYTES: usize = 41;
 
 /// A plan's quotas, or the lone quota of a [`RedisLimiter`](super::RedisLimiter).
 pub(super) struct Terms {
-    pub(super) quotas: Vec<Quota>,
-    /// For each quota, what answers without the server.
-    rules: Vec<Rules>,
+    /// A lone quota is kept as a plan of one.
+    pub(super) plan: Plan,
     pub(super) is_plan: bool,
     /// The quotas that keep a count, for `plan.lua`.
     pub(super) packed: Vec<u8>,
@@ -33,7 +34,7 @@ struct Units {
 
 impl Terms {
     pub(super) fn lone(quota: Quota) -> Result<Self, QuotaError> {
-        let mut terms = Self::new(&[quota], false)?;
+        let mut terms = Self::new(Plan::new([quota])?, false);
         let span_permits = queue_permits(&quota).unwrap_or(quota.burst());
         let most = MAX_LONE_BURST.min(century_permits(&quota).floor());
         if terms.keeps_count() && span_permits > most {
@@ -50,14 +51,12 @@ impl Terms {
     }
 
     pub(super) fn of(plan: &Plan) -> Self {
-        Self::new(plan.quotas(), true).expect("a plan's quotas can be kept by key")
+        Self::new(plan.clone(), true)
     }
 
-    fn new(quotas: &[Quota], is_plan: bool) -> Result<Self, QuotaError> {
-        let rules = quotas.iter().map(|quota| Rules::for_keys(quota, TickLength::NANOSECOND));
-        let rules = rules.collect::<Result<Vec<_>, _>>()?;
-        let mut packed = Vec::with_capacity(quotas.len() * 41);
-        for (quota, _) in quotas.iter().zip(&rules).filter(|(_, rules)| rules.keeps_count()) {
+    fn new(plan: Plan, is_plan: bool) -> Self {
+        let mut packed = Vec::with_capacity(plan.quotas().len() * PACKED_QUOTA_BYTES);
+        for quota in counted(&plan).map(|index| &plan.quotas()[index]) {
             let Units { cost, per_microsecond, burst, horizon } = Units::of(quota);
             packed.push(match quota.policy {
                 Policy::PayFirst => 0,
@@ -68,17 +67,17 @@ impl Terms {
                 packed.extend(number.to_le_bytes());
             }
         }
-        Ok(Self { quotas: quotas.to_vec(), rules, is_plan, packed, decide_arguments: None })
+        Self { plan, is_plan, packed, decide_arguments: None }
     }
 
     /// The lone quota, or a plan's first.
     pub(super) fn quota(&self) -> Quota {
-        self.quotas[0]
+        self.plan.quotas()[0]
     }
 
     /// The most that can be available.
     pub(super) fn least_burst(&self) -> u64 {
-        self.quotas.iter().map(Quota::burst).fold(f64::INFINITY, f64::min) as u64
+        self.plan.quotas().iter().map(Quota::burst).fold(f64::INFINITY, f64::min) as u64
     }
 
     /// Whether the server has anything to count.
@@ -88,7 +87,7 @@ impl Terms {
 
     /// The indexes of the quotas that the server is told of.
     pub(super) fn counted(&self) -> impl Iterator<Item = usize> {
-        (0..self.rules.len()).filter(|&index| self.rules[index].keeps_count())
+        counted(&self.plan)
     }
 
     /// Refuses a request that no amount of waiting would allow.
@@ -112,7 +111,7 @@ impl Terms {
 
     /// Why the quota at `index` has no room for a request.
     pub(super) fn overflow_reason(&self, index: usize) -> Reason {
-        self.rules[index].overflow_reason()
+        self.plan.prepared()[index].rules.overflow_reason()
     }
 
     /// `denied` as the refusal of the quota at `index`.
@@ -123,7 +122,7 @@ impl Terms {
     /// The time that `permits` take to earn, unless that depends on more than their number.
     pub(super) fn earning_time(&self, permits: u64) -> Option<Duration> {
         let seconds = permits as f64 / self.quota().rate();
-        (self.quotas.len() == 1 && self.quota().policy != Policy::FixedWindow)
+        (self.plan.quotas().len() == 1 && self.quota().policy != Policy::FixedWindow)
             .then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
     }
 
@@ -140,8 +139,8 @@ impl Terms {
         &self,
         check: impl Fn(&Quota, &Rules) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
-        (self.quotas.iter().zip(&self.rules).enumerate()).try_for_each(|(index, (quota, rules))| {
-            check(quota, rules).map_err(|denied| self.blame(denied, index))
+        self.plan.prepared().iter().enumerate().try_for_each(|(index, prepared)| {
+            check(&prepared.quota, &prepared.rules).map_err(|denied| self.blame(denied, index))
         })
     }
 }
@@ -161,6 +160,10 @@ impl Units {
         };
         Self { cost, per_microsecond, burst: quota.burst() * cost, horizon }
     }
+}
+
+fn counted(plan: &Plan) -> impl Iterator<Item = usize> {
+    (0..plan.prepared().len()).filter(|&index| plan.prepared()[index].rules.keeps_count())
 }
 
 fn within_century(quota: &Quota, rules: &Rules, permits: u64) -> Result<(), Denied> {
