@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::script::{Reply, Request, Standing};
 use super::terms::Terms;
 use crate::error::{Denied, Reason};
+use crate::plan::Plan;
 use crate::quota::Quota;
 use crate::sync::lock;
 
@@ -49,7 +50,7 @@ struct Known {
 
 /// The server's last refusal.
 struct Refusal {
-    quotas: Vec<Quota>,
+    plan: Plan,
     permits: u64,
     denied: Denied,
     standings: Vec<Option<Standing>>,
@@ -94,6 +95,8 @@ impl CachedKey {
         claimed_at: Option<Instant>,
     ) -> Option<Reply> {
         let mut known = lock(&self.known);
+        // A call on other terms moves the key to them, and what the server said no longer holds.
+        known.refusal.take_if(|refusal| refusal.plan != terms.plan);
         let spoken_for = if claimed_at.is_some() { 0 } else { known.claimed_permits };
         if let Some((held, lapses)) = &mut known.batch
             && now < *lapses
@@ -116,9 +119,10 @@ impl CachedKey {
         refusal
     }
 
-    pub(super) fn refused(&self, terms: &Terms, permits: u64, reply: &Reply, now: Instant) {
+    /// Keeps a refusal. A grant ends the last one, whose wait it has made too short.
+    pub(super) fn remember(&self, terms: &Terms, permits: u64, reply: &Reply, now: Instant) {
         lock(&self.known).refusal = reply.outcome.err().map(|denied| Refusal {
-            quotas: terms.quotas.clone(),
+            plan: terms.plan.clone(),
             permits,
             denied,
             standings: reply.standings.clone(),
@@ -174,7 +178,7 @@ impl CachedKey {
 impl Refusal {
     /// The refusal that the server would give `request` now, if that follows from this one.
     fn repeat(&self, terms: &Terms, request: Request, now: Instant) -> Option<Reply> {
-        if now >= self.forgotten() || self.quotas != terms.quotas {
+        if now >= self.forgotten() {
             return None;
         }
         // Others can only have taken more since, so the true wait is no shorter than this.

@@ -146,7 +146,7 @@ impl Store {
 
     pub(super) async fn available(&self, key: &[u8], terms: &Terms) -> Result<u64, Denied> {
         begin(key).await?;
-        if terms.quotas.iter().any(Quota::is_closed) {
+        if terms.plan.quotas().iter().any(Quota::is_closed) {
             return Ok(0);
         }
         if !terms.keeps_count() {
@@ -200,22 +200,26 @@ impl Store {
         deadline: Deadline,
     ) -> Option<Reply> {
         let reply = self.ask(key, terms, request, deadline).await?;
-        if reply.outcome.is_err_and(|denied| denied.retry_after().is_some())
-            && let now = Instant::now()
-            && let Some(cached) = lock(&self.key_cache).get_or_add(key, now)
-        {
-            cached.refused(terms, request.permits, &reply, now);
+        let cached = match reply.outcome {
+            Err(denied) if denied.retry_after().is_some() => {
+                lock(&self.key_cache).get_or_add(key, Instant::now())
+            }
+            _ => self.cached(key),
+        };
+        if let Some(cached) = cached {
+            cached.remember(terms, request.permits, &reply, Instant::now());
         }
         Some(reply)
     }
 
     /// Sends a charge or a refund, after which a remembered wait is wrong.
     async fn change(&self, key: &[u8], terms: &Terms, request: Request) -> Option<Reply> {
-        let reply = self.ask(key, terms, request, self.start_deadline()).await?;
-        if let Some(cached) = self.cached(key) {
-            cached.forget_refusal();
-        }
-        Some(reply)
+        let forget_refusal = || self.cached(key).inspect(|cached| cached.forget_refusal());
+        // Also before: the layer does not wait for a refund, and the key's next try must follow it.
+        forget_refusal();
+        let reply = self.ask(key, terms, request, self.start_deadline()).await;
+        forget_refusal();
+        reply
     }
 
     async fn ask(

@@ -216,6 +216,35 @@ async fn a_change_of_plan_carries_use_over_and_mints_nothing() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_key_that_tours_many_plans_finds_each_as_it_left_it() {
+    let plans: Vec<_> = (1..=40).map(|minutes| format!("1/{minutes}min")).collect();
+    let tour = |call, answer| plans.iter().map(move |plan| (0, plan.as_str(), call, answer));
+    let steps: Vec<_> = tour(Try(1), Done).chain(tour(Available, Count(0))).collect();
+    replay_plans(&Server::start(), &steps).await;
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refusal_is_worked_out_again_after_a_grant() {
+    let (server, free, paid) = (&Server::start(), "10/min", "6000/min");
+    let steps = [
+        (0, Try(8), Done),
+        (0, Try(3), NotYet(0, 6000)),
+        (0, Try(2), Done),
+        (0, Try(3), NotYet(0, 18_000)),
+    ];
+    replay(server, free, &steps).await;
+    let steps = [
+        (0, free, Try(10), Done),
+        (0, free, Try(1), NotYet(0, 6000)),
+        (0, paid, Try(1), Done),
+        (1000, free, Try(1), Done),
+    ];
+    replay_plans(server, &steps).await;
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn any_run_of_calls_and_plans_gets_the_same_answers() {
     let quotas = [
         "10/s",
@@ -239,12 +268,11 @@ async fn any_run_of_calls_and_plans_gets_the_same_answers() {
         });
         let paused = Paused::new(&server);
         let local = Subject::Plans(PlanLimiter::with_clock(TokioClock::new()));
-        let (mut remote, mut plan) = (Subject::RedisPlans(paused.plan_limiter()), &plans[0]);
-        for step in 0..60 {
+        let (remote, mut plan) = (Subject::RedisPlans(paused.plan_limiter()), &plans[0]);
+        let (start, mut history) = (Instant::now(), String::new());
+        for _ in 0..60 {
             advance(Duration::from_millis(1 + (random.u64(..20_000) >> random.u32(..12)))).await;
             if random.u8(..4) == 0 {
-                // Another instance, which remembers no refusal from before the key's last move.
-                remote = Subject::RedisPlans(paused.plan_limiter());
                 plan = &plans[random.usize(..3)];
             }
             let call = match random.u8(..10) {
@@ -254,10 +282,8 @@ async fn any_run_of_calls_and_plans_gets_the_same_answers() {
                 _ => Try(random.u64(1..=8)),
             };
             let (expected, answer) = (local.call(plan, call).await, remote.call(plan, call).await);
-            assert_eq!(
-                answer, expected,
-                "seed {seed}, step {step}: {call:?} on {plan} of {plans:?}"
-            );
+            history += &format!("{:?}: {call:?} on {plan}: {expected:?}\n", start.elapsed());
+            assert_eq!(answer, expected, "seed {seed}:\n{history}");
             refusals += u32::from(matches!(answer, NotYet(..)));
         }
     }

@@ -1,6 +1,6 @@
 //! The verbs, against what only Redis has: other instances, memory, reservations and batches.
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use tokio::time::{advance, timeout};
 
 use super::paused::Paused;
@@ -19,16 +19,16 @@ async fn another_instance_sees_a_deletion_a_reset_or_a_refund_within_three_secon
     for (batch, change) in [0, 2].into_iter().flat_map(|batch| (0..3).map(move |n| (batch, n))) {
         let paused = Paused::new(&server);
         let (ours, theirs) =
-            (paused.limiter("4/day").with_batch(batch, HOUR), paused.limiter("4/day"));
-        assert_eq!(passes(&ours, "k", 9).await, 4);
+            (paused.limiter("6/day").with_batch(batch, HOUR), paused.limiter("6/day"));
+        assert_eq!(passes(&ours, "k", 9).await, 6);
         match change {
             0 => server.query::<()>(&["DEL", "tickbucket:test:k"]),
             1 => theirs.reset("k").await.unwrap(),
-            _ => theirs.refund("k", 4).await.unwrap(),
+            _ => theirs.refund("k", 6).await.unwrap(),
         }
         assert_eq!(passes(&ours, "k", 9).await, 0, "the refusal is remembered");
         advance(SECOND * 3).await;
-        assert_eq!(passes(&ours, "k", 9).await, 4);
+        assert_eq!(passes(&ours, "k", 9).await, 6, "batch {batch}, change {change}");
     }
 }
 
@@ -119,4 +119,15 @@ async fn a_plan_is_one_trip_and_one_key_that_lives_until_all_of_it_is_full() {
     let [seconds, _]: [u64; 2] = server.query(&["TIME"]);
     let end = seconds + server.query::<u64>(&["TTL", "tickbucket:test:daily"]);
     assert!((end + 5) % 86_400 <= 10, "{end}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_try_that_follows_a_refund_still_under_way_is_not_refused_from_memory() {
+    let server = Server::start();
+    let limiter = limiter(&server, "1/day");
+    limiter.available("k").await.unwrap();
+    assert_eq!(passes(&limiter, "k", 2).await, 1);
+    let answers = join(limiter.refund("k", 1), limiter.try_acquire("k")).await;
+    assert!(matches!(answers, (Ok(()), Ok(_))), "{answers:?}");
 }
