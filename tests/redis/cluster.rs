@@ -53,7 +53,9 @@ async fn a_silent_masters_keys_work_soon_after_its_replica_is_promoted() {
         time_until_granted(&brisk, key).await;
     }
     patient.try_acquire_n(&keys[0], 100).await.unwrap();
-    eventually(|| replica.info::<u64>("slave_repl_offset") == nodes[0].info::<u64>("master_repl_offset"));
+    eventually(|| {
+        replica.info::<u64>("slave_repl_offset") == nodes[0].info::<u64>("master_repl_offset")
+    });
 
     nodes[0].signal("STOP");
     let promotion = async {
@@ -80,7 +82,8 @@ async fn a_stalled_seed_fails_only_its_own_keys_and_gets_the_whole_deadline() {
     patient.try_acquire(&keys[0]).await.unwrap();
     nodes[0].signal("STOP");
 
-    let (brisk, unconnected) = (on_cluster(&nodes), on_cluster(&nodes[..1]).with_deadline(PATIENT));
+    let brisk = on_cluster(&nodes).with_deadline(Duration::from_millis(1500));
+    let unconnected = on_cluster(&nodes[..1]).with_deadline(PATIENT);
     let meanwhile = async {
         let start = Instant::now();
         while start.elapsed() < Duration::from_secs(3) {

@@ -13,6 +13,8 @@ mod exact;
 mod failures;
 mod fallback;
 mod formats;
+#[cfg(feature = "tower")]
+mod layer;
 mod paused;
 mod script;
 mod server;

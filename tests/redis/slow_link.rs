@@ -13,6 +13,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::*;
 
+const DEADLINE: Duration = Duration::from_millis(1500);
+
 /// A proxy on loopback. Relaxed: its fields are settings and counts, and publish nothing.
 #[derive(Default)]
 struct Link {
@@ -66,15 +68,15 @@ async fn callers_behind_a_slow_batch_are_charged_once_and_other_keys_go_on() {
     let server = Server::start();
     let (link, url) = Link::to(&server).await;
     let limiter = RedisLimiter::new(&url, "test", quota("100/day")).unwrap().with_batch(4, HOUR);
-    let limiter = limiter.with_fallback(Fallback::Allow).unwrap();
+    let limiter = limiter.with_deadline(DEADLINE).with_fallback(Fallback::Allow).unwrap();
     time_until_granted(&limiter, "first").await;
     let before = (limiter.failures(), link.connections.load(Relaxed));
 
-    // Under the deadline of 500 ms, two trips fit in the first case and only one in the second.
-    for (key, delay_millis) in [("near", 90), ("far", 300)] {
+    // Several trips fit in the deadline in the first case, and only one in the second.
+    for (key, delay_millis) in [("near", 270), ("far", 900)] {
         link.delay_millis.store(delay_millis, Relaxed);
         let other = async {
-            sleep(Duration::from_millis(520)).await;
+            sleep(DEADLINE + Duration::from_millis(50)).await;
             limiter.try_acquire(format!("beside {key}")).await
         };
         let (grants, other) =
@@ -90,8 +92,9 @@ async fn callers_behind_a_slow_batch_are_charged_once_and_other_keys_go_on() {
 async fn a_first_call_that_runs_out_of_time_keeps_its_connection() {
     let server = Server::start();
     let (link, url) = Link::to(&server).await;
-    link.delay_millis.store(300, Relaxed);
-    let limiter = RedisLimiter::new(&url, "test", quota("100/day")).unwrap();
+    link.delay_millis.store(900, Relaxed);
+    let limiter =
+        RedisLimiter::new(&url, "test", quota("100/day")).unwrap().with_deadline(DEADLINE);
     time_until_granted(&limiter, "k").await;
     assert!(limiter.failures() > 0 && link.connections.load(Relaxed) == 1);
 }

@@ -1,8 +1,4 @@
 //! A cluster: a connection to each node, and a survey of which holds which slots.
-//!
-//! The `redis` crate's cluster client does not look for a new master when the old one goes silent.
-//! And while it looks at the slots it holds up every call until every node has answered, so one
-//! stalled node fails the keys of all.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

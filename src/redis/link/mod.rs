@@ -1,4 +1,12 @@
 //! The way to the server that holds a key.
+//!
+//! Reconnecting and routing are done here, because the `redis` crate (as of 1.8) does not treat a
+//! time-out as a failed connection, and a silent server gives no other sign:
+//!
+//! - Its `ConnectionManager` keeps a connection that has gone silent or leads to a demoted master,
+//!   and cannot ask a Sentinel where to go next.
+//! - Its cluster client keeps to a silent master after the replica is promoted. It holds up every
+//!   key while it waits for one stalled node, and it sends any command again, a refund included.
 
 mod background;
 mod cluster;

@@ -1,7 +1,4 @@
 //! One server's connection: made when first needed, and made again after a failure.
-//!
-//! The `redis` crate's `ConnectionManager` cannot do this. It keeps a connection that has gone
-//! silent or leads to a demoted master, and it cannot ask a Sentinel where to go next.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,0 +1,150 @@
+//! The tower layer on the Redis limiters, beside the same layer on the local ones.
+
+use std::convert::Infallible;
+use std::future::ready;
+use std::sync::{Arc, Mutex};
+
+use http::request::Parts;
+use http::{Request, Response};
+use tickbucket::redis::Fallback;
+use tickbucket::tower::{Backend, RateLimitLayer};
+use tickbucket::{PlanLimiter, TokioClock};
+use tokio::time::{Instant, advance};
+use tower::{Layer, ServiceExt, service_fn};
+
+use super::paused::Paused;
+use super::*;
+
+type Log = Arc<Mutex<Vec<String>>>;
+
+/// A request's path is `/KEY/STATUS`, and the service answers with that status.
+async fn get(layer: &RateLimitLayer, path: &str) -> Response<()> {
+    let service = layer.layer(service_fn(|request: Request<()>| {
+        let (_, status) = request.uri().path().rsplit_once('/').unwrap();
+        ready(Ok::<_, Infallible>(Response::builder().status(status).body(()).unwrap()))
+    }));
+    service.oneshot(Request::get(path).body(()).unwrap()).await.unwrap()
+}
+
+fn key_of(request: &Parts) -> String {
+    request.uri.path().split('/').nth(1).unwrap().into()
+}
+
+fn on_plans(limiter: impl Backend<(String, Plan)>) -> RateLimitLayer {
+    let (free, paid) = (plan("2/s; 3/min fixed"), plan("unlimited; 100/min"));
+    RateLimitLayer::keyed(limiter, move |request| {
+        let key = key_of(request);
+        let plan = if key == "paid" { paid.clone() } else { free.clone() };
+        (key, plan)
+    })
+}
+
+fn observed(layer: RateLimitLayer) -> (RateLimitLayer, Log) {
+    let log = Log::default();
+    let shared = Arc::clone(&log);
+    let layer = layer.with_observer(move |decision| {
+        let (key, waited_millis) =
+            (decision.key::<String>().unwrap(), decision.waited().as_millis());
+        shared.lock().unwrap().push(match decision.denied() {
+            Some(denied) => {
+                format!("{key}: over {}", decision.quotas()[denied.quota_index().unwrap()])
+            }
+            None if decision.is_fallback() => format!("{key}: fallback"),
+            None => format!("{key}: {waited_millis} ms"),
+        });
+    });
+    (layer, log)
+}
+
+/// Sends each (milliseconds, path) through a local layer and one on Redis, which must give the same
+/// responses and show the same decisions. It returns those.
+async fn on_both(
+    set_up: impl Fn(RateLimitLayer) -> RateLimitLayer,
+    requests: &[(u64, &str)],
+) -> (Vec<Response<()>>, Vec<String>) {
+    let run = async |layer| {
+        let ((layer, log), start, mut responses) =
+            (observed(set_up(layer)), Instant::now(), vec![]);
+        for &(at, path) in requests {
+            advance(Duration::from_millis(at).saturating_sub(start.elapsed())).await;
+            responses.push(get(&layer, path).await);
+        }
+        (responses, log.lock().unwrap().clone())
+    };
+    let server = Server::start();
+    let local = run(on_plans(PlanLimiter::with_clock(TokioClock::new()))).await;
+    let remote = run(on_plans(Paused::new(&server).plan_limiter())).await;
+    assert_eq!(format!("{remote:#?}"), format!("{local:#?}"));
+    remote
+}
+
+fn statuses(responses: &[Response<()>]) -> Vec<u16> {
+    responses.iter().map(|response| response.status().as_u16()).collect()
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_plan_has_the_same_headers_and_decisions_as_it_has_locally() {
+    let requests = [0, 0, 0, 100, 2000, 2000, 2100].map(|at| (at, "/free/200"));
+    let (responses, log) =
+        on_both(|layer| layer, &[&requests[..], &[(2100, "/paid/200")]].concat()).await;
+    assert_eq!(statuses(&responses), [200, 200, 429, 429, 200, 429, 429, 200]);
+    assert_eq!([&log[2], &log[5]], ["free: over 2/s", "free: over 3/min fixed"]);
+    let headers = responses[5].headers();
+    assert_eq!(headers["retry-after"], "58");
+    assert_eq!(headers["ratelimit-policy"], r#""default-1";q=2;w=1, "default-2";q=3;w=60"#);
+    assert_eq!(
+        headers["ratelimit"],
+        r#""default-1";r=1;t=1;a=1;w=1, "default-2";r=0;t=58;a=0;w=58"#
+    );
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_plan_delays_and_rehearses_as_it_does_locally() {
+    let (requests, max_wait) = ([(0, "/k/200"); 4], Duration::from_secs(5));
+    let decisions = ["k: 0 ms", "k: 0 ms", "k: 500 ms", "k: over 3/min fixed"];
+    let (responses, log) = on_both(|layer| layer.with_max_wait(max_wait), &requests).await;
+    assert_eq!(statuses(&responses), [200, 200, 200, 429]);
+    assert_eq!(log, decisions);
+
+    let (responses, log) =
+        on_both(|layer| layer.with_max_wait(max_wait).with_dry_run(true), &requests).await;
+    assert!(responses.iter().all(|it| it.status() == 200 && it.headers().is_empty()));
+    assert_eq!(log, decisions);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_response_that_earns_a_refund_costs_nothing_on_either_limiter() {
+    let (server, plan) = (Server::start(), plan("2/day; 9/week"));
+    // A refund that had to load its script first could be overtaken by the next request.
+    plan_limiter(&server).available("any", &plan).await.unwrap();
+    for (key, layer) in [
+        ("lone", RateLimitLayer::keyed(limiter(&server, "2/day"), key_of)),
+        (
+            "plan",
+            RateLimitLayer::keyed(plan_limiter(&server), move |it| (key_of(it), plan.clone())),
+        ),
+    ] {
+        let (layer, mut responses) = (layer.with_refund(|response| response.status == 200), vec![]);
+        for status in [200, 200, 200, 401, 200, 200, 401, 200, 200] {
+            responses.push(get(&layer, &format!("/{key}/{status}")).await);
+        }
+        assert_eq!(statuses(&responses), [200, 200, 200, 401, 200, 200, 401, 429, 429], "{key}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn without_the_server_a_plan_says_503_or_shows_its_fallback() {
+    let mut server = Server::start();
+    server.stop();
+    let response = get(&on_plans(plan_limiter(&server)), "/k/200").await;
+    assert!(response.status() == 503 && !response.headers().contains_key("ratelimit"));
+
+    let limiter = plan_limiter(&server).with_fallback(Fallback::Allow).unwrap();
+    let (layer, log) = observed(on_plans(limiter));
+    assert_eq!(get(&layer, "/k/200").await.status(), 200);
+    assert_eq!(*log.lock().unwrap(), ["k: fallback"]);
+}
