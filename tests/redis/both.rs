@@ -48,8 +48,14 @@ impl Subject {
             (Self::Keyed(it), Try(n)) => it.try_acquire_n(key, n).map(done),
             (Self::Keyed(it), Wait(n)) => it.acquire_async(key, n).await.map(millis).map(Waited),
             (Self::Keyed(it), Charge(n)) => it.charge(key, n).map(done),
-            (Self::Keyed(it), Refund(n)) => Ok(it.refund(key, n)).map(done),
-            (Self::Keyed(it), Reset) => Ok(it.reset(key)).map(done),
+            (Self::Keyed(it), Refund(n)) => {
+                it.refund(key, n);
+                Ok(Done)
+            }
+            (Self::Keyed(it), Reset) => {
+                it.reset(key);
+                Ok(Done)
+            }
             (Self::Keyed(it), Available) => Ok(Count(it.available(key))),
             (Self::Redis(it), Try(n)) => it.try_acquire_n(key, n).await.map(|_| Done),
             (Self::Redis(it), Wait(n)) => {
@@ -61,8 +67,14 @@ impl Subject {
             (Self::Redis(it), Available) => it.available(key).await.map(Count),
             (Self::Plans(it), Try(n)) => it.try_acquire_n(key, plan, n).map(done),
             (Self::Plans(it), Charge(n)) => it.charge(key, plan, n).map(done),
-            (Self::Plans(it), Refund(n)) => Ok(it.refund(key, plan, n)).map(done),
-            (Self::Plans(it), Reset) => Ok(it.reset(key)).map(done),
+            (Self::Plans(it), Refund(n)) => {
+                it.refund(key, plan, n);
+                Ok(Done)
+            }
+            (Self::Plans(it), Reset) => {
+                it.reset(key);
+                Ok(Done)
+            }
             (Self::Plans(it), Available) => Ok(Count(it.available(key, plan))),
             (Self::RedisPlans(it), Try(n)) => it.try_acquire_n(key, plan, n).await.map(|_| Done),
             (Self::RedisPlans(it), Charge(n)) => it.charge(key, plan, n).await.map(done),
