@@ -33,6 +33,20 @@ where
         self.check(permits).unwrap_or_else(|| self.transact(|reading| take_now(reading, permits)))
     }
 
+    /// The common try, and what `look` makes of the bucket after it. `None` leaves it to the full path.
+    #[cfg(feature = "tower")]
+    #[inline]
+    pub(crate) fn check_and_look<T>(
+        &self,
+        permits: u64,
+        look: impl FnOnce(Result<(), Denied>, &Reading<'_>) -> T,
+    ) -> Option<T> {
+        self.map.update_in_place(self.key, self.hash, |ledger, offset, tick| {
+            let answer = ledger.check(offset, permits, tick)?;
+            Some(look(answer, &ledger.read(*offset, tick)))
+        })
+    }
+
     pub(super) fn reset(&self) {
         if !self.map.remove(self.key, self.hash, |ledger, entry| !ledger.is_awaited(*entry)) {
             // If the waiters have gone meanwhile and the key with them, it is reset either way.

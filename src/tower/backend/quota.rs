@@ -10,7 +10,7 @@ use crate::error::Denied;
 use crate::keyed::KeyedLimiter;
 use crate::limiter::RateLimiter;
 use crate::tower::policy::{Policies, PolicyRef};
-use crate::tower::verdict::{Verdict, standing_of};
+use crate::tower::verdict::{Standing, Verdict, standing_of};
 use crate::waiting::{self, QueuedBucket, SharedBucket};
 
 #[inline]
@@ -24,6 +24,11 @@ fn check(bucket: &impl SharedBucket, permits: u64) -> Verdict {
         let state = reading.take(permits, Duration::ZERO)?.state;
         Ok((Some(state), standing_of(&reading.rules.read(state, reading.tick))))
     });
+    verdict(standing, version)
+}
+
+#[inline]
+fn verdict(standing: Result<Standing, Denied>, version: Version) -> Verdict {
     Verdict { version, ..Verdict::new(standing.map(|_| Duration::ZERO), [standing.ok()]) }
 }
 
@@ -63,7 +68,14 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, C: Clock> Backend<K> for Keye
 
 impl<K: Hash + Eq + Clone + Send + Sync, C: Clock> Decide<K> for KeyedLimiter<K, C> {
     fn check(&self, key: &K, permits: u64) -> Option<Verdict> {
-        Some(check(&self.bucket(key), permits))
+        let bucket = self.bucket(key);
+        let found = bucket.check_and_look(permits, |answer, reading| {
+            (answer.map(|()| standing_of(reading)), reading.rules.changed_in)
+        });
+        Some(match found {
+            Some((standing, version)) => verdict(standing, version),
+            None => check(&bucket, permits),
+        })
     }
 
     async fn acquire(&self, key: &K, permits: u64, max_wait: Duration) -> Verdict {
