@@ -1,21 +1,45 @@
 //! As much of structured fields (RFC 9651) as the limit's headers need.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use http::HeaderValue;
 
 const MAX_INTEGER: u64 = 999_999_999_999_999;
-const MAX_DIGITS: usize = 15;
-/// Enough for the usual two items.
-const FIRST_CAPACITY_BYTES: usize = 96;
+
+thread_local! {
+    /// The buffer of this thread's last list, which saves each response an allocation.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// A list that is being written.
 pub(super) struct List(Vec<u8>);
 
+/// A number as text. It does without `write!`, which would cost more than the limiter's check does.
+#[derive(Clone, Copy)]
+pub(super) struct Integer {
+    /// A byte for each digit, with the first lowest. There are at most 15.
+    digits: u128,
+    length: usize,
+}
+
+impl From<u64> for Integer {
+    #[inline]
+    fn from(value: u64) -> Self {
+        let (mut digits, mut length, mut rest) = (0, 0, value.min(MAX_INTEGER));
+        while length == 0 || rest > 0 {
+            digits = digits << 8 | u128::from(b'0' + (rest % 10) as u8);
+            length += 1;
+            rest /= 10;
+        }
+        Self { digits, length }
+    }
+}
+
 impl Default for List {
     #[inline]
     fn default() -> Self {
-        Self(Vec::with_capacity(FIRST_CAPACITY_BYTES))
+        Self(SPARE.try_with(Cell::take).unwrap_or_default())
     }
 }
 
@@ -29,25 +53,23 @@ impl List {
         self
     }
 
-    /// Does without `write!`, which would cost more than the limiter's check does.
     #[inline]
-    pub(super) fn parameter(&mut self, letter: u8, value: u64) -> &mut Self {
-        let (mut digits, mut start, mut rest) =
-            ([0; MAX_DIGITS], MAX_DIGITS, value.min(MAX_INTEGER));
-        while start == MAX_DIGITS || rest > 0 {
-            start -= 1;
-            digits[start] = b'0' + (rest % 10) as u8;
-            rest /= 10;
-        }
+    pub(super) fn parameter(&mut self, letter: u8, value: Integer) -> &mut Self {
         self.0.extend_from_slice(&[b';', letter, b'=']);
-        self.0.extend_from_slice(&digits[start..]);
+        let end = self.0.len() + value.length;
+        // A copy of a fixed length needs no call.
+        self.0.extend_from_slice(&value.digits.to_le_bytes());
+        self.0.truncate(end);
         self
     }
 
     /// `None` for a list with no item, which is not sent.
     #[inline]
-    pub(super) fn finish(self) -> Option<HeaderValue> {
-        HeaderValue::from_bytes(&self.0).ok().filter(|value| !value.is_empty())
+    pub(super) fn finish(mut self) -> Option<HeaderValue> {
+        let value = HeaderValue::from_bytes(&self.0).ok().filter(|value| !value.is_empty());
+        self.0.clear();
+        let _thread_is_ending = SPARE.try_with(|spare| spare.set(self.0));
+        value
     }
 }
 
