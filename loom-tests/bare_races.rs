@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use crate::arithmetic::Timestamp;
 use crate::bucket::{AtomicBucket, Bucket, PreparedQuota};
 use crate::race::{explore, quota, spawn};
 use crate::sync::SPURIOUS_FAILURES;
+use crate::units::Timestamp;
 
 const UNIX_NANOS: u64 = 1_800_000_000_000_000_000;
 

@@ -26,6 +26,8 @@ mod plan;
 #[path = "../src/quota/mod.rs"]
 mod quota;
 mod sync;
+#[path = "../src/units/mod.rs"]
+mod units;
 #[path = "../src/waiting/mod.rs"]
 mod waiting;
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::arithmetic::Timestamp;
 use crate::clock::{Clock, Sleep};
 use crate::error::Denied;
 use crate::limiter::{LocalLimiter, RateLimiter};
 use crate::quota::Quota;
 use crate::sync::SPURIOUS_FAILURES;
+use crate::units::Timestamp;
 use crate::waiting::Reservation;
 
 #[derive(Clone, Copy, Debug)]

@@ -65,13 +65,14 @@ mod bucket;
 mod error;
 mod quota;
 mod sync;
+mod units;
 
-pub use arithmetic::Timestamp;
 #[cfg(target_has_atomic = "64")]
 pub use bucket::AtomicBucket;
 pub use bucket::{Bucket, PreparedQuota};
 pub use error::{Denied, Reason};
 pub use quota::{Quota, QuotaError};
+pub use units::Timestamp;
 
 // The rest needs the standard library, as every feature does.
 #[cfg(not(target_os = "none"))]

@@ -9,10 +9,8 @@ mod queued;
 mod reading;
 mod receipt;
 mod rules;
-mod scale;
 #[cfg(test)]
 mod tests;
-mod timestamp;
 mod warm_up;
 mod window;
 
@@ -20,9 +18,6 @@ pub(crate) use bucket::{BucketCosts, Decision};
 pub(crate) use reading::Reading;
 pub(crate) use receipt::Receipt;
 pub(crate) use rules::{Algorithm, BucketRules, Rules, State, Version};
-pub use scale::TickLength;
-pub(crate) use scale::{Scale, Wait};
-pub use timestamp::Timestamp;
 pub(crate) use warm_up::WarmUp;
 pub(crate) use window::Window;
 

@@ -2,10 +2,10 @@
 
 use core::time::Duration;
 
-use super::scale::Moment;
 use super::widths::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
-use super::{Algorithm, BucketRules, Decision, Rules, State, Wait};
+use super::{Algorithm, BucketRules, Decision, Rules, State};
 use crate::error::{Denied, Reason};
+use crate::units::{Moment, Wait};
 
 /// Past every horizon, yet small enough that sums of a few such deficits fit 64 bits.
 pub(super) const MAX_AHEAD_UNITS: u64 = 2 * EMPTY_STORE_HORIZON_UNITS;

@@ -2,10 +2,10 @@
 
 use core::time::Duration;
 
-use super::scale::Moment;
 use super::widths::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
-use super::{BucketCosts, Scale, TickLength, Wait, WarmUp, Window};
+use super::{BucketCosts, WarmUp, Window};
 use crate::quota::{Burst, CENTURY, Policy, Quota, round_up};
+use crate::units::{Moment, Scale, TickLength, Wait};
 
 /// A lease, and all handles together, each get at most one part in this many of the burst.
 const BURST_PARTS: u64 = 4;

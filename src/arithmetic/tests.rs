@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::widths::{BUCKET_HORIZON_UNITS, WARM_UP_HORIZON_UNITS};
-use super::{Algorithm, BucketRules, Rules, State, TickLength};
+use super::{Algorithm, BucketRules, Rules, State};
+use crate::units::TickLength;
 
 const SECOND: u64 = 1_000_000_000;
 

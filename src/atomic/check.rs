@@ -9,9 +9,10 @@ use std::time::Duration;
 use super::AtomicState;
 use super::rules_cell::kind;
 use super::word::Word;
-use crate::arithmetic::{Decision, Version, Wait, WarmUp};
+use crate::arithmetic::{Decision, Version, WarmUp};
 use crate::clock::{Clock, Ticks};
 use crate::error::{Denied, Reason};
+use crate::units::Wait;
 
 /// How many `pause` instructions a thread sits out after losing a race. `docs/performance.md` has
 /// the curve that this was chosen from.

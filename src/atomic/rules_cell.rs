@@ -7,10 +7,9 @@ use std::array;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::word::{Word, WordCodec};
-use crate::arithmetic::{
-    Algorithm, BucketCosts, BucketRules, Rules, Scale, TickLength, Version, WarmUp, Window,
-};
+use crate::arithmetic::{Algorithm, BucketCosts, BucketRules, Rules, Version, WarmUp, Window};
 use crate::sync::AtomicU64;
+use crate::units::{Scale, TickLength};
 
 const ALGORITHM_FIELDS: usize = 9;
 

@@ -5,9 +5,9 @@ use core::sync::atomic::Ordering::Relaxed;
 use crossbeam_utils::Backoff;
 
 use super::{Bucket, PreparedQuota};
-use crate::arithmetic::Timestamp;
 use crate::error::Denied;
 use crate::sync::AtomicU64;
+use crate::units::Timestamp;
 
 /// A [`Bucket`] that threads share. It is 8 bytes and lock-free, and a refusal writes nothing.
 ///

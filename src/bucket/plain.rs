@@ -1,6 +1,7 @@
 use super::PreparedQuota;
-use crate::arithmetic::{Algorithm, Decision, Reading, State, Timestamp};
+use crate::arithmetic::{Algorithm, Decision, Reading, State};
 use crate::error::Denied;
+use crate::units::Timestamp;
 
 /// The one value that is no time. Zeroed memory is therefore a full bucket.
 const FULL: u64 = 0;

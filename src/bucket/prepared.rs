@@ -2,8 +2,9 @@ use core::fmt;
 use core::time::Duration;
 
 use super::Bucket;
-use crate::arithmetic::{Rules, TickLength, Timestamp};
+use crate::arithmetic::Rules;
 use crate::quota::{Policy, Quota, QuotaError};
+use crate::units::{TickLength, Timestamp};
 
 /// A quota, worked out once for any number of [`Bucket`]s and `AtomicBucket`s. Made by
 /// [`Quota::prepare`].

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use super::os;
-use crate::arithmetic::TickLength;
+use crate::units::TickLength;
 
 const KERNEL_CLOCK_SOURCES: &str =
     "/sys/devices/system/clocksource/clocksource0/available_clocksource";

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     Clock, Private, REAL_CLOCK_SLACK, Sleep, SystemClock, Ticks, calibration, os, runtime,
 };
-use crate::arithmetic::{TickLength, Timestamp};
+use crate::units::{TickLength, Timestamp};
 
 /// The CPU's time-stamp counter, read through quanta, or the OS clock where that is not to be
 /// trusted.

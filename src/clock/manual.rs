@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::{Clock, Sleep, runtime};
-use crate::arithmetic::Timestamp;
+use crate::units::Timestamp;
 
 /// A clock for tests, which moves only when told to. Its clones share the time.
 ///

@@ -16,9 +16,9 @@ use std::time::Duration;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::TokioClock;
-use crate::arithmetic::{TickLength, Timestamp};
 use crate::error::{Denied, Reason};
 use crate::quota::CENTURY;
+use crate::units::{TickLength, Timestamp};
 pub use default::DefaultClock;
 pub use manual::ManualClock;
 pub use system::SystemClock;

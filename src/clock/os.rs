@@ -7,7 +7,7 @@ pub(super) use std::time::{Instant, SystemTime};
 pub(super) use web_time::{Instant, SystemTime};
 
 use super::Clock;
-use crate::arithmetic::Timestamp;
+use crate::units::Timestamp;
 
 /// WebAssembly with no operating system has no way to put its thread to sleep.
 const CAN_BLOCK: bool = !cfg!(all(target_family = "wasm", target_os = "unknown"));

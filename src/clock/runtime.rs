@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::{Clock, Sleep};
-use crate::arithmetic::Timestamp;
+use crate::units::Timestamp;
 
 /// JavaScript's timers overflow after 24 days.
 const LONGEST_TIMER: Duration = Duration::from_secs(20 * 86_400);

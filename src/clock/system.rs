@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::os::{self, Instant, SystemTime};
 use super::{Clock, REAL_CLOCK_SLACK, Sleep, runtime};
-use crate::arithmetic::Timestamp;
+use crate::units::Timestamp;
 
 /// One look at the wall clock for the whole process, so that all its clocks agree.
 static PROCESS_CLOCK: LazyLock<SystemClock> = LazyLock::new(|| SystemClock {

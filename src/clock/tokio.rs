@@ -4,7 +4,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Clock, Sleep, runtime};
-use crate::arithmetic::Timestamp;
+use crate::units::Timestamp;
 
 /// tokio's clock, which follows `tokio::time::pause` and `advance`. Use it in async tests.
 ///

@@ -4,7 +4,7 @@ use core::error::Error;
 use core::fmt;
 use core::time::Duration;
 
-use crate::arithmetic::Wait;
+use crate::units::Wait;
 
 /// A refusal, with its reason and the time after which asking again can help.
 ///

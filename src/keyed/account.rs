@@ -7,10 +7,11 @@
 use std::time::Duration;
 
 use super::shard::Ledger;
-use crate::arithmetic::{Reading, Timestamp};
+use crate::arithmetic::Reading;
 use crate::bucket::{Bucket, PreparedQuota};
 use crate::error::Denied;
 use crate::plan::{MAX_QUOTAS, Plan};
+use crate::units::Timestamp;
 
 /// A bare bucket can be read this far from the time of its last change, at any rate.
 const READABLE_NANOS: u64 = 50 * 86_400 * 1_000_000_000;

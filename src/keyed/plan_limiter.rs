@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::Usage;
 use super::account::{OpenAccount, PlanLedger};
 use super::map::Map;
-use crate::arithmetic::Timestamp;
 use crate::bucket::Bucket;
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Denied;
 use crate::plan::Plan;
+use crate::units::Timestamp;
 
 /// Several quotas for each key, all or nothing, by a [`Plan`] that comes with each call. Needs the
 /// `keyed` feature.

@@ -1,6 +1,7 @@
-use crate::arithmetic::{Reading, Timestamp};
+use crate::arithmetic::Reading;
 use crate::bucket::{Bucket, PreparedQuota};
 use crate::quota::{Quota, QuotaError};
+use crate::units::Timestamp;
 
 /// What a key had used of one quota at one moment. It is three plain values, to store in any way.
 ///

@@ -144,7 +144,8 @@ if is_moved then
       end
     end
     for _, old in ipairs(old_buckets) do
-      if old.period_us == new.period_us and used_in(old, new) <= new.deficit then
+      if old.period_us == new.period_us and used_in(old, new) <= new.deficit
+          and (old.kind ~= WINDOW or new.kind == WINDOW) then
         old.is_taken_over = true
       end
     end

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tower_service::Service;
 
-use super::gate::Bill;
+use super::any_limiter::Bill;
 use super::verdict::Verdict;
 
 /// The inner service that was polled. A clone of it need not be ready.

@@ -9,7 +9,7 @@ use http::request::Parts;
 use http::{Response, response};
 use tower_layer::Layer;
 
-use super::gate::gate;
+use super::any_limiter::any_limiter;
 use super::policy::Policies;
 use super::settings::Settings;
 use super::{Backend, ClientAddress, Decision, Global, RateLimit};
@@ -92,7 +92,7 @@ impl RateLimitLayer {
         limiter: impl Backend<K>,
         key: impl Fn(&Parts) -> K + Send + Sync + 'static,
     ) -> Self {
-        Self { settings: Settings::new(gate(limiter, key)), refusal: Arc::new(()) }
+        Self { settings: Settings::new(any_limiter(limiter, key)), refusal: Arc::new(()) }
     }
 
     /// Answers a refused request with `refusal(request, denied)`. The limit's headers are added.

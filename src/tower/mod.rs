@@ -24,9 +24,9 @@
 
 mod address;
 mod admission;
+mod any_limiter;
 mod backend;
 mod decision;
-mod gate;
 mod headers;
 mod layer;
 mod policy;

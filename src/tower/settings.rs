@@ -11,8 +11,8 @@ use tower_service::Service;
 
 use super::FunctionOf;
 use super::admission::{admit, rehearse};
+use super::any_limiter::{AnyLimiter, Bill};
 use super::decision::Decision;
-use super::gate::{Bill, Gate};
 use super::headers::LimitHeaders;
 use super::policy::{Policies, Policy};
 use super::verdict::Verdict;
@@ -22,7 +22,7 @@ type Observer = dyn Fn(&Decision<'_>) + Send + Sync;
 
 #[derive(Clone)]
 pub(super) struct Settings {
-    gate: Arc<dyn Gate<Parts>>,
+    limiter: Arc<dyn AnyLimiter<Parts>>,
     pub(super) policies: Arc<Policies>,
     pub(super) cost: Option<Arc<FunctionOf<Parts, u64>>>,
     pub(super) is_exempt: Option<Arc<FunctionOf<Parts, bool>>>,
@@ -37,9 +37,9 @@ pub(super) struct Settings {
 type Outcome = Result<(), Denied>;
 
 impl Settings {
-    pub(super) fn new(gate: Arc<dyn Gate<Parts>>) -> Self {
+    pub(super) fn new(limiter: Arc<dyn AnyLimiter<Parts>>) -> Self {
         Self {
-            gate,
+            limiter,
             policies: Arc::default(),
             cost: None,
             is_exempt: None,
@@ -68,7 +68,7 @@ impl Settings {
     ) -> Option<Outcome> {
         let mut outcome = None;
         if self.is_refunded.is_none() && self.max_wait.is_none_or(|wait| wait.is_zero()) {
-            self.gate.check(request, permits, &self.policies, &mut |key, policy, verdict| {
+            self.limiter.check(request, permits, &self.policies, &mut |key, policy, verdict| {
                 self.describe(&policy, verdict, headers);
                 outcome = Some(self.conclude(request, key, permits, &policy, verdict));
             });
@@ -85,7 +85,7 @@ impl Settings {
         inner: &mut S,
         default_max_wait: Duration,
     ) -> Result<(Outcome, Option<Box<dyn Bill>>), S::Error> {
-        let mut bill = Arc::clone(&self.gate).bill(request, permits);
+        let mut bill = Arc::clone(&self.limiter).bill(request, permits);
         let max_wait = self.max_wait.unwrap_or(default_max_wait);
         let verdict = match self.is_dry_run {
             true => rehearse(&mut *bill, max_wait).await,

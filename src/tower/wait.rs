@@ -9,7 +9,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::admission::{admit, take_ready};
-use super::gate::{Gate, gate};
+use super::any_limiter::{AnyLimiter, any_limiter};
 use super::{Backend, BoxError, BoxFuture, FunctionOf, Global};
 
 /// Makes each request wait for its turn, in front of any tower service that is `Clone`, whatever
@@ -34,7 +34,7 @@ use super::{Backend, BoxError, BoxFuture, FunctionOf, Global};
 /// # }
 /// ```
 pub struct WaitLayer<Request> {
-    gate: Arc<dyn Gate<Request>>,
+    limiter: Arc<dyn AnyLimiter<Request>>,
     cost: Option<Arc<FunctionOf<Request, u64>>>,
     max_wait: Duration,
 }
@@ -58,7 +58,7 @@ impl<Request> WaitLayer<Request> {
         limiter: impl Backend<K>,
         key: impl Fn(&Request) -> K + Send + Sync + 'static,
     ) -> Self {
-        Self { gate: gate(limiter, key), cost: None, max_wait: Duration::MAX }
+        Self { limiter: any_limiter(limiter, key), cost: None, max_wait: Duration::MAX }
     }
 
     /// Takes `cost(request)` permits for each request, rather than one. A cost of 0 never waits.
@@ -98,9 +98,9 @@ where
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let WaitLayer { gate, cost, max_wait } = &self.layer;
+        let WaitLayer { limiter, cost, max_wait } = &self.layer;
         let permits = cost.as_ref().map_or(1, |cost| cost(&request));
-        let (mut bill, max_wait) = (Arc::clone(gate).bill(&request, permits), *max_wait);
+        let (mut bill, max_wait) = (Arc::clone(limiter).bill(&request, permits), *max_wait);
         let mut inner = take_ready(&mut self.inner);
         Box::pin(async move {
             admit(&mut *bill, &mut inner, max_wait).await.map_err(Into::into)?.answer?;
@@ -111,7 +111,11 @@ where
 
 impl<Request> Clone for WaitLayer<Request> {
     fn clone(&self) -> Self {
-        Self { gate: Arc::clone(&self.gate), cost: self.cost.clone(), max_wait: self.max_wait }
+        Self {
+            limiter: Arc::clone(&self.limiter),
+            cost: self.cost.clone(),
+            max_wait: self.max_wait,
+        }
     }
 }
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::claim::Request;
 use super::{SharedBucket, Wakers};
-use crate::arithmetic::{Reading, TickLength};
+use crate::arithmetic::Reading;
 use crate::error::Denied;
+use crate::units::TickLength;
 
 /// How late a timer may be without costing the queue any of its rate. Waiters that fell due
 /// meanwhile are charged as of their due times, and released together.

@@ -18,8 +18,9 @@ use super::claim::{Claim, Progress, Request};
 use super::entry::{Entry, Timing};
 use super::reservation::roll_back;
 use super::{SharedBucket, Wakers};
-use crate::arithmetic::{Receipt, TickLength};
+use crate::arithmetic::Receipt;
 use crate::error::{Denied, Reason};
+use crate::units::TickLength;
 
 /// After a drop or a refund, this many waiters at the front get a new forecast at once.
 const FRONT_WAITERS: usize = 16;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::plan_queue::PlanQueue;
 use super::{Backend, Decide};
-use crate::arithmetic::{Reading, Timestamp};
+use crate::arithmetic::Reading;
 use crate::bucket::Bucket;
 use crate::clock::Clock;
 use crate::error::Denied;
@@ -14,6 +14,7 @@ use crate::keyed::PlanLimiter;
 use crate::plan::{MAX_QUOTAS, Plan};
 use crate::tower::policy::{Policies, PolicyRef};
 use crate::tower::verdict::{Verdict, standing_of};
+use crate::units::Timestamp;
 
 /// Sleeps until each refusal's `retry_after` and tries again, for as long as that is within `max_wait`.
 #[cfg(feature = "redis")]

@@ -69,10 +69,10 @@ pub(crate) struct Moment {
 }
 
 impl Scale {
-    pub(super) const ONE: Self = Self { whole: 1, fraction: 0 };
+    pub(crate) const ONE: Self = Self { whole: 1, fraction: 0 };
 
     /// The scale for nanoseconds at which each of `permits` in `period` costs `permit_units`.
-    pub(super) fn per_nanosecond(permits: f64, period: Duration, permit_units: u64) -> Self {
+    pub(crate) fn per_nanosecond(permits: f64, period: Duration, permit_units: u64) -> Self {
         let mantissa = (permits.to_bits() & ((1 << 52) - 1)) | (1 << 52);
         let exponent = (permits.to_bits() >> 52) as i32 - 1075;
         let units = u128::from(mantissa) * u128::from(permit_units);
@@ -80,7 +80,7 @@ impl Scale {
     }
 
     /// This scale for nanoseconds, as one for ticks.
-    pub(super) fn per_tick(self, tick: TickLength) -> Self {
+    pub(crate) fn per_tick(self, tick: TickLength) -> Self {
         Self::from_bits((self.bits() * u128::from(tick.0)).div_ceil(1 << 32))
     }
 

@@ -10,7 +10,7 @@ use super::policy::{Policies, PolicyRef};
 use super::verdict::Verdict;
 use crate::error::Denied;
 
-pub(super) trait Gate<Request>: Send + Sync {
+pub(super) trait AnyLimiter<Request>: Send + Sync {
     /// Tries for `permits` with no allocation, and shows `conclude` the key, the policy and the
     /// verdict. It does nothing at all if a server would have to be asked.
     fn check(
@@ -37,25 +37,25 @@ pub(super) trait Bill: Send {
     fn key(&self) -> &dyn Any;
 }
 
-pub(super) fn gate<Request, K: Send + 'static>(
+pub(super) fn any_limiter<Request, K: Send + 'static>(
     limiter: impl Backend<K>,
     pick_key: impl Fn(&Request) -> K + Send + Sync + 'static,
-) -> Arc<dyn Gate<Request>> {
-    Arc::new(TypedGate { limiter, pick_key })
+) -> Arc<dyn AnyLimiter<Request>> {
+    Arc::new(TypedLimiter { limiter, pick_key })
 }
 
-struct TypedGate<B, F> {
+struct TypedLimiter<B, F> {
     limiter: B,
     pick_key: F,
 }
 
 struct TypedBill<B, F, K> {
-    gate: Arc<TypedGate<B, F>>,
+    typed: Arc<TypedLimiter<B, F>>,
     key: K,
     permits: u64,
 }
 
-impl<Request, K, B, F> Gate<Request> for TypedGate<B, F>
+impl<Request, K, B, F> AnyLimiter<Request> for TypedLimiter<B, F>
 where
     K: Send + 'static,
     B: Backend<K>,
@@ -77,33 +77,33 @@ where
     }
 
     fn bill(self: Arc<Self>, request: &Request, permits: u64) -> Box<dyn Bill> {
-        Box::new(TypedBill { key: (self.pick_key)(request), gate: self, permits })
+        Box::new(TypedBill { key: (self.pick_key)(request), typed: self, permits })
     }
 }
 
 impl<K: Send + 'static, B: Backend<K>, F: Send + Sync> Bill for TypedBill<B, F, K> {
     fn check(&self) -> Option<Verdict> {
-        self.gate.limiter.check(&self.key, self.permits)
+        self.typed.limiter.check(&self.key, self.permits)
     }
 
     fn look(&self) -> Option<Verdict> {
-        self.gate.limiter.check(&self.key, 0)
+        self.typed.limiter.check(&self.key, 0)
     }
 
     fn acquire(&self, max_wait: Duration) -> BoxFuture<'_, Verdict> {
-        Box::pin(self.gate.limiter.acquire(&self.key, self.permits, max_wait))
+        Box::pin(self.typed.limiter.acquire(&self.key, self.permits, max_wait))
     }
 
     fn charge(&self) -> BoxFuture<'_, Result<(), Denied>> {
-        Box::pin(self.gate.limiter.charge(&self.key, self.permits))
+        Box::pin(self.typed.limiter.charge(&self.key, self.permits))
     }
 
     fn refund(&self) -> BoxFuture<'_, ()> {
-        Box::pin(self.gate.limiter.refund(&self.key, self.permits))
+        Box::pin(self.typed.limiter.refund(&self.key, self.permits))
     }
 
     fn policy(&self, verdict: &Verdict, policies: &Policies) -> PolicyRef {
-        self.gate.limiter.policy(&self.key, verdict, policies)
+        self.typed.limiter.policy(&self.key, verdict, policies)
     }
 
     fn key(&self) -> &dyn Any {

@@ -1,0 +1,8 @@
+//! The measures of time: timestamps, a clock's ticks, and a quota's units.
+
+mod scale;
+mod timestamp;
+
+pub use scale::TickLength;
+pub(crate) use scale::{Moment, Scale, Wait};
+pub use timestamp::Timestamp;
