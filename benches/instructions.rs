@@ -37,7 +37,7 @@ const PATHS: [Path; 13] = [
     ("refusal at rate zero", Some(96), || check("0/s", false)),
     ("handle", Some(14), || through_a_handle("1e12/s", 1)),
     ("handle, 1,500 permits", Some(21), || through_a_handle("10GB/s burst 4e15", 1500)),
-    ("Bucket, time supplied", Some(47), || {
+    ("Bucket, time supplied", Some(39), || {
         let (quota, mut bucket) = (prepared(), Bucket::full());
         count(true, || {
             black_box(&mut bucket)
@@ -45,7 +45,7 @@ const PATHS: [Path; 13] = [
                 .is_ok()
         });
     }),
-    ("AtomicBucket and DefaultClock", Some(70), || {
+    ("AtomicBucket and DefaultClock", Some(60), || {
         let (quota, bucket, clock) = (prepared(), AtomicBucket::full(), DefaultClock::new());
         count(true, || {
             black_box(&bucket).try_acquire(black_box(&quota), black_box(&clock).now()).is_ok()

@@ -5,7 +5,7 @@
 ///
 /// No sum here overflows on the costs of one quota. They wrap because a check that races a change
 /// may work on a mix of two, before it finds that out and starts again.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct BucketCosts {
     pub(crate) permit_units: u64,
     /// What must be stored for each permit before it is released: its cost, or 0 when paying later.

@@ -72,6 +72,15 @@ impl Rules {
         }
     }
 
+    /// The largest request if this is a bucket that refills steadily, or else 0. One comparison with it
+    /// tells a check that it can take the short way.
+    pub(crate) fn max_steady_request(&self) -> u64 {
+        match &self.algorithm {
+            Algorithm::Bucket(rule) if self.window.is_none() => rule.max_request,
+            _ => 0,
+        }
+    }
+
     /// Whether a grant changes the state.
     #[inline]
     pub(crate) fn keeps_count(&self) -> bool {

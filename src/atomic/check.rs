@@ -16,7 +16,7 @@ use crate::units::Wait;
 
 /// How many `pause` instructions a thread sits out after losing a race. `docs/performance.md` has
 /// the curve that this was chosen from.
-const BACKOFF_SPINS: u32 = 16;
+const BACKOFF_SPINS: u32 = 8;
 
 enum Attempt {
     Granted,

@@ -26,7 +26,6 @@ pub(super) mod kind {
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct RulesCell {
-    /// 0 unless this is a bucket that refills steadily, so that one comparison tests for both.
     max_steady_request: AtomicU64,
     resume_tick: AtomicU64,
     scale_whole: AtomicU64,
@@ -75,8 +74,7 @@ impl RulesCell {
             Algorithm::Closed => (kind::CLOSED, &[]),
         };
         self.kind.store(kind, Relaxed);
-        self.max_steady_request
-            .store(if kind == kind::STEADY_BUCKET { rules.max_request() } else { 0 }, Relaxed);
+        self.max_steady_request.store(rules.max_steady_request(), Relaxed);
         self.resume_tick.store(rules.resume_tick, Relaxed);
         self.scale_whole.store(rules.scale.whole, Relaxed);
         self.scale_fraction.store(rules.scale.fraction, Relaxed);

@@ -1,5 +1,5 @@
 use super::PreparedQuota;
-use crate::arithmetic::{Algorithm, Decision, Reading, State};
+use crate::arithmetic::{Algorithm, BucketCosts, Decision, Reading, State};
 use crate::error::Denied;
 use crate::units::Timestamp;
 
@@ -68,16 +68,14 @@ impl Bucket {
         now: Timestamp,
     ) -> Result<(), Denied> {
         let rules = &quota.rules;
-        // What is left is a request for nothing, an unlimited quota, or a refusal for good.
-        let Some(costs) = rules.bucket_for(permits) else { return rules.admit(permits) };
-        let now_units = rules.moment(now.as_nanos()).units;
-        let Decision { wait_units, deficit_units } =
-            costs.decide(costs.settle(self.ahead_units(now_units), None), permits);
-        if wait_units > 0 {
-            return Err(Denied::not_yet(rules.wait(now.as_nanos(), wait_units)));
+        if permits.wrapping_sub(1) < quota.max_steady_request {
+            return self.take(quota, permits, now, rules.scale.at(now.as_nanos()).units);
         }
-        *self = Self::full_after(now_units, deficit_units);
-        Ok(())
+        match rules.bucket_for(permits) {
+            Some(_) => self.take(quota, permits, now, rules.moment(now.as_nanos()).units),
+            // What is left is a request for nothing, an unlimited quota, or a refusal for good.
+            None => rules.admit(permits),
+        }
     }
 
     /// The whole permits stored, without taking any; `u64::MAX` when unlimited.
@@ -145,6 +143,24 @@ impl Bucket {
         };
     }
 
+    #[inline(always)]
+    fn take(
+        &mut self,
+        quota: &PreparedQuota,
+        permits: u64,
+        now: Timestamp,
+        now_units: u128,
+    ) -> Result<(), Denied> {
+        let costs = BucketCosts { floor_units: 0, ..quota.costs };
+        let Decision { wait_units, deficit_units } =
+            costs.decide(costs.settle(self.ahead_units(now_units), None), permits);
+        if wait_units > 0 {
+            return Err(Denied::not_yet(quota.rules.wait(now.as_nanos(), wait_units)));
+        }
+        *self = Self::full_after(now_units, deficit_units);
+        Ok(())
+    }
+
     /// How far short of full it is, in units of which a permit is `permit_units`. Rounds up.
     fn short_of_full(self, quota: &PreparedQuota, permit_units: u64, now: Timestamp) -> u64 {
         match quota.rules.algorithm {
@@ -187,10 +203,20 @@ impl Bucket {
         quota.rules.read(State::at(now_units + ahead_units), now.as_nanos())
     }
 
-    /// A time that happens to be the mark of a full bucket is put off by one unit.
     #[inline]
     fn full_after(now_units: u128, deficit_units: u64) -> Self {
-        Self { word: salted(now_units).wrapping_add(deficit_units).max(FULL + 1) }
+        match salted(now_units).wrapping_add(deficit_units) {
+            FULL => Self::just_after_the_mark(),
+            word => Self { word },
+        }
+    }
+
+    /// A time that happens to be the mark of a full bucket is put off by one unit. It is hidden from
+    /// the compiler, which would otherwise work the choice into the arithmetic of every grant.
+    #[cold]
+    #[inline(never)]
+    fn just_after_the_mark() -> Self {
+        core::hint::black_box(Self { word: FULL + 1 })
     }
 
     /// How far its time lies after `now_units`. The nearer way round the 64 bits is the right one.

@@ -2,7 +2,7 @@ use core::fmt;
 use core::time::Duration;
 
 use super::Bucket;
-use crate::arithmetic::Rules;
+use crate::arithmetic::{BucketCosts, Rules};
 use crate::quota::{Policy, Quota, QuotaError};
 use crate::units::{TickLength, Timestamp};
 
@@ -13,6 +13,9 @@ pub struct PreparedQuota {
     /// For ticks of a nanosecond, with no lease and no pause.
     pub(crate) rules: Rules,
     pub(crate) quota: Quota,
+    /// Copied out of the rules, so that a check need not look at which algorithm they are for.
+    pub(super) costs: BucketCosts,
+    pub(super) max_steady_request: u64,
 }
 
 impl Quota {
@@ -28,7 +31,13 @@ impl Quota {
         }
         let exact = self.with_slack(Duration::ZERO);
         let rules = Rules::new(&exact, TickLength::NANOSECOND, Duration::ZERO, 0);
-        Ok(PreparedQuota { rules, quota: *self })
+        let costs = rules.bucket_for(1).copied().unwrap_or_default();
+        Ok(PreparedQuota {
+            rules,
+            quota: *self,
+            costs,
+            max_steady_request: rules.max_steady_request(),
+        })
     }
 }
 
