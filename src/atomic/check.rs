@@ -23,6 +23,8 @@ enum Attempt {
     NotYet(Wait),
     /// Another thread changed the word.
     Lost,
+    /// The same, with too little stored for both. The next try will probably write nothing.
+    LostTheLast,
     /// A pause, a warm-up, a time near the bound, or anything else that needs more of the rules.
     Rare,
 }
@@ -46,7 +48,7 @@ impl<C: Clock> AtomicState<C> {
             Attempt::Granted => return Ok(()),
             Attempt::NotYet(wait) => return Err(Denied::not_yet(wait)),
             Attempt::Lost => back_off(),
-            Attempt::Rare => {}
+            Attempt::LostTheLast | Attempt::Rare => {}
         }
         match self.finish_check(permits) {
             ColdAnswer::Granted => Ok(()),
@@ -101,7 +103,7 @@ impl<C: Clock> AtomicState<C> {
             costs.decide(costs.settle(ahead_units, word.lease_left()), permits);
         if wait_units > 0 {
             if !self.still_is(word) {
-                return Attempt::Lost;
+                return Attempt::LostTheLast;
             }
             // A refusal has to close the lease, which is a write.
             if word.lease_left().is_some() || ahead_units > units_to_bound {
@@ -125,7 +127,12 @@ impl<C: Clock> AtomicState<C> {
         }
         // The swap is the second look at the word. Its Release keeps the reads above from seeing a
         // cell or a bound that was stored after it.
-        self.grant(word, next)
+        match self.grant(word, next) {
+            Attempt::Lost if cell.bucket().decide(deficit_units, permits).wait_units > 0 => {
+                Attempt::LostTheLast
+            }
+            attempt => attempt,
+        }
     }
 
     #[inline(always)]
@@ -141,6 +148,7 @@ impl<C: Clock> AtomicState<C> {
                 Attempt::Granted => return ColdAnswer::Granted,
                 Attempt::NotYet(wait) => return ColdAnswer::Refused(Denied::not_yet(wait)),
                 Attempt::Lost => back_off(),
+                Attempt::LostTheLast => {}
                 Attempt::Rare => return self.check_other_algorithms(permits),
             }
         }
