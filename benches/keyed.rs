@@ -103,7 +103,7 @@ fn fill(name: &str, check: impl Fn(u64) -> bool) {
 
 fn main() {
     let (mut criterion, mut table) = (support::criterion(), String::new());
-    for keys in [10_000, 1_000_000] {
+    for keys in [1000, 10_000, 1_000_000] {
         let mut group = criterion.benchmark_group(format!("{keys} keys"));
         let (mut ours, mut governor) = (random_keys(ours(), keys), random_keys(governor(), keys));
         let mut plans = random_keys(plan_of_two(), keys);

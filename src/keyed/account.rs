@@ -72,8 +72,11 @@ impl Account {
         if !(is_readable && self.plan.as_ref()?.is_clone_of(plan) && self.leftovers().is_empty()) {
             return None;
         }
-        let answer =
-            self.change_all(plan, move |bucket, quota| bucket.try_acquire_n(quota, permits, now));
+        let answer = self.change_all(
+            plan,
+            #[inline(always)]
+            move |bucket, quota| bucket.try_acquire_n(quota, permits, now),
+        );
         if answer.is_ok() {
             self.changed_at = self.changed_at.max(now);
         }
@@ -82,28 +85,16 @@ impl Account {
     }
 
     /// Makes `change` to the bucket of each of the plan's quotas, or to none if any refuses.
-    #[inline]
+    #[inline(always)]
     fn change_all(
         &mut self,
         plan: &Plan,
         change: impl Fn(&mut Bucket, &PreparedQuota) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
-        let (quotas, mut next) = (plan.prepared(), Buckets::default());
-        let buckets = match &mut self.store {
-            Store::Inline(buckets) => &mut buckets[..],
-            Store::Boxed(boxed) => &mut boxed.0[..],
-        };
-        for ((next, bucket), quota) in next.iter_mut().zip(&*buckets).zip(quotas) {
-            *next = *bucket;
-            if change(next, quota).is_err() {
-                return longest_refusal(buckets, quotas, change);
-            }
-        }
         match &mut self.store {
-            Store::Inline(buckets) => buckets.copy_from_slice(&next[..INLINE_BUCKETS]),
-            Store::Boxed(boxed) => boxed.0 = next,
+            Store::Inline(buckets) => change_each(buckets, plan.prepared(), change),
+            Store::Boxed(boxed) => change_each(&mut boxed.0, plan.prepared(), change),
         }
-        Ok(())
     }
 
     #[inline]
@@ -163,6 +154,22 @@ impl Account {
             .for_each(|(bucket, quota)| *bucket = change(quota, *bucket, false));
         leftovers.iter_mut().for_each(|(quota, bucket)| *bucket = change(quota, *bucket, true));
     }
+}
+
+#[inline(always)]
+fn change_each<const N: usize>(
+    buckets: &mut [Bucket; N],
+    quotas: &[PreparedQuota],
+    change: impl Fn(&mut Bucket, &PreparedQuota) -> Result<(), Denied>,
+) -> Result<(), Denied> {
+    let mut next = *buckets;
+    for (bucket, quota) in next.iter_mut().zip(quotas) {
+        if change(bucket, quota).is_err() {
+            return longest_refusal(buckets, quotas, change);
+        }
+    }
+    *buckets = next;
+    Ok(())
 }
 
 #[inline(never)]
