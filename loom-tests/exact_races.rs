@@ -95,9 +95,9 @@ fn a_caller_stalls_through_a_long_idle_spell() {
 #[test]
 fn an_old_word_is_never_read_under_a_new_bound() {
     for call in [Try(1), Reserve(1)] {
-        Race::new(BUCKET, &[ALMOST_A_WRAP], &[&[call], &[Try(1)]]).assert_sequential();
+        Race::new(BUCKET, &[ALMOST_A_WRAP], &[&[call], &[Reserve(1)]]).assert_sequential();
         // The first caller may commit its old time just as the second is catching the word up.
-        Race::new(BUCKET, &[], &[&[call], &[ALMOST_A_WRAP, Try(1)]])
+        Race::new(BUCKET, &[], &[&[call], &[ALMOST_A_WRAP, Reserve(1)]])
             .preempted(2)
             .assert_sequential();
     }
@@ -134,7 +134,12 @@ fn three_callers() {
     Race::new(BUCKET, &[Try(1)], &[&[Try(1)], &[Change("2/s burst 4")], &[Available]])
         .preempted(2)
         .assert_sequential();
-    Race::new(BUCKET, &[TWO_YEARS], &[&[Try(1)], &[Try(1)], &[Try(1)]])
+}
+
+#[test]
+fn three_callers_pass_the_time_bound() {
+    // A reservation passes the bound as a try does, without the attempts that only add executions.
+    Race::new(BUCKET, &[TWO_YEARS], &[&[Try(1)], &[Reserve(1)], &[Reserve(1)]])
         .preempted(1)
         .assert_sequential();
 }
@@ -153,7 +158,7 @@ fn two_changes_pass_a_stalled_check() {
 fn two_changes_pass_a_stalled_raise_of_the_bound() {
     // The last quota counts so slowly that its bound is the one the first quota started with.
     let changes = [Change("1/s burst 3"), Change("1/s burst 1073741824")];
-    Race::new(BUCKET, &[TWO_YEARS], &[&[Try(2)], &changes]).preempted(1).assert_sequential();
+    Race::new(BUCKET, &[TWO_YEARS], &[&[Reserve(2)], &changes]).preempted(1).assert_sequential();
 }
 
 #[test]

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Plants faults in a copy of the source, one at a time, and shows which loom model catches each.
 
-Usage: loom-tests/plant-faults.py [part of a fault's name]
-Exits with 1 if a fault is not caught, or no longer fits the source.
+Usage: loom-tests/plant-faults.py [part of a fault's name]...
+Run it once the models pass. It exits with 1 if a chosen fault is not caught, or if any fault no
+longer fits the source.
 """
 
 import os
@@ -13,8 +14,7 @@ import subprocess
 import sys
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-# It has its own build folder: cargo would take a faulty build for the real one.
-COPY, BUILD = ROOT / "target" / "planted", ROOT / "target" / "planted-build"
+COPY = ROOT / "target" / "planted"
 SHELL, CHECK, CELL = "src/atomic/mod.rs", "src/atomic/check.rs", "src/atomic/rules_cell.rs"
 BARE, QUEUEING, MAP = "src/bucket/atomic.rs", "src/limiter/queueing.rs", "src/keyed/map.rs"
 COMMIT = "self.word.compare_exchange_weak(seen.0, next.0, Release, Relaxed).is_ok()"
@@ -81,8 +81,8 @@ FAULTS = [
 
 def cargo_test(*arguments):
     return subprocess.Popen(
-        ["cargo", "test", "--features", "async,keyed", "--test", "loom", *arguments], cwd=COPY, text=True,
-        env={**os.environ, "CARGO_TARGET_DIR": str(BUILD), "RUST_BACKTRACE": "0"},
+        ["cargo", "test", "--all-features", "--test", "loom", *arguments], cwd=COPY, text=True,
+        env={**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target"), "RUST_BACKTRACE": "0"},
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
@@ -96,30 +96,38 @@ def failing_model(part_of_name):
     return next(iter(failed + aborted), None)
 
 
-def copy_source(edits):
+def copy_source():
+    """The copy shares the dependencies that are built already. It has a name of its own, or cargo would take a faulty build for the real one."""
     shutil.rmtree(COPY, ignore_errors=True)
-    # Fresh times, so that cargo builds the copy again.
     shutil.copytree(ROOT, COPY, copy_function=shutil.copy, ignore=shutil.ignore_patterns("target", ".git", "fuzz"))
-    for file, text, replacement in edits:
-        source = (COPY / file).read_text()
-        if source.count(text) != 1:
-            sys.exit(f"{file} should have this once: {text}")
-        (COPY / file).write_text(source.replace(text, replacement))
+    edit("Cargo.toml", 'name = "tickbucket"', 'name = "tickbucket-planted"')
+    # The models compile the source themselves, so the library need not be built for each fault.
+    edit("Cargo.toml", "[lib]", '[workspace]\n\n[lib]\npath = "empty.rs"')
+    (COPY / "empty.rs").touch()
+
+
+def edit(file, text, replacement):
+    source = (COPY / file).read_text()
+    if source.count(text) != 1:
+        sys.exit(f"{file} should have this once: {text}")
+    (COPY / file).write_text(source.replace(text, replacement))
 
 
 def main():
-    faults = [fault for fault in FAULTS if " ".join(sys.argv[1:]).lower() in fault[0].lower()]
-    if not faults:
-        sys.exit("no fault has that in its name")
-    copy_source([])
-    if model := failing_model(""):
-        sys.exit(f"{model} fails with no fault planted")
+    parts = [part.lower() for part in sys.argv[1:]] or [""]
+    if unknown := [part for part in parts if not any(part in name.lower() for name, _, _ in FAULTS)]:
+        sys.exit(f"no fault has this in its name: {unknown[0]}")
+    copy_source()
     missed = 0
-    for name, likely_models, edits in faults:
-        copy_source(edits)
-        model = failing_model(likely_models) or failing_model("")
-        print(f"{name}: {f'caught by {model}' if model else 'NOT CAUGHT'}", flush=True)
-        missed += model is None
+    for name, likely_models, edits in FAULTS:
+        for change in edits:
+            edit(*change)
+        if any(part in name.lower() for part in parts):
+            model = failing_model(likely_models) or failing_model("")
+            print(f"{name}: {f'caught by {model}' if model else 'NOT CAUGHT'}", flush=True)
+            missed += model is None
+        for file, _, _ in edits:
+            shutil.copy(ROOT / file, COPY / file)
     sys.exit(1 if missed else 0)
 
 

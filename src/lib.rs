@@ -55,8 +55,8 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(target_os = "none", no_std)]
-// What only the limiters or only async waiting use is left for the compiler to drop.
-#![cfg_attr(any(target_os = "none", not(feature = "async")), allow(dead_code, unused_imports))]
+// What only the limiters, async waiting or keys use is left for the compiler to drop.
+#![cfg_attr(not(all(feature = "async", feature = "keyed")), allow(dead_code, unused_imports))]
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
