@@ -69,7 +69,7 @@ FAULTS = [
      [("src/limiter/local.rs", "if queue.has_waiters() {", "if queue.has_waiters() && false {")]),
     ("the map's cap tested apart from its count", "newcomers",
      [(MAP, "self.keys.fetch_update(Relaxed, Relaxed, one_more).is_err()",
-       "self.len() >= self.max_keys || self.keys.fetch_update(Relaxed, Relaxed, |keys| Some(keys + 1)).is_err()")]),
+       "self.len() >= self.max_keys || self.keys.fetch_update(Relaxed, Relaxed, |keys| one_more(keys).or(Some(keys + 1))).is_err()")]),
     ("the map's count lowered by a load and a store", "keyed_races",
      [(MAP, "self.keys.fetch_sub((self.counted_keys - self.shard.table.len()) as u64, Relaxed);",
        "self.keys.store(self.keys.load(Relaxed) - (self.counted_keys - self.shard.table.len()) as u64, Release);"),

@@ -5,7 +5,9 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tickbucket::{ManualClock, Quota, RateLimiter, try_acquire_all};
+use tickbucket::{
+    AtomicBucket, Bucket, ManualClock, Quota, RateLimiter, Timestamp, try_acquire_all,
+};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -49,6 +51,21 @@ fn no_check_allocates() {
         });
         assert_eq!(count, 0, "{quota}");
     }
+}
+
+fn bare_buckets_do_not_allocate_and_a_limiter_is_as_large_as_documented() {
+    let (mut bucket, shared) = (Bucket::full(), AtomicBucket::full());
+    let count = allocations(|| {
+        let quota = Quota::per_second(5).prepare().unwrap();
+        for now in (0..2000).map(|step| Timestamp::from_nanos(step << 24)) {
+            black_box((
+                bucket.try_acquire(&quota, now).is_ok(),
+                shared.charge(&quota, 1, now).is_ok(),
+            ));
+        }
+    });
+    assert_eq!(count, 0);
+    assert!((1100..1300).contains(&size_of::<RateLimiter>()), "{}", size_of::<RateLimiter>());
 }
 
 fn passing_the_time_bound_does_not_allocate() {
@@ -102,6 +119,7 @@ fn allocations_are_as_documented() {
     while allocations(|| std::thread::sleep(Duration::from_millis(100))) > 0 {}
     assert_eq!(allocations(|| drop(black_box(Box::new(0)))), 1);
     no_check_allocates();
+    bare_buckets_do_not_allocate_and_a_limiter_is_as_large_as_documented();
     passing_the_time_bound_does_not_allocate();
     #[cfg(feature = "tokio")]
     taking_stored_permits_in_a_task_does_not_allocate();
