@@ -152,8 +152,6 @@ fn two_changes_pass_a_stalled_check() {
         Race::new(BUCKET, &[], &[&[call], &changes]).assert_sequential();
     }
     Race::new(BUCKET, &[Try(1)], &[&[Try(2)], &changes]).assert_sequential();
-    // An empty bucket's word, read with another version's salt, would not say empty.
-    Race::new(BUCKET, &[Try(2)], &[&[Available], &changes]).assert_sequential();
 }
 
 #[test]

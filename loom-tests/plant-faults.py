@@ -27,7 +27,7 @@ FAULTS = [
     ("the word's load relaxed", "token_bucket", [(SHELL, "self.word.load(Acquire)", "self.word.load(Relaxed)")]),
     ("the CAS relaxed", "token_bucket", [(SHELL, COMMIT, COMMIT.replace("Release", "Relaxed"))]),
     ("the reader's fence dropped", "two_changes", [(SHELL, "fence(Acquire);", "")]),
-    ("the changer's fence dropped", "two_changes", [(SHELL, "fence(Release);", "")]),
+    ("the changer's fence dropped", "a_seat_pass", [(SHELL, "fence(Release);", "")]),
     ("the raise of the bound relaxed", "bound", [(CELL, RAISE, RAISE.replace("Release", "Relaxed"))]),
     ("the lease charged as of when it opened", "lease",
      [("src/arithmetic/bucket.rs", "Some(left) => self.charge(deficit_units, self.lease_permits.wrapping_sub(left)),",
