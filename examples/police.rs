@@ -42,8 +42,10 @@ fn main() -> ExitCode {
 
 fn police() -> Result<(), Box<dyn Error>> {
     let words: Vec<String> = env::args().skip(1).collect();
-    let quota: Quota =
-        if words.is_empty() { DEFAULT_QUOTA.parse()? } else { words.join(" ").parse()? };
+    let text = if words.is_empty() { DEFAULT_QUOTA.into() } else { words.join(" ") };
+    let quota: Quota = text.parse().map_err(|error| {
+        format!("{error}\nusage: police [QUOTA], as in: police {DEFAULT_QUOTA:?}")
+    })?;
     let prepared = quota.prepare()?;
     let mut buckets: Vec<Bucket> = vec![prepared.bucket(START.into()); FLOWS as usize];
 

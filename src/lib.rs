@@ -32,8 +32,8 @@
 //! | Verb | Waits | Takes |
 //! |---|---|---|
 //! | `try_acquire`, `try_acquire_n` | never | all or none |
-//! | `acquire`, `acquire_n` | blocks the thread | all, when they are due |
-//! | `acquire_async` | suspends the task | all, when they are due |
+//! | `acquire`, `acquire_n` | blocks the thread | all, now, and sleeps until they are due |
+//! | `acquire_async` | suspends the task | all, when they are due; on Redis, now |
 //! | `reserve` | leaves that to the caller | all, now |
 //! | `…_within` | no longer than it is told | as above, or none |
 //! | `charge` | never | all, into debt if need be |

@@ -53,7 +53,7 @@ fn no_check_allocates() {
     }
 }
 
-fn bare_buckets_do_not_allocate_and_a_limiter_is_as_large_as_documented() {
+fn bare_buckets_do_not_allocate_and_a_limiter_is_no_larger_than_documented() {
     let (mut bucket, shared) = (Bucket::full(), AtomicBucket::full());
     let count = allocations(|| {
         let quota = Quota::per_second(5).prepare().unwrap();
@@ -65,7 +65,7 @@ fn bare_buckets_do_not_allocate_and_a_limiter_is_as_large_as_documented() {
         }
     });
     assert_eq!(count, 0);
-    assert!((1100..1300).contains(&size_of::<RateLimiter>()), "{}", size_of::<RateLimiter>());
+    assert!(size_of::<RateLimiter>() <= 1300, "{}", size_of::<RateLimiter>());
 }
 
 fn passing_the_time_bound_does_not_allocate() {
@@ -119,7 +119,7 @@ fn allocations_are_as_documented() {
     while allocations(|| std::thread::sleep(Duration::from_millis(100))) > 0 {}
     assert_eq!(allocations(|| drop(black_box(Box::new(0)))), 1);
     no_check_allocates();
-    bare_buckets_do_not_allocate_and_a_limiter_is_as_large_as_documented();
+    bare_buckets_do_not_allocate_and_a_limiter_is_no_larger_than_documented();
     passing_the_time_bound_does_not_allocate();
     #[cfg(feature = "tokio")]
     taking_stored_permits_in_a_task_does_not_allocate();

@@ -70,7 +70,7 @@ impl WarmUp {
         if drawn == self.store_count { EMPTY_STORE_HORIZON_UNITS } else { WARM_UP_HORIZON_UNITS }
     }
 
-    /// Whether this debt leaves room for any requests that the store can still serve.
+    /// Whether this debt, and the cost of all that is still stored, lie within the horizon.
     pub(super) fn can_hold_debt(&self, debt_units: u64, drawn: u64) -> bool {
         let (_, store_units) = self.draw(drawn, (self.store_count - drawn) / self.permit_count);
         debt_units + store_units <= self.horizon_units(drawn)

@@ -67,7 +67,7 @@ impl<C: Clock> AtomicState<C> {
             && matches!(self.attempt_by_clock(word, permits), Attempt::Granted)
     }
 
-    /// The attempt that is inlined leaves a lease that is too small to the next, and is shorter for it.
+    /// Closing a lease is rare. The first attempt, which is inlined into the caller, leaves it out.
     #[inline(always)]
     fn attempt(&self, permits: u64, may_close_lease: bool) -> Attempt {
         let word = self.load();
@@ -98,7 +98,6 @@ impl<C: Clock> AtomicState<C> {
         let now_word = codec.pack_bucket(now.units as u64);
         let ahead_units = word.units_after(now_word);
         let costs = cell.bucket();
-
         let Decision { wait_units, deficit_units } =
             costs.decide(costs.settle(ahead_units, word.lease_left()), permits);
         if wait_units > 0 {

@@ -35,7 +35,7 @@ pub(crate) struct AtomicState<C> {
 /// The right to replace the rules. There is one for each state, so only one change runs at a time.
 pub(crate) struct RulesWriter(());
 
-/// One consistent look at the shell.
+/// One consistent look at the word, its rules and the clock.
 struct Snapshot {
     word: Word,
     codec: WordCodec,
@@ -106,7 +106,7 @@ impl<C: Clock> AtomicState<C> {
         }
     }
 
-    /// Makes room for a state whose time is past the bound.
+    /// Raises the bound for a state whose time is past it.
     #[cold]
     fn pass_bound(&self, seen: &Snapshot, next: &State) {
         // After long idleness the word's time may be more than a wrap before the new bound, where

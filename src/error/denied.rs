@@ -60,7 +60,7 @@ pub enum Reason {
     /// The key's value on the server is not a limiter's state.
     DamagedState,
     /// The request needs a wait, and the clock cannot sleep: it has no sleep of that kind, its time
-    /// does not move, or its runtime has shut down. Nothing was taken.
+    /// does not move, or a throttled transfer's runtime has shut down. Nothing was taken.
     CannotWait,
 }
 

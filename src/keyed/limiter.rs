@@ -17,7 +17,7 @@ use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 
 /// One quota for each key, such as a user or an address. Needs the `keyed` feature.
 ///
-/// Its verbs are [`RateLimiter`]'s, with the key first.
+/// It has most of [`RateLimiter`]'s verbs, with the key first, but no reservations or handles.
 ///
 /// ```
 /// use tickbucket::{KeyedLimiter, Quota};

@@ -190,7 +190,7 @@ impl<K: Hash + Eq, C: Clock> PlanLimiter<K, C> {
     }
 
     /// Makes `key` at least as short of full as `usage` says, less what it has earned since. That
-    /// carries over to whichever plan the key next comes with.
+    /// carries over to the quotas of the same period, in whichever plan the key next comes with.
     ///
     /// # Errors
     /// There is no place for a new key.

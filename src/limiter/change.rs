@@ -57,7 +57,8 @@ impl<C: Clock> RateLimiter<C> {
 
     /// [`set_quota`](Self::set_quota) with only the rate changed. A burst that was given in permits
     /// stays, and any other follows the rate. An unlimited quota becomes a token bucket. A fixed window
-    /// keeps its period, and gets the nearest whole allowance.
+    /// keeps its period, and gets the nearest whole allowance. A quota from [`Quota::at_most`] becomes a
+    /// plain token bucket, whose burst comes on top: give `set_quota` another `at_most` to keep its cap.
     ///
     /// ```
     /// # use tickbucket::{Quota, RateLimiter};

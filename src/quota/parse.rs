@@ -10,9 +10,21 @@ use super::{CENTURY, Policy, Quota, QuotaError};
 const MAX_TEXT_BYTES: usize = 256;
 
 /// The words that may follow a rate.
-const SETTINGS: [&str; 12] = [
-    "burst", "window", "initial", "slack", "smooth", "fixed", "leaky", "queue", "warmup",
-    "warm-up", "warm_up", "cold",
+const SETTINGS: [&str; 14] = [
+    "burst",
+    "window",
+    "initial",
+    "slack",
+    "smooth",
+    "fixed",
+    "fixed-window",
+    "fixed_window",
+    "leaky",
+    "queue",
+    "warmup",
+    "warm-up",
+    "warm_up",
+    "cold",
 ];
 
 /// Words that may follow a count without changing it, in the singular.
@@ -164,13 +176,23 @@ impl<'a> Reader<'a> {
 
         let mut found = Settings::default();
         while !self.skip_separators().is_empty() {
+            let mut ahead = Reader { rest: self.rest };
+            ahead.skip_word(&["and"]);
+            if ahead.rate().is_ok() {
+                return Err(QuotaError::new(
+                    "a second rate makes it a plan, which has \";\" between its quotas",
+                ));
+            }
             let unknown = self.expected(
                 "burst, window, initial, slack, smooth, fixed, leaky, queue, warmup or cold",
             );
             let name = self.word().to_lowercase();
             match name.as_str() {
                 "smooth" => once(&mut found.smooth, &name, ()),
-                "fixed" => once(&mut found.fixed, &name, ()),
+                "fixed" | "fixed-window" | "fixed_window" => {
+                    self.skip_word(&["window"]);
+                    once(&mut found.fixed, "fixed", ())
+                }
                 "leaky" => once(&mut found.leaky, &name, ()),
                 "queue" => once(&mut found.queue, &name, self.small_count(&name)?),
                 "warmup" | "warm-up" | "warm_up" => {

@@ -52,10 +52,10 @@ impl Store {
         let claim = cached.claim(request.permits, self.batching.permits(terms));
         // In a block, so that a caller who gives up also leaves the lock's queue.
         let fetching = {
-            let mut turn = pin!(cached.fetching.lock());
-            match timeout(deadline.span / PATIENCE_PARTS, &mut turn).await {
-                Err(_) if claim.is_being_fetched() => timeout(deadline.span, turn).await.ok(),
-                turn => turn.ok(),
+            let mut locking = pin!(cached.fetching.lock());
+            match timeout(deadline.span / PATIENCE_PARTS, &mut locking).await {
+                Err(_) if claim.is_being_fetched() => timeout(deadline.span, locking).await.ok(),
+                locked => locked.ok(),
             }
         };
         if let Some(reply) = cached.answer(terms, request, Instant::now(), Some(deadline.started)) {

@@ -17,8 +17,8 @@ use crate::plan::Plan;
 
 /// A [`Plan`] for each key, shared by every process that uses the same server and name.
 ///
-/// Its verbs and its rule for a key that comes with another plan are those of
-/// [`PlanLimiter`](crate::PlanLimiter). Each is one atomic script and one round trip for all of the
+/// It has the verbs of [`PlanLimiter`](crate::PlanLimiter), but for `usage` and `restore`, and the same
+/// rule for a key that comes with another plan. Each call is one atomic script and one round trip for all of the
 /// plan's quotas. It connects, remembers refusals and fails as a [`RedisLimiter`] does.
 ///
 /// ```no_run

@@ -109,7 +109,7 @@ impl Terms {
         })
     }
 
-    /// Why the quota at `index` has no room for a request.
+    /// Why the quota at `index` cannot hold the debt of a request.
     pub(super) fn overflow_reason(&self, index: usize) -> Reason {
         self.plan.prepared()[index].rules.overflow_reason()
     }

@@ -128,7 +128,7 @@ fn made_static(field: HeaderValue) -> HeaderValue {
     static FIELDS: [OnceLock<Box<str>>; MAX_STATIC_FIELDS] =
         [const { OnceLock::new() }; MAX_STATIC_FIELDS];
     let Ok(text) = field.to_str() else { return field };
-    let mut kept = FIELDS.iter().map(|slot| &**slot.get_or_init(|| text.into()));
+    let mut kept = FIELDS.iter().map(|field| &**field.get_or_init(|| text.into()));
     kept.find(|kept| *kept == text).map_or(field, HeaderValue::from_static)
 }
 

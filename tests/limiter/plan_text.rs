@@ -7,6 +7,8 @@ fn more_ways_of_writing_a_quota_read_as_the_plain_one() {
     let at_most = Quota::at_most(60, SECOND * 60, 10).unwrap();
     for (text, expected) in [
         ("\u{feff}100/s\r\n", quota("100/s")),
+        ("9/day Fixed Window", quota("9/day fixed")),
+        ("9/day fixed-window", quota("9/day fixed")),
         ("40000 tpm", quota("40000/min")),
         ("40k TPD", quota("40000/day")),
         ("100 per 1h30m", quota("100/90min")),
@@ -29,6 +31,8 @@ fn more_ways_of_writing_a_quota_read_as_the_plain_one() {
         ("at most 6.5/min burst 1", "whole"),
         ("at most 6/min burst 7", "from 1 to the 6"),
         ("at most 6/min burst 2 smooth", "no other policy"),
+        ("10/s, 1000/day", "\";\" between"),
+        ("10/s burst 2 and 1000 per day", "a plan"),
         ("5/30m1h", "larger to smaller"),
         ("5/36525d1s", "100 years"),
     ] {

@@ -226,3 +226,33 @@ fn restore_carries_over_to_a_key_that_has_already_called() {
         .unwrap();
     assert_eq!(limiter.available(&1, &new), 1100);
 }
+
+#[test]
+fn each_way_of_changing_a_quota_keeps_what_the_manual_says() {
+    let (from, at) = (quota("1000/h"), Timestamp::default());
+    let usage = Usage::new(from, 500, at).unwrap();
+    for (to, expected) in [
+        ("2000/h", [1500, 1500, 1500, 1000]),
+        ("100/h", [0, 0, 0, 50]),
+        ("2000/day", [2000, 1500, 1500, 1000]),
+    ] {
+        let (plans, clock) = plans();
+        plans.restore(&1, &usage).unwrap();
+        let keyed = tickbucket::KeyedLimiter::<u64, _>::with_clock(quota(to), clock).unwrap();
+        keyed.restore(&1, &usage).unwrap();
+        let (before, after) = (from.prepare().unwrap(), quota(to).prepare().unwrap());
+        let mut bucket = tickbucket::Bucket::full();
+        bucket.try_acquire_n(&before, 500, at).unwrap();
+        bucket.convert(&before, &after, at);
+        let (single, _) = limiter("1000/h");
+        single.try_acquire_n(500).unwrap();
+        single.set_quota(quota(to)).unwrap();
+        let left = [
+            plans.available(&1, &plan(to)),
+            keyed.available(&1),
+            bucket.available(&after, at),
+            single.available(),
+        ];
+        assert_eq!(left, expected, "{to}");
+    }
+}
