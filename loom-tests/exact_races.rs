@@ -155,6 +155,12 @@ fn two_changes_pass_a_stalled_check() {
 }
 
 #[test]
+fn two_changes_pass_a_stalled_refusal_under_a_warm_up() {
+    let changes = [Change("2/s warmup 4s"), Change(WARM_UP)];
+    Race::new(WARM_UP, &[Reserve(100)], &[&[Try(1)], &changes]).preempted(1).assert_sequential();
+}
+
+#[test]
 fn two_changes_pass_a_stalled_raise_of_the_bound() {
     // The last quota counts so slowly that its bound is the one the first quota started with.
     let changes = [Change("1/s burst 3"), Change("1/s burst 1073741824")];

@@ -38,6 +38,8 @@ FAULTS = [
      [(SHELL, "if self.commit(seen.word, caught_up) {", "if self.commit(seen.word, caught_up) || true {")]),
     ("the bound raised by a store", "bound", [(CELL, RAISE, "self.salted_bound_epoch.store(raised, Release)")]),
     ("the word not loaded again in a check", "old_word", [(CHECK, "if !self.still_is(word) {", "if false {")]),
+    ("the word not loaded again under a warm-up", "stalled_refusal",
+     [(CHECK, "Some(answer) if self.still_is(word) =>", "Some(answer) =>")]),
     ("the word not loaded again in the other verbs", "bound",
      [(SHELL, "self.still_is(word).then_some(", "true.then_some(")]),
     ("the salt the same two changes later", "two_changes",

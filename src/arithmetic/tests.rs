@@ -139,3 +139,53 @@ fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
     assert_eq!(full_at(State { lease_left: Some(1), ..at_second(98) }, 97), Some(104));
     assert!(rules.read(at_second(0), 0).behind(u128::MAX).take(1, Duration::MAX).is_err());
 }
+
+#[test]
+fn a_fixed_window_earns_its_average_and_owes_for_a_century() {
+    let window = rules("600/min fixed", 0);
+    assert_eq!(window.permits_earned_in(Duration::from_secs(3)), 30);
+    assert_eq!(window.ticks_to_earn(30), 3 * SECOND);
+    assert_eq!(rules("10/s", 0).ticks_to_earn(30), 3 * SECOND);
+    assert_eq!(rule("10/day fixed", 0).horizon_units, 10 * (36_525 + 1));
+}
+
+#[cfg(feature = "keyed")]
+#[test]
+fn a_fixed_windows_units_are_first_reached_at_a_boundary_of_the_timestamps() {
+    for (origin_nanos, second) in
+        [(0, 120), (10 * SECOND, 110), ((10 * SECOND).wrapping_neg(), 130)]
+    {
+        let rules = rules("600/min fixed", 0).with_origin(origin_nanos);
+        assert_eq!(rules.first_tick_at(601), second * SECOND);
+    }
+}
+
+#[test]
+fn lifting_a_claim_leaves_charged_only_what_a_steady_token_bucket_has_earned_for_it() {
+    // Each case: the permits taken before a claim for 4, and how many of those 4 are lifted.
+    for (quota, taken, lifted) in [
+        ("1/s burst 4", 1, 1),
+        ("4/min fixed", 1, 4),
+        ("1/s smooth burst 0", 1, 4),
+        ("1/s warmup 10s", 1, 4),
+    ] {
+        let rules = rules(quota, 0);
+        let reserve =
+            |state, permits| rules.read(state, 0).take(permits, Duration::MAX).unwrap().state;
+        let before = reserve(State::at(0), taken);
+        let receipt = rules.read(before, 0).receipt(4, reserve(before, 4));
+        let claimed = rules.read(receipt.after, 0);
+        assert_eq!(claimed.without_debt_of(&receipt).unwrap().1, lifted, "{quota}");
+        assert_eq!(claimed.without(&receipt), Some(before), "{quota}");
+        assert_eq!(rules.read(reserve(receipt.after, 1), 0).without(&receipt), None, "{quota}");
+    }
+}
+
+#[test]
+fn a_charge_may_fill_the_horizon() {
+    let (rules, most) = (rules("1e9/s", 0), BUCKET_HORIZON_UNITS);
+    let charge = |permits| {
+        rules.read(State::at(0), 0).charge(permits).map_err(|denied| denied.retry_after())
+    };
+    assert_eq!((charge(most), charge(most + 1)), (Ok(State::at(most.into())), Err(None)));
+}

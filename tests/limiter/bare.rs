@@ -120,3 +120,19 @@ fn threads_on_an_atomic_bucket_share_exactly_the_burst() {
     });
     assert_eq!(granted, 100_000);
 }
+
+#[test]
+fn at_a_rate_of_zero_a_bucket_keeps_what_it_has_used() {
+    let [open, closed] = ["10/s", "0/s"].map(|text| quota(text).prepare().unwrap());
+    let (mut bucket, now) = (Bucket::full(), Timestamp::default());
+    bucket.try_acquire_n(&open, 7, now).unwrap();
+    bucket.convert(&open, &closed, now);
+    bucket.refund(&closed, 1, now);
+    assert_eq!(bucket.charge(&closed, 0, now), Ok(()));
+    bucket.convert(&closed, &open, now);
+    assert_eq!(bucket.available(&open, now), 3);
+    let unlimited = Quota::unlimited().prepare().unwrap();
+    assert_eq!((bucket.charge(&unlimited, 1, now), bucket.available(&open, now)), (Ok(()), 3));
+    assert_eq!(format!("{open:?}"), "PreparedQuota(10/s)");
+    assert_eq!(format!("{:?}", AtomicBucket::from(bucket)), format!("AtomicBucket({bucket:?})"));
+}

@@ -49,3 +49,21 @@ fn a_charge_adds_to_a_pause_counts_an_open_lease_and_lasts_through_a_change() {
     leasing.set_rate(1000.0).unwrap();
     assert_eq!(delay(&leasing, 1), ms(1001));
 }
+
+#[test]
+fn a_long_debt_that_is_refunded_does_not_come_back_after_a_long_rest() {
+    for rest_days in (100..=170).step_by(10) {
+        let (limiter, clock) = limiter("1/s");
+        limiter.charge(160 * 86_400).unwrap();
+        limiter.refund(u64::MAX);
+        clock.advance(DAY * rest_days);
+        assert_eq!(passes(&limiter, 5), 1, "{rest_days}");
+    }
+}
+
+#[test]
+fn a_warm_up_in_debt_still_says_that_a_request_is_too_large() {
+    let (limiter, _) = limiter("1/s warmup 1s");
+    limiter.charge(1).unwrap();
+    assert_eq!(refusal(limiter.try_acquire_n(1 << 30)), (Reason::BeyondHorizon, None));
+}

@@ -94,3 +94,13 @@ fn a_change_to_the_same_window_keeps_the_rest_of_the_next() {
     clock.advance(DAY);
     assert_eq!(limiter.available(), 999);
 }
+
+#[test]
+fn a_windows_debt_holds_under_a_steady_quota_or_a_longer_window() {
+    for (to, wait) in [("60/min", SECOND * 61), ("60/day fixed", DAY)] {
+        let (limiter, _) = limiter("60/min fixed");
+        limiter.charge(61).unwrap();
+        limiter.set_quota(quota(to)).unwrap();
+        assert_eq!(refusal(limiter.try_acquire()), (Reason::NotYet, Some(wait)), "{to}");
+    }
+}

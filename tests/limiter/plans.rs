@@ -256,3 +256,14 @@ fn each_way_of_changing_a_quota_keeps_what_the_manual_says() {
         assert_eq!(left, expected, "{to}");
     }
 }
+
+#[test]
+fn a_downgrade_leaves_no_debt_however_late_it_comes() {
+    let (limiter, clock) = plans();
+    clock.set(YEAR);
+    limiter.try_acquire_n(&1, &plan("1000/min"), 1000).unwrap();
+    assert_eq!(
+        refusal(limiter.try_acquire(&1, &plan("10/min"))),
+        (Reason::NotYet, Some(SECOND * 6))
+    );
+}
