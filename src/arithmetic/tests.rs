@@ -175,7 +175,8 @@ fn lifting_a_claim_leaves_charged_only_what_a_steady_token_bucket_has_earned_for
         let before = reserve(State::at(0), taken);
         let receipt = rules.read(before, 0).receipt(4, reserve(before, 4));
         let claimed = rules.read(receipt.after, 0);
-        assert_eq!(claimed.without_debt_of(&receipt).unwrap().1, lifted, "{quota}");
+        let left = if lifted == 4 { before } else { at_second(4) };
+        assert_eq!(claimed.without_debt_of(&receipt), Some((left, lifted)), "{quota}");
         assert_eq!(claimed.without(&receipt), Some(before), "{quota}");
         assert_eq!(rules.read(reserve(receipt.after, 1), 0).without(&receipt), None, "{quota}");
     }
