@@ -60,7 +60,8 @@ fn table(rows: &[Row]) -> String {
     table
 }
 
-/// One panel of bars for each case, each on a scale of its own that starts at zero.
+/// One panel of bars for each case, each on a scale of its own that starts at zero. They show the
+/// paired ratios, since the machine's speed drifts from one row to the next.
 fn chart(rows: &[Row]) -> String {
     const COLUMNS: usize = 2;
     const PANEL_WIDTH: usize = 430;
@@ -73,7 +74,7 @@ fn chart(rows: &[Row]) -> String {
     for panel in panels {
         let column = (0..COLUMNS).min_by_key(|column| bottoms[*column]).unwrap();
         let (left, y) = (16 + column * PANEL_WIDTH, &mut bottoms[column]);
-        let fastest = panel.iter().map(|row| row.calls_per_second).fold(0.0, f64::max);
+        let fastest = panel.iter().map(|row| row.times_governor).fold(0.0, f64::max);
         *y += LINE_HEIGHT;
         writeln!(
             body,
@@ -89,21 +90,17 @@ fn chart(rows: &[Row]) -> String {
                 .unwrap();
             for row in same_threads {
                 let (x, text_y, width) =
-                    (left + BAR_LEFT, *y + 12, BAR_WIDTH * row.calls_per_second / fastest);
-                let ratio = match row.contender {
-                    "governor" => String::new(),
-                    _ => format!(" ({:.2}×)", row.times_governor),
-                };
+                    (left + BAR_LEFT, *y + 12, BAR_WIDTH * row.times_governor / fastest);
+
                 let colour = if OTHERS.iter().any(|(name, _)| *name == row.contender) {
                     "#9aa4af"
                 } else {
                     "#0969da"
                 };
-                let (label_x, value_x, millions) =
-                    (x - 6, x as f64 + width + 5.0, row.calls_per_second / 1e6);
+                let (label_x, value_x, ratio) = (x - 6, x as f64 + width + 5.0, row.times_governor);
                 writeln!(
                     body,
-                    r#"<text x="{label_x}" y="{text_y}" text-anchor="end">{}</text><rect x="{x}" y="{y}" width="{width:.1}" height="14" fill="{colour}"/><text x="{value_x:.1}" y="{text_y}">{millions:.0}{ratio}</text>"#,
+                    r#"<text x="{label_x}" y="{text_y}" text-anchor="end">{}</text><rect x="{x}" y="{y}" width="{width:.1}" height="14" fill="{colour}"/><text x="{value_x:.1}" y="{text_y}">{ratio:.2}×</text>"#,
                     row.contender
                 )
                 .unwrap();
@@ -116,7 +113,7 @@ fn chart(rows: &[Row]) -> String {
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
 <rect width="{width}" height="{height}" rx="6" fill="#fff"/>
-<text x="16" y="28" font-size="15">Millions of checks a second, and as times governor in paired runs. Blue is tickbucket. Each panel has its own scale.</text>
+<text x="16" y="28" font-size="13">Checks a second, as times governor's on as many threads, in paired runs. Blue is tickbucket. Each panel has its own scale.</text>
 {body}</svg>
 "##
     )
