@@ -22,10 +22,12 @@ use crate::arithmetic::Receipt;
 use crate::error::{Denied, Reason};
 use crate::units::TickLength;
 
-/// After a drop or a refund, this many waiters at the front get a new forecast at once.
+/// After a drop or a refund, this many waiters at the front get a new forecast at once. So does the
+/// last waiter, which is often the very task that has stopped polling the others.
 const FRONT_WAITERS: usize = 16;
 /// Each arrival, drop or refund allows this many new forecasts. The whole list gets them when
-/// the allowance covers it, so the work stays linear. Until then a waiter keeps the timer that it had.
+/// the allowance covers it, so the work stays linear. Until then a waiter keeps the timer that it had,
+/// and each answer that is collected counts as such an event, for those that it brings to the front.
 const FORECASTS_PER_EVENT: usize = 2;
 /// On a clock that a sleep moves, every timer ends at each step. In a longer list than this, only
 /// the first and the last waiter keep one.
@@ -49,6 +51,8 @@ pub(crate) struct Queue {
     held_up_until_tick: u64,
     queued_permits: u128,
     forecast_allowance: usize,
+    /// Whether some waiter's timer was set before the last drop or refund.
+    has_old_timers: bool,
     timing: Timing,
     /// Waking or dropping a waker runs foreign code, so both are left until the lock is released.
     wakers: Wakers,
@@ -96,6 +100,7 @@ impl Queue {
             held_up_until_tick: 0,
             queued_permits: 0,
             forecast_allowance: 0,
+            has_old_timers: false,
             timing: Timing { tick_length, sleep_moves_time },
             wakers: Wakers::default(),
         }
@@ -137,6 +142,9 @@ impl Queue {
         self.serve_for(bucket, ticket);
         self.pass_starved_callers(bucket, ticket);
         if let Some(answer) = self.answers.remove(&ticket) {
+            if self.has_old_timers {
+                self.forecast_within_allowance(bucket);
+            }
             return Status::Answered(answer.map(|(wait, _)| wait));
         }
         let deadline_tick = self.waiting[&ticket].request.deadline_tick;
@@ -244,6 +252,10 @@ impl Queue {
     /// Has the waiters follow a refund, or anything else that brings their permits nearer.
     pub(crate) fn follow_gain(&mut self, bucket: &impl SharedBucket) {
         self.serve(bucket);
+        self.forecast_within_allowance(bucket);
+    }
+
+    fn forecast_within_allowance(&mut self, bucket: &impl SharedBucket) {
         self.forecast_allowance += FORECASTS_PER_EVENT;
         let count = if self.forecast_allowance >= self.waiting.len() {
             std::mem::take(&mut self.forecast_allowance)
@@ -350,23 +362,29 @@ impl Queue {
         }
     }
 
-    /// Wakes those of the first `count` waiters whose timers would now end too late.
+    /// Wakes those of the first `count` waiters, and the last, whose timers would now end too late.
     fn forecast_again(&mut self, bucket: &impl SharedBucket, count: usize) {
+        self.has_old_timers = self.waiting.len() > count;
         let Some(start_position) = self.start_position() else { return };
         let (first, charged_permits, first_due_tick, timing) =
             (self.first(), self.claim.charged_permits(), self.first_due_tick, self.timing);
         let _never_refused = bucket.look(|reading| {
-            let mut position = start_position;
-            for (ticket, entry) in self.waiting.iter_mut().take(count) {
-                entry.position = position;
-                position += u128::from(entry.request.permits);
-                if first != Some(*ticket) {
-                    let ahead_permits =
-                        (entry.position - start_position).saturating_sub(charged_permits.into());
+            let mut wake_if_late = |ticket: Ticket, entry: &mut Entry, ahead_permits: u128| {
+                if first != Some(ticket) {
+                    let ahead_permits = ahead_permits.saturating_sub(charged_permits.into());
                     let forecast =
                         entry.forecast_behind(reading, ahead_permits, first_due_tick, timing);
                     entry.wake_by(forecast.map_or(0, |(_, wake_tick)| wake_tick), &mut self.wakers);
                 }
+            };
+            let (mut entries, mut ahead_permits) = (self.waiting.iter_mut(), 0);
+            for (ticket, entry) in entries.by_ref().take(count) {
+                entry.position = start_position + ahead_permits;
+                wake_if_late(*ticket, entry, ahead_permits);
+                ahead_permits += u128::from(entry.request.permits);
+            }
+            if let Some((ticket, last)) = entries.next_back() {
+                wake_if_late(*ticket, last, self.queued_permits - u128::from(last.request.permits));
             }
             Ok(())
         });

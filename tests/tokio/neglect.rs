@@ -52,6 +52,34 @@ async fn a_waiter_behind_an_unpolled_one_follows_a_change_a_refund_and_a_drop() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn in_a_long_queue_a_waiter_behind_unpolled_ones_follows_every_drop() {
+    // The polled ones ahead of it, the unpolled ones between, and the polled ones behind it.
+    let long_run = [(0, 100, 0), (30, 100, 0)];
+    let short_runs = (0..40).flat_map(|ahead| [(ahead, 1, 100), (ahead, 15, 100)]);
+    for (ahead, between, behind) in short_runs.chain(long_run) {
+        let limiter = limiter("10/s burst 100 initial 0");
+        let mut dropped = [100, 100].map(|permits| Box::pin(limiter.acquire_async(permits)));
+        let mut unpolled: Vec<_> =
+            (0..between).map(|_| Box::pin(limiter.acquire_async(1))).collect();
+        let join = |wait: &mut _| assert!(FutureExt::now_or_never(wait).is_none());
+        dropped.iter_mut().for_each(join);
+        for _ in 0..ahead {
+            _ = timed_wait(&limiter, 1).await;
+        }
+        unpolled.iter_mut().for_each(join);
+        let wait = timed_wait(&limiter, 1).await;
+        for _ in 0..behind {
+            _ = timed_wait(&limiter, 1).await;
+        }
+        for future in dropped {
+            drop(future);
+            sleep(ms(1)).await;
+        }
+        assert_eq!(wait.await, 100 * (ahead + between + 1), "{ahead}, {between}, {behind}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn permits_that_were_taken_for_an_unpolled_waiter_come_back_when_it_is_dropped() {
     let limiter = limiter("10/s initial 0");
     let mut unpolled = Box::pin(limiter.acquire_async(5));
