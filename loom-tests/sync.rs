@@ -51,6 +51,10 @@ impl AtomicU64 {
         self.atomic.get_or_init(|| loom::sync::atomic::AtomicU64::new(self.latest.load(Relaxed)))
     }
 
+    pub fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
+        self.atomic().fetch_add(value, order)
+    }
+
     pub fn fetch_sub(&self, value: u64, order: Ordering) -> u64 {
         self.atomic().fetch_sub(value, order)
     }

@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::hash::Hash;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::key_ledger::{KeyLedger, LockedBucket, OpenKey};
@@ -9,10 +10,13 @@ use super::map::Map;
 use crate::arithmetic::{Reading, State};
 use crate::clock::Clock;
 use crate::error::Denied;
+use crate::sync::AtomicU64;
 use crate::waiting::{Queue, QueuedBucket, SharedBucket};
 
 pub(crate) struct KeyBucket<'a, K, C, Q: ?Sized> {
     map: &'a Map<K, KeyLedger, C>,
+    /// Counts the pauses and resets of all keys. Relaxed: each is counted under its key's lock.
+    restarts: &'a AtomicU64,
     key: &'a Q,
     hash: u64,
 }
@@ -24,8 +28,8 @@ where
     Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
 {
     #[inline]
-    pub(super) fn new(map: &'a Map<K, KeyLedger, C>, key: &'a Q) -> Self {
-        Self { map, key, hash: map.hash(key) }
+    pub(super) fn new(map: &'a Map<K, KeyLedger, C>, restarts: &'a AtomicU64, key: &'a Q) -> Self {
+        Self { map, restarts, key, hash: map.hash(key) }
     }
 
     #[inline]
@@ -47,15 +51,30 @@ where
         })
     }
 
+    pub(super) fn pause(&self, pause_ticks: u64) -> Result<(), Denied> {
+        self.restart(|key| key.pause(pause_ticks))
+    }
+
     pub(super) fn reset(&self) {
-        if !self.map.remove(self.key, self.hash, |ledger, entry| !ledger.is_awaited(*entry)) {
+        let is_gone = self.map.remove(self.key, self.hash, |ledger, entry| {
+            self.restarts.fetch_add(1, Relaxed);
+            !ledger.is_awaited(*entry)
+        });
+        if !is_gone {
             // If the waiters have gone meanwhile and the key with them, it is reset either way.
-            let _at_cap = self.with_key(OpenKey::reset);
+            let _at_cap = self.restart(OpenKey::reset);
         }
     }
 
+    fn restart(&self, change: impl Fn(&mut OpenKey)) -> Result<(), Denied> {
+        self.with_key(|key| {
+            self.restarts.fetch_add(1, Relaxed);
+            change(key);
+        })
+    }
+
     /// Runs `work` under the shard's lock, and then wakes the tasks that the key's queue chose.
-    pub(super) fn with_key<T>(&self, mut work: impl FnMut(&mut OpenKey) -> T) -> Result<T, Denied> {
+    fn with_key<T>(&self, mut work: impl FnMut(&mut OpenKey) -> T) -> Result<T, Denied> {
         let (outcome, wakers) =
             self.map.update(self.key, self.hash, |key| (work(key), key.queue.take_wakers()))?;
         wakers.wake();
@@ -129,6 +148,10 @@ where
 
     fn serve_waiters(&self) {
         let _adds_no_key = self.with_queue(|queue, bucket| queue.follow_gain(bucket));
+    }
+
+    fn restarts(&self) -> u64 {
+        self.restarts.load(Relaxed)
     }
 
     fn give_back(&self, permits: u64) {

@@ -4,6 +4,8 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
+
 use super::Usage;
 use super::key_bucket::KeyBucket;
 use super::key_ledger::{KeyLedger, Terms};
@@ -12,7 +14,7 @@ use crate::arithmetic::{Rules, Version};
 use crate::clock::{Clock, DefaultClock, Ticks};
 use crate::error::Denied;
 use crate::quota::{Quota, QuotaError};
-use crate::sync::{Mutex, lock};
+use crate::sync::{AtomicU64, Mutex, lock};
 use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 
 /// One quota for each key, such as a user or an address. Needs the `keyed` feature.
@@ -46,6 +48,7 @@ use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 /// [`Reason::TooManyKeys`]: crate::Reason::TooManyKeys
 pub struct KeyedLimiter<K, C = DefaultClock> {
     map: Map<K, KeyLedger, C>,
+    restarts: CachePadded<AtomicU64>,
     quota: Mutex<Quota>,
     /// Held through each change of quota. Reading the quota does not wait for it.
     version: Mutex<Version>,
@@ -69,7 +72,12 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
         let terms = terms(&clock, &quota, Version::default())?;
         let map = Map::new(|| KeyLedger::new(Arc::clone(&terms)), clock);
-        Ok(Self { map, quota: Mutex::new(quota), version: Mutex::new(Version::default()) })
+        Ok(Self {
+            map,
+            restarts: CachePadded::default(),
+            quota: Mutex::new(quota),
+            version: Mutex::new(Version::default()),
+        })
     }
 
     /// Holds at most `max_keys` keys. `usize::MAX` lifts the cap.
@@ -212,7 +220,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         let Some(pause_ticks) = self.map.clock.pause_ticks(pause)? else { return Ok(()) };
-        self.bucket(key).with_key(|key| key.pause(pause_ticks))
+        self.bucket(key).pause(pause_ticks)
     }
 
     /// Forgets what `key` has used, and any pause, so that it starts again as a new key. Its
@@ -307,7 +315,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyBucket::new(&self.map, key)
+        KeyBucket::new(&self.map, &self.restarts, key)
     }
 }
 

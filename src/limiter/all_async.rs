@@ -54,8 +54,9 @@ pub async fn acquire_all_async<C: Clock, const N: usize>(
     if !is_queued && let Ok(reservations) = reserve_all(&costs) {
         if budget != Budget::Left {
             let mut limiters = costs.iter().map(|(limiter, _)| *limiter);
-            let held = reservations
-                .map(|reservation| limiters.next().map(|limiter| Held::new(limiter, reservation)));
+            let held = reservations.map(|reservation| {
+                limiters.next().map(|limiter| Held::new(limiter, || reservation))
+            });
             budget.give_way().await;
             held.into_iter().flatten().for_each(Held::keep);
         }

@@ -19,7 +19,7 @@ pub struct Reservation {
     /// The limiter that handed it to a user, and so may be asked to cancel it.
     limiter_id: Option<u64>,
     /// `None` if nothing was charged.
-    receipt: Option<Receipt>,
+    pub(super) receipt: Option<Receipt>,
 }
 
 impl Reservation {

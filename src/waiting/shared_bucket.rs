@@ -60,6 +60,12 @@ pub(crate) trait QueuedBucket: SharedBucket {
     /// Has the waiters follow a change that may have brought their permits nearer.
     fn serve_waiters(&self);
 
+    /// How often the bucket may have been paused or reset with no new version of its rules. Permits
+    /// that were taken before that must not come back after it. Exact under the queue's lock.
+    fn restarts(&self) -> u64 {
+        0
+    }
+
     fn give_back(&self, permits: u64) {
         if permits > 0 && self.store(|reading| Some(reading.refunded(permits))) {
             self.serve_waiters();

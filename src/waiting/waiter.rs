@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::queue::{Status, Ticket};
+use super::reservation::roll_back;
 use super::{Budget, QueuedBucket, Reservation, Timer};
 use crate::error::Denied;
 
@@ -22,7 +23,7 @@ pub(crate) async fn acquire(
     }
     // The permits are taken before yielding, or later arrivals would pass.
     if permits == 0 || (budget != Budget::Left && !bucket.has_waiters()) {
-        let held = Held::new(bucket, Reservation::make(bucket, permits, Duration::ZERO).ok());
+        let held = Held::new(bucket, || Reservation::make(bucket, permits, Duration::ZERO).ok());
         if held.reservation.is_some() {
             budget.give_way().await;
             held.keep();
@@ -43,12 +44,14 @@ pub(crate) async fn acquire(
 /// A reservation that is rolled back if its future is dropped.
 pub(crate) struct Held<'a, B: QueuedBucket> {
     bucket: &'a B,
+    /// The bucket's count, from before the reservation was made.
+    restarts: u64,
     reservation: Option<Reservation>,
 }
 
 impl<'a, B: QueuedBucket> Held<'a, B> {
-    pub(crate) fn new(bucket: &'a B, reservation: Option<Reservation>) -> Self {
-        Self { bucket, reservation }
+    pub(crate) fn new(bucket: &'a B, reserve: impl FnOnce() -> Option<Reservation>) -> Self {
+        Self { bucket, restarts: bucket.restarts(), reservation: reserve() }
     }
 
     pub(crate) fn keep(mut self) {
@@ -58,9 +61,12 @@ impl<'a, B: QueuedBucket> Held<'a, B> {
 
 impl<B: QueuedBucket> Drop for Held<'_, B> {
     fn drop(&mut self) {
-        if let Some(reservation) = self.reservation.take() {
-            reservation.roll_back(self.bucket);
-        }
+        let Some(receipt) = self.reservation.take().and_then(|held| held.receipt) else { return };
+        let _adds_no_key = self.bucket.with_queue(|queue, bucket| {
+            if self.bucket.restarts() == self.restarts && roll_back(bucket, &receipt) {
+                queue.follow_gain(bucket);
+            }
+        });
     }
 }
 

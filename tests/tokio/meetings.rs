@@ -113,6 +113,41 @@ async fn a_dropped_waiter_gives_nothing_back_across_its_keys_pause_or_reset() {
 
 #[cfg(feature = "keyed")]
 #[tokio::test(start_paused = true)]
+async fn a_future_dropped_while_it_yields_gives_back_only_to_the_bucket_that_it_took_from() {
+    use tickbucket::{KeyedLimiter, TokioClock};
+
+    for (between, expected) in [("nothing", 10), ("pause", 0), ("reset", 0), ("change", 0)] {
+        let limiter =
+            KeyedLimiter::<u64, _>::with_clock(Quota::per_hour(10), TokioClock::new()).unwrap();
+        limiter.reset(&0);
+        while tokio::task::coop::has_budget_remaining() {
+            tokio::task::coop::consume_budget().await;
+        }
+        // Only some calls look at the budget.
+        let yielding = loop {
+            let mut wait = Box::pin(limiter.acquire_async(&0, 10));
+            match poll!(&mut wait).is_pending() {
+                true => break wait,
+                false => limiter.refund(&0, 10),
+            }
+        };
+        match between {
+            "pause" => limiter.pause_for(&0, ms(100)).unwrap(),
+            "reset" => {
+                limiter.reset(&0);
+                limiter.try_acquire_n(&0, 10).unwrap();
+            }
+            "change" => limiter.set_quota(Quota::per_hour(20)).unwrap(),
+            _ => {}
+        }
+        drop(yielding);
+        sleep(ms(100)).await;
+        assert_eq!(limiter.available(&0), expected, "{between}");
+    }
+}
+
+#[cfg(feature = "keyed")]
+#[tokio::test(start_paused = true)]
 async fn an_overtaken_waiter_is_charged_to_its_keys_bucket_after_a_reset() {
     use tickbucket::{KeyedLimiter, TokioClock};
 
