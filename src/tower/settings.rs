@@ -69,8 +69,7 @@ impl Settings {
         let mut outcome = None;
         if self.is_refunded.is_none() && self.max_wait.is_none_or(|wait| wait.is_zero()) {
             self.limiter.check(request, permits, &self.policies, &mut |key, policy, verdict| {
-                self.describe(&policy, verdict, headers);
-                outcome = Some(self.conclude(request, key, permits, &policy, verdict));
+                outcome = Some(self.conclude(request, key, permits, &policy, verdict, headers));
             });
         }
         outcome
@@ -92,8 +91,7 @@ impl Settings {
             false => admit(&mut *bill, inner, max_wait).await?,
         };
         let policy = bill.policy(&verdict, &self.policies);
-        self.describe(&policy, &verdict, headers);
-        let outcome = self.conclude(request, bill.key(), permits, &policy, &verdict);
+        let outcome = self.conclude(request, bill.key(), permits, &policy, &verdict, headers);
         Ok((outcome, verdict.answer.is_ok().then_some(bill)))
     }
 
@@ -123,7 +121,9 @@ impl Settings {
         permits: u64,
         policy: &Policy,
         verdict: &Verdict,
+        headers: &mut LimitHeaders,
     ) -> Outcome {
+        self.describe(policy, verdict, headers);
         let is_dry_run = self.is_dry_run;
         if let Some(observer) = &self.observer {
             let (policy, quotas) = (&*self.policies.name, &*policy.quotas);

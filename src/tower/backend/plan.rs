@@ -16,35 +16,6 @@ use crate::tower::policy::{Policies, PolicyRef};
 use crate::tower::verdict::{Verdict, standing_of};
 use crate::units::Timestamp;
 
-/// Sleeps until each refusal's `retry_after` and tries again, for as long as that is within `max_wait`.
-#[cfg(feature = "redis")]
-pub(super) async fn retry_within<F: Future<Output = Verdict>>(
-    clock: &impl Clock,
-    max_wait: Duration,
-    attempt: impl Fn() -> F,
-) -> Verdict {
-    use std::future::poll_fn;
-
-    use crate::clock::Ticks;
-    use crate::waiting::Timer;
-
-    let (tick_length, start_tick) = (clock.tick_length(), clock.ticks());
-    let (mut waited, mut timer) = (Duration::ZERO, Timer::default());
-    loop {
-        let verdict = attempt().await;
-        let Some(wait) = verdict.wait_within(max_wait.saturating_sub(waited)) else {
-            return Verdict { answer: verdict.answer.map(|_| waited), ..verdict };
-        };
-        let tick = clock.ticks();
-        let wake_tick = tick.saturating_add(tick_length.ticks(wait));
-        let slept = poll_fn(|context| timer.poll_until(context, clock, tick, wake_tick)).await;
-        if let Err(denied) = slept {
-            return Verdict { answer: Err(denied), ..verdict };
-        }
-        waited = tick_length.between(start_tick, clock.ticks());
-    }
-}
-
 /// Tries for `permits`, and reads each quota's bucket as that leaves it.
 #[inline]
 fn try_and_read<'a, K: Hash + Eq + Clone, C: Clock>(

@@ -2,16 +2,17 @@
 
 use std::any::Any;
 use std::fmt::Display;
+use std::future::poll_fn;
 use std::time::Duration;
 
-use super::plan::retry_within;
 use super::{Backend, Decide};
-use crate::clock::TokioClock;
+use crate::clock::{Clock, Ticks, TokioClock};
 use crate::error::Denied;
 use crate::plan::Plan;
 use crate::redis::{Grant, RedisLimiter, RedisPlanLimiter};
 use crate::tower::policy::{Policies, PolicyRef};
 use crate::tower::verdict::{Standing, Verdict};
+use crate::waiting::Timer;
 
 fn verdict(
     answer: Result<Grant, Denied>,
@@ -19,6 +20,29 @@ fn verdict(
 ) -> Verdict {
     let is_fallback = answer.is_ok_and(|grant| grant.is_fallback());
     Verdict { is_fallback, ..Verdict::new(answer.map(|grant| grant.waited()), standings) }
+}
+
+/// Sleeps until each refusal's `retry_after` and tries again, for as long as that is within `max_wait`.
+async fn retry_within<F: Future<Output = Verdict>>(
+    clock: &impl Clock,
+    max_wait: Duration,
+    attempt: impl Fn() -> F,
+) -> Verdict {
+    let (tick_length, start_tick) = (clock.tick_length(), clock.ticks());
+    let (mut waited, mut timer) = (Duration::ZERO, Timer::default());
+    loop {
+        let verdict = attempt().await;
+        let Some(wait) = verdict.wait_within(max_wait.saturating_sub(waited)) else {
+            return Verdict { answer: verdict.answer.map(|_| waited), ..verdict };
+        };
+        let tick = clock.ticks();
+        let wake_tick = tick.saturating_add(tick_length.ticks(wait));
+        let slept = poll_fn(|context| timer.poll_until(context, clock, tick, wake_tick)).await;
+        if let Err(denied) = slept {
+            return Verdict { answer: Err(denied), ..verdict };
+        }
+        waited = tick_length.between(start_tick, clock.ticks());
+    }
 }
 
 impl<K: Display> Backend<K> for RedisLimiter {}
