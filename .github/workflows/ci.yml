@@ -27,7 +27,6 @@ jobs:
       - run: .ci/cross
 
   oldest-rust:
-
     runs-on: ubuntu-latest
     timeout-minutes: 10
     steps:

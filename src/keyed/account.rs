@@ -212,11 +212,12 @@ impl OpenAccount {
                     bucket.read(quota, at).deficit_in(to.rules.permit_units())
                 };
                 let is_new_to_the_key = || account.all().all(|(had, _)| had.quota != to.quota);
+                // A steady quota would earn back what a window must not have until it ends.
+                let refills_sooner = from.rules.window.is_some() && to.rules.window.is_none();
                 from.quota == to.quota
                     || (are_alike(from, to)
                         && is_new_to_the_key()
- // A steady quota would earn back what the window must not have until it ends.
- && (from.rules.window.is_none() || to.rules.window.is_some())
+                        && !refills_sooner
                         && in_new_units(old, from) <= in_new_units(new, to))
             })
         };

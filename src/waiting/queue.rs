@@ -42,7 +42,7 @@ pub(crate) struct Queue {
     /// Not yet collected: the wait and what can still be given back, or the refusal.
     answers: BTreeMap<Ticket, Result<(Duration, Option<Receipt>), Denied>>,
     claim: Claim,
-    /// Whose claim it is. That waiter is the first, even if an older ticket comes back.
+    /// Whose claim it is, or who has passed a starved caller. It is first, whatever tickets are older.
     claimant: Option<Ticket>,
     /// When the first waiter next needs serving.
     first_due_tick: u64,

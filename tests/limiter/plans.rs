@@ -207,8 +207,7 @@ fn usage_put_back_in_another_process_has_earned_the_time_between() {
 
 #[test]
 fn one_refused_call_under_another_plan_does_not_reopen_a_window() {
-    let clock = ManualClock::new();
-    let limiter = PlanLimiter::<u64, _>::with_clock(clock.clone());
+    let (limiter, clock) = plans();
     let fixed = plan("1000/day fixed");
     limiter.try_acquire_n(&1, &fixed, 1000).unwrap();
     assert!(limiter.try_acquire(&1, &plan("1000/day")).is_err());
@@ -218,7 +217,7 @@ fn one_refused_call_under_another_plan_does_not_reopen_a_window() {
 
 #[test]
 fn restore_carries_over_to_a_key_that_has_already_called() {
-    let limiter = PlanLimiter::<u64, _>::with_clock(ManualClock::new());
+    let (limiter, _) = plans();
     let new = plan("2000/day");
     limiter.try_acquire(&1, &new).unwrap();
     limiter
