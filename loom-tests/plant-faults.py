@@ -69,6 +69,8 @@ FAULTS = [
      [("src/waiting/queue.rs", "self.serve(bucket);\n        self.claim.lift(bucket);", "self.serve(bucket);\n        self.claim.release(bucket);")]),
     ("a seat taken while the queue has waiters", "no_seat",
      [("src/limiter/local.rs", "if queue.has_waiters() {", "if queue.has_waiters() && false {")]),
+    ("a rollback blind to its key's reset", "rolled_back",
+     [("src/waiting/waiter.rs", "self.bucket.restarts() == self.restarts &&", "(self.bucket.restarts() == self.restarts || true) &&")]),
     ("the map's cap tested apart from its count", "newcomers",
      [(MAP, "self.keys.fetch_update(Relaxed, Relaxed, one_more).is_err()",
        "self.len() >= self.max_keys || self.keys.fetch_update(Relaxed, Relaxed, |keys| one_more(keys).or(Some(keys + 1))).is_err()")]),
