@@ -1,13 +1,14 @@
-//! Copies a file no faster than a quota, with a progress bar.
+//! Copies a file no faster than a quota, and shows its progress.
 //!
 //! `cargo run --release --example copy -- FROM TO 10MB/s`
 
 use std::error::Error;
 use std::fs::{self, File};
+use std::io::{IsTerminal, Read};
 use std::process::ExitCode;
+use std::time::Instant;
 use std::{env, io};
 
-use indicatif::{ProgressBar, ProgressStyle};
 use tickbucket::{Quota, RateLimiter, Throttled};
 
 fn main() -> ExitCode {
@@ -27,17 +28,29 @@ fn copy() -> Result<(), Box<dyn Error>> {
     let mut target =
         File::create_new(to).map_err(|error| format!("cannot create {to}: {error}"))?;
 
-    let style = ProgressStyle::with_template(
-        "{wide_bar} {decimal_bytes} at {decimal_bytes_per_sec}, {eta} left",
-    )?;
-    let bar = ProgressBar::new(source.metadata()?.len()).with_style(style);
-    let copied = io::copy(&mut bar.wrap_read(Throttled::new(source, limiter)), &mut target);
-    bar.finish_and_clear();
+    let (size_bytes, start) = (source.metadata()?.len(), Instant::now());
+    let copied = copy_with_progress(Throttled::new(source, limiter), &mut target, size_bytes);
     if copied.is_err() {
         fs::remove_file(to)?;
     }
     let bytes = copied.map_err(|error| format!("cannot copy {from} to {to}: {error}"))?;
-    let seconds = bar.elapsed().as_secs_f64();
+    let seconds = start.elapsed().as_secs_f64();
     println!("{bytes} bytes in {seconds:.2} s, {:.2} MB/s", bytes as f64 / seconds / 1e6);
     Ok(())
+}
+
+/// Copies a hundredth of `size_bytes` at a time, and returns the bytes that there really were.
+fn copy_with_progress(
+    mut source: impl Read,
+    target: &mut File,
+    size_bytes: u64,
+) -> io::Result<u64> {
+    let (step_bytes, mut copied_bytes) = (size_bytes.div_ceil(100).max(512), 0);
+    while let bytes @ 1.. = io::copy(&mut source.by_ref().take(step_bytes), target)? {
+        copied_bytes += bytes;
+        if io::stderr().is_terminal() {
+            eprint!("{copied_bytes} of {size_bytes} bytes\r");
+        }
+    }
+    Ok(copied_bytes)
 }

@@ -117,19 +117,6 @@ pub use throttle::ThrottledStream;
 #[cfg(not(target_os = "none"))]
 pub use waiting::Reservation;
 
-/// Compiles and runs the code in the manual.
-#[cfg(all(doctest, feature = "tower", feature = "redis"))]
-#[doc = include_str!("../docs/buckets.md")]
-#[doc = include_str!("../docs/design.md")]
-#[doc = include_str!("../docs/http.md")]
-#[doc = include_str!("../docs/keyed.md")]
-#[doc = include_str!("../docs/plans.md")]
-#[doc = include_str!("../docs/platforms.md")]
-#[doc = include_str!("../docs/quotas.md")]
-#[doc = include_str!("../docs/redis.md")]
-#[doc = include_str!("../docs/waiting.md")]
-mod manual {}
-
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 mod readme {}

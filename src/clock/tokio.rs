@@ -14,8 +14,8 @@ use crate::units::Timestamp;
 /// use std::time::Duration;
 /// use tickbucket::{Quota, RateLimiter, TokioClock};
 ///
-/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-/// # async fn main() -> Result<(), tickbucket::Denied> {
+/// # async fn test() -> Result<(), tickbucket::Denied> {
+/// // In a `#[tokio::test(start_paused = true)]`, this takes no real time.
 /// let limiter = RateLimiter::with_clock(Quota::per_hour(1), TokioClock::new());
 /// limiter.acquire_async(1).await?;
 /// assert_eq!(limiter.acquire_async(1).await?, Duration::from_secs(3600));

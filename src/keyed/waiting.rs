@@ -15,12 +15,11 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     ///
     /// ```
     /// # use tickbucket::{KeyedLimiter, Quota};
-    /// # #[tokio::main(flavor = "current_thread")]
-    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # pollster::block_on(async {
     /// let hosts = KeyedLimiter::<String>::new(Quota::per_second(2))?;
     /// hosts.acquire_async("example.org", 1).await?;
-    /// # Ok(())
-    /// # }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// # }).unwrap();
     /// ```
     ///
     /// # Errors

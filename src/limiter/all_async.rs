@@ -20,15 +20,14 @@ use crate::waiting::{Budget, Held, QueuedBucket, Standing, Ticket, Timer};
 /// ```
 /// use tickbucket::{Quota, RateLimiter, acquire_all_async};
 ///
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), tickbucket::Denied> {
+/// # pollster::block_on(async {
 /// let requests = RateLimiter::new(Quota::per_minute(60));
 /// let tokens = RateLimiter::new(Quota::per_minute(40_000));
 ///
 /// acquire_all_async([(&requests, 1), (&tokens, 800)]).await?; // an estimate
 /// tokens.charge(150)?; // the reply says that it was 950
-/// # Ok(())
-/// # }
+/// # Ok::<(), tickbucket::Denied>(())
+/// # }).unwrap();
 /// ```
 ///
 /// - It holds no permits while it waits, so dropping it costs nothing, and a pause of one limiter

@@ -21,15 +21,14 @@ impl<C: Clock> RateLimiter<C> {
     ///
     /// ```
     /// use std::time::Duration;
-    /// use tickbucket::{Quota, RateLimiter, TokioClock};
+    /// use tickbucket::{ManualClock, Quota, RateLimiter};
     ///
-    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-    /// # async fn main() -> Result<(), tickbucket::Denied> {
-    /// let limiter = RateLimiter::with_clock(Quota::per_second(10), TokioClock::new());
+    /// # pollster::block_on(async {
+    /// let limiter = RateLimiter::with_clock(Quota::per_second(10), ManualClock::new());
     /// assert_eq!(limiter.acquire_async(10).await?, Duration::ZERO);
     /// assert_eq!(limiter.acquire_async(5).await?, Duration::from_millis(500));
-    /// # Ok(())
-    /// # }
+    /// # Ok::<(), tickbucket::Denied>(())
+    /// # }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -52,12 +51,11 @@ impl<C: Clock> RateLimiter<C> {
     /// ```
     /// # use std::time::Duration;
     /// # use tickbucket::{Quota, RateLimiter};
-    /// # #[tokio::main(flavor = "current_thread")]
-    /// # async fn main() {
+    /// # pollster::block_on(async {
     /// let limiter = RateLimiter::new(Quota::per_hour(1));
     /// assert!(limiter.acquire_async_within(1, Duration::from_secs(1)).await.is_ok());
     /// assert!(limiter.acquire_async_within(1, Duration::from_secs(1)).await.is_err()); // at once
-    /// # }
+    /// # });
     /// ```
     ///
     /// # Errors

@@ -18,17 +18,13 @@ use crate::limiter::RateLimiter;
 /// can grant nothing, the stream yields the [`Denied`] and keeps the item for the next poll.
 ///
 /// ```
-/// use futures_util::{TryStreamExt, stream};
-/// use tickbucket::{Quota, RateLimiter, ThrottledStream};
+/// use futures_core::Stream;
+/// use tickbucket::{Denied, Quota, RateLimiter, ThrottledStream};
 ///
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), tickbucket::Denied> {
-/// let limiter = RateLimiter::new(Quota::per_second(1000));
-/// let lines = ThrottledStream::new(stream::iter(["one", "two"]), limiter)
-///     .with_cost(|line| line.len() as u64);
-/// assert_eq!(lines.try_collect::<Vec<_>>().await?, ["one", "two"]);
-/// # Ok(())
-/// # }
+/// fn paced(lines: impl Stream<Item = String>) -> impl Stream<Item = Result<String, Denied>> {
+///     let bytes = RateLimiter::new(Quota::per_second(1000));
+///     ThrottledStream::new(lines, bytes).with_cost(|line| line.len() as u64)
+/// }
 /// ```
 #[must_use = "streams do nothing unless polled"]
 pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {

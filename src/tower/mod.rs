@@ -4,22 +4,19 @@
 //! [`RateLimitLayer`] guards an HTTP service. [`WaitLayer`] paces a service of any other kind, such
 //! as reqwest's client.
 //!
-//! ```no_run
+//! ```
 //! use std::net::SocketAddr;
 //!
 //! use axum::{Router, routing::get};
 //! use tickbucket::tower::RateLimitLayer;
 //!
-//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
 //! let app = Router::new()
 //!     .route("/", get(|| async { "hello" }))
 //!     .layer(RateLimitLayer::new("40/min burst 7".parse()?)?);
 //!
-//! let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
-//! // Without the peers' addresses, all clients would share one budget.
-//! axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?;
-//! # Ok(())
-//! # }
+//! // Give this to `axum::serve`. Without the peers' addresses, all clients would share one budget.
+//! let service = app.into_make_service_with_connect_info::<SocketAddr>();
+//! # Ok::<(), tickbucket::QuotaError>(())
 //! ```
 
 mod address;

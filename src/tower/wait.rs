@@ -18,20 +18,15 @@ use super::{Backend, BoxError, BoxFuture, FunctionOf, Global};
 /// Errors are boxed, and a request that cannot be granted fails with [`Denied`](crate::Denied).
 /// It waits as [`RateLimitLayer::with_max_wait`](super::RateLimitLayer::with_max_wait) describes.
 ///
-/// ```no_run
+/// ```
 /// use tickbucket::tower::WaitLayer;
 /// use tickbucket::{KeyedLimiter, Quota};
-/// use tower::{Layer, ServiceExt};
 ///
-/// # async fn run() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-/// let by_host = KeyedLimiter::new(Quota::per_second(2))?;
-/// let layer = WaitLayer::keyed(by_host, |request: &reqwest::Request| request.url().origin());
+/// struct Email { domain: String }
 ///
-/// let client = reqwest::Client::new();
-/// let request = client.get("http://127.0.0.1:3000/").build()?;
-/// let response = layer.layer(client).oneshot(request).await?;
-/// # Ok(())
-/// # }
+/// let by_domain = KeyedLimiter::new(Quota::per_second(2))?;
+/// let layer = WaitLayer::keyed(by_domain, |email: &Email| email.domain.clone());
+/// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
 pub struct WaitLayer<Request> {
     limiter: Arc<dyn AnyLimiter<Request>>,

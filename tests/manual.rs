@@ -1,0 +1,23 @@
+//! Compiles and runs the code in the manual.
+
+#[cfg(all(doctest, feature = "calendar", feature = "redis", feature = "tonic"))]
+mod pages {
+    #[doc = include_str!("../docs/buckets.md")]
+    mod buckets {}
+    #[doc = include_str!("../docs/design.md")]
+    mod design {}
+    #[doc = include_str!("../docs/http.md")]
+    mod http {}
+    #[doc = include_str!("../docs/keyed.md")]
+    mod keyed {}
+    #[doc = include_str!("../docs/plans.md")]
+    mod plans {}
+    #[doc = include_str!("../docs/platforms.md")]
+    mod platforms {}
+    #[doc = include_str!("../docs/quotas.md")]
+    mod quotas {}
+    #[doc = include_str!("../docs/redis.md")]
+    mod redis {}
+    #[doc = include_str!("../docs/waiting.md")]
+    mod waiting {}
+}
