@@ -64,7 +64,7 @@ FAULTS = [
     ("a newcomer passes the queue", "a_newcomer",
      [(QUEUEING, "!self.has_waiters() && self.try_acquire_n", "self.try_acquire_n")]),
     ("the queue keeps a dropped waiter's grant", "a_drop",
-     [("src/waiting/queue.rs", "roll_back(bucket, &receipt);", "")]),
+     [("src/waiting/queue.rs", "roll_back(bucket, &debit);", "")]),
     ("the queue's claim given up for a change", "a_try_gets",
      [("src/waiting/queue.rs", "self.serve(bucket);\n        self.claim.lift(bucket);", "self.serve(bucket);\n        self.claim.release(bucket);")]),
     ("a seat taken while the queue has waiters", "no_seat",

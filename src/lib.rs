@@ -110,6 +110,8 @@ pub use limiter::acquire_all_async;
 pub use limiter::{LocalLimiter, RateLimiter, try_acquire_all};
 #[cfg(not(target_os = "none"))]
 pub use plan::Plan;
+#[cfg(feature = "keyed")]
+pub use plan::{Balance, Receipt};
 #[cfg(not(target_os = "none"))]
 pub use throttle::Throttled;
 #[cfg(feature = "async")]

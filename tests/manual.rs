@@ -4,6 +4,10 @@
 mod pages {
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
+    #[doc = include_str!("../docs/calendar.md")]
+    mod calendar {}
+    #[doc = include_str!("../docs/redis-connections.md")]
+    mod redis_connections {}
     #[doc = include_str!("../docs/design.md")]
     mod design {}
     #[doc = include_str!("../docs/http.md")]

@@ -19,7 +19,7 @@ pub(crate) struct BucketCosts {
 
 /// What a request comes to.
 #[derive(Clone, Copy)]
-pub(crate) struct Decision {
+pub(crate) struct Quote {
     /// Zero if the request passes at once.
     pub(crate) wait_units: u64,
     /// The deficit with the request charged.
@@ -43,8 +43,8 @@ impl BucketCosts {
     /// The one decision that every limiter makes: how long `permits` wait, and the deficit that
     /// they leave if they are taken.
     #[inline]
-    pub(crate) fn decide(&self, deficit_units: u64, permits: u64) -> Decision {
-        Decision {
+    pub(crate) fn decide(&self, deficit_units: u64, permits: u64) -> Quote {
+        Quote {
             wait_units: deficit_units
                 .wrapping_add(permits.wrapping_mul(self.upfront_units))
                 .saturating_sub(self.burst_units),

@@ -4,19 +4,19 @@
 //! of them, which is why no interval is ever rounded. `docs/design.md` explains the model.
 
 mod bucket;
+mod debit;
 mod portable;
 mod queued;
 mod reading;
-mod receipt;
 mod rules;
 #[cfg(test)]
 mod tests;
 mod warm_up;
 mod window;
 
-pub(crate) use bucket::{BucketCosts, Decision};
+pub(crate) use bucket::{BucketCosts, Quote};
+pub(crate) use debit::Debit;
 pub(crate) use reading::Reading;
-pub(crate) use receipt::Receipt;
 pub(crate) use rules::{Algorithm, BucketRules, Rules, State, Version};
 pub(crate) use warm_up::WarmUp;
 pub(crate) use window::Window;

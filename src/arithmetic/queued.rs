@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use super::reading::{MAX_AHEAD_UNITS, saturate};
-use super::{Reading, Receipt};
+use super::{Debit, Reading};
 
 impl Reading<'_> {
     /// The first tick at which `permits` could be taken, which is the reading's own if they can be
@@ -23,18 +23,18 @@ impl Reading<'_> {
 
     /// Takes `permits` if they fell due between `since_tick` and now, as of the moment they did.
     /// A caller who has been waiting that long then loses nothing to a late timer.
-    pub(crate) fn take_since(&self, permits: u64, since_tick: u64) -> Option<Receipt> {
+    pub(crate) fn take_since(&self, permits: u64, since_tick: u64) -> Option<Debit> {
         let take = |reading: &Self, max_wait| {
             let grant = reading.take(permits, max_wait).ok()?;
-            Some(reading.receipt(permits, grant.state))
+            Some(reading.debit(permits, grant.state))
         };
         // Leased permits may have been taken a moment ago, and nothing may be dated before them.
         if self.found.lease_left.is_none() && since_tick < self.tick {
             let earlier = self.rules.read(self.found, since_tick);
             if earlier.due_tick(permits) <= self.tick
-                && let Some(receipt) = take(&earlier, Duration::MAX)
+                && let Some(debit) = take(&earlier, Duration::MAX)
             {
-                return Some(receipt);
+                return Some(debit);
             }
         }
         take(self, Duration::ZERO)

@@ -3,9 +3,9 @@
 use core::time::Duration;
 
 use super::widths::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
-use super::{Algorithm, BucketRules, Decision, Rules, State};
+use super::{Algorithm, BucketRules, Quote, Rules, State};
 use crate::error::{Denied, Reason};
-use crate::units::{Moment, Wait};
+use crate::units::{Moment, WaitInUnits};
 
 /// Past every horizon, yet small enough that sums of a few such deficits fit 64 bits.
 pub(super) const MAX_AHEAD_UNITS: u64 = 2 * EMPTY_STORE_HORIZON_UNITS;
@@ -27,7 +27,7 @@ pub(crate) struct Reading<'a> {
 
 /// A request that can be granted.
 #[derive(Clone, Copy)]
-pub(crate) struct Grant {
+pub(crate) struct Taken {
     /// The state with the request charged.
     pub(crate) state: State,
     pub(crate) wait: Duration,
@@ -129,7 +129,7 @@ impl Reading<'_> {
 
     /// Grants `permits`, at least one, if they are due within `max_wait`.
     #[inline]
-    pub(crate) fn take(&self, permits: u64, max_wait: Duration) -> Result<Grant, Denied> {
+    pub(crate) fn take(&self, permits: u64, max_wait: Duration) -> Result<Taken, Denied> {
         self.rules.admit(permits)?;
         let (wait_units, after) = self.decide(permits);
         let wait = match (wait_units, self.held_ticks()) {
@@ -141,7 +141,7 @@ impl Reading<'_> {
             return Err(Denied::new(Reason::NotYet, Some(wait)));
         }
         let horizon_units = after.horizon_units(|rule| rule.horizon_units);
-        Ok(Grant { state: after.within(horizon_units, self.rules.overflow_reason())?, wait })
+        Ok(Taken { state: after.within(horizon_units, self.rules.overflow_reason())?, wait })
     }
 
     /// The state with `permits` charged for work that is already done, if it can hold the debt.
@@ -168,7 +168,7 @@ impl Reading<'_> {
         };
         let start_units = (self.rules.window)
             .map_or(self.deficit_units, |window| window.start_units(self.deficit_units, permits));
-        let Decision { wait_units, deficit_units } = rule.bucket.decide(start_units, permits);
+        let Quote { wait_units, deficit_units } = rule.bucket.decide(start_units, permits);
         (wait_units, Self { deficit_units, ..*self })
     }
 
@@ -228,6 +228,47 @@ impl Reading<'_> {
         refused.and_then(|denied| denied.retry_after()).unwrap_or_default()
     }
 
+    /// The permits that are owed beyond the burst, rounded up.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn debt_permits(&self) -> u64 {
+        match self.decide(0).0 {
+            0 => 0,
+            debt_units => debt_units.div_ceil(self.rules.permit_units().max(1)),
+        }
+    }
+
+    /// How long it is until one more whole permit is stored. Where the burst has no room for one,
+    /// as in a leaky bucket, it is how long until nothing is owed.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn until_next_permit(&self) -> Duration {
+        let units = match &self.rules.algorithm {
+            Algorithm::Bucket(BucketRules { bucket, .. }) => {
+                let wanted_units = (self.available() + 1) * bucket.permit_units;
+                let room_units = bucket.burst_units.checked_sub(wanted_units);
+                self.deficit_units.saturating_sub(room_units.unwrap_or(bucket.burst_units))
+            }
+            _ => self.deficit_units,
+        };
+        self.duration_until(units)
+    }
+
+    /// How long it is until any pause is over and the bucket is full.
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn until_full(&self) -> Duration {
+        self.duration_until(self.deficit_units)
+    }
+
+    /// The state with `permits` given back that were taken at `paid_tick`. `None` if the fixed window
+    /// that paid for them is over, since a later window must not gain by them.
+    pub(crate) fn returned(&self, permits: u64, paid_tick: u64) -> Option<State> {
+        let is_same_window = self.rules.window.is_none()
+            || self.rules.moment(paid_tick).units >= self.rules.moment(self.tick).units;
+        is_same_window.then(|| self.refunded(permits))
+    }
+
     /// The state with `permits` given back, as far as the burst can hold them.
     pub(crate) fn refunded(&self, permits: u64) -> State {
         self.credited(permits.saturating_mul(self.rules.permit_units())).settled()
@@ -268,7 +309,7 @@ impl Reading<'_> {
     }
 
     #[inline]
-    pub(super) fn wait(&self, units: u64) -> Wait {
+    pub(super) fn wait(&self, units: u64) -> WaitInUnits {
         self.rules.wait(self.tick.max(self.rules.resume_tick), units.saturating_add(self.lag_units))
     }
 

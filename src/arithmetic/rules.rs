@@ -5,7 +5,7 @@ use core::time::Duration;
 use super::widths::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
 use super::{BucketCosts, WarmUp, Window};
 use crate::quota::{Burst, CENTURY, Policy, Quota, round_up};
-use crate::units::{Moment, Scale, TickLength, Wait};
+use crate::units::{Moment, Scale, TickLength, WaitInUnits};
 
 /// A lease, and all handles together, each get at most one part in this many of the burst.
 const BURST_PARTS: u64 = 4;
@@ -183,9 +183,9 @@ impl Rules {
 
     /// The time from `tick` until `units` more have passed.
     #[inline]
-    pub(crate) fn wait(&self, tick: u64, units: u64) -> Wait {
+    pub(crate) fn wait(&self, tick: u64, units: u64) -> WaitInUnits {
         let scaled = self.scale.at(tick);
-        Wait {
+        WaitInUnits {
             units: self
                 .window
                 .map_or(units, |window| window.wait_nanos(scaled.units as u64, units)),
@@ -255,7 +255,7 @@ impl Rules {
         quota: &Quota,
         tick_length: TickLength,
     ) -> Result<Self, crate::quota::QuotaError> {
-        quota.check_forgettable()?;
+        quota.check_forgettable().and(quota.check_alone())?;
         Ok(Self::new(&quota.with_slack(Duration::ZERO), tick_length, Duration::ZERO, 0))
     }
 

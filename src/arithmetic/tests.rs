@@ -29,7 +29,7 @@ fn a_roll_back_returns_what_a_full_bucket_could_not_have_lost_and_nothing_in_deb
     let rules = rules("1/s burst 10", 0);
     let taken_at_98 = |full_at, permits| {
         let reading = rules.read(at_second(full_at), 98 * SECOND);
-        reading.receipt(permits, reading.take(permits, Duration::ZERO).unwrap().state)
+        reading.debit(permits, reading.take(permits, Duration::ZERO).unwrap().state)
     };
     // Each case: when the bucket is full, and when it is after 5 taken at 98 s come back at 100 s.
     for (full_at, then_full_at) in [(109, 106), (110, 107), (101, 100)] {
@@ -130,8 +130,8 @@ fn a_forecast_counts_every_queued_permit() {
 fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
     let rules = rules("1/s burst 4 slack 1s", 0);
     let full_at = |found, since_second| {
-        let receipt = rules.read(found, 100 * SECOND).take_since(4, since_second * SECOND)?;
-        Some(receipt.after.time_units / u128::from(SECOND))
+        let debit = rules.read(found, 100 * SECOND).take_since(4, since_second * SECOND)?;
+        Some(debit.after.time_units / u128::from(SECOND))
     };
     assert_eq!(full_at(at_second(98), 97), Some(102));
     assert_eq!(full_at(at_second(98), 99), Some(103));
@@ -173,12 +173,12 @@ fn lifting_a_claim_leaves_charged_only_what_a_steady_token_bucket_has_earned_for
         let reserve =
             |state, permits| rules.read(state, 0).take(permits, Duration::MAX).unwrap().state;
         let before = reserve(State::at(0), taken);
-        let receipt = rules.read(before, 0).receipt(4, reserve(before, 4));
-        let claimed = rules.read(receipt.after, 0);
+        let debit = rules.read(before, 0).debit(4, reserve(before, 4));
+        let claimed = rules.read(debit.after, 0);
         let left = if lifted == 4 { before } else { at_second(4) };
-        assert_eq!(claimed.without_debt_of(&receipt), Some((left, lifted)), "{quota}");
-        assert_eq!(claimed.without(&receipt), Some(before), "{quota}");
-        assert_eq!(rules.read(reserve(receipt.after, 1), 0).without(&receipt), None, "{quota}");
+        assert_eq!(claimed.without_debt_of(&debit), Some((left, lifted)), "{quota}");
+        assert_eq!(claimed.without(&debit), Some(before), "{quota}");
+        assert_eq!(rules.read(reserve(debit.after, 1), 0).without(&debit), None, "{quota}");
     }
 }
 

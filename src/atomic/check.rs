@@ -9,10 +9,10 @@ use std::time::Duration;
 use super::AtomicState;
 use super::rules_cell::kind;
 use super::word::Word;
-use crate::arithmetic::{Decision, Version, WarmUp};
+use crate::arithmetic::{Quote, Version, WarmUp};
 use crate::clock::{Clock, Ticks};
 use crate::error::{Denied, Reason};
-use crate::units::Wait;
+use crate::units::WaitInUnits;
 
 /// How many `pause` instructions a thread sits out after losing a race. `docs/performance.md` has
 /// the curve that this was chosen from.
@@ -20,7 +20,7 @@ const BACKOFF_SPINS: u32 = 8;
 
 enum Attempt {
     Granted,
-    NotYet(Wait),
+    NotYet(WaitInUnits),
     /// Another thread changed the word.
     Lost,
     /// The same, with too little stored for both. The next try will probably write nothing.
@@ -98,7 +98,7 @@ impl<C: Clock> AtomicState<C> {
         let now_word = codec.pack_bucket(now.units as u64);
         let ahead_units = word.units_after(now_word);
         let costs = cell.bucket();
-        let Decision { wait_units, deficit_units } =
+        let Quote { wait_units, deficit_units } =
             costs.decide(costs.settle(ahead_units, word.lease_left()), permits);
         if wait_units > 0 {
             if !self.still_is(word) {
@@ -108,7 +108,7 @@ impl<C: Clock> AtomicState<C> {
             if word.lease_left().is_some() || ahead_units > units_to_bound {
                 return Attempt::Rare;
             }
-            return Attempt::NotYet(Wait {
+            return Attempt::NotYet(WaitInUnits {
                 units: wait_units,
                 passed: now.fraction,
                 scale,
@@ -174,7 +174,7 @@ impl<C: Clock> AtomicState<C> {
 
     /// Under a warm-up, a request waits for just the debt, whatever is in the store.
     #[inline(always)]
-    fn warm_up_wait(&self, word: Word, permits: u64) -> Option<Wait> {
+    fn warm_up_wait(&self, word: Word, permits: u64) -> Option<WaitInUnits> {
         let (tick, cell) = (self.clock.ticks(), &self.cells[word.cell_index()]);
         let is_plain = tick >= cell.resume_tick()
             && permits.checked_mul(cell.permit_units())? <= WarmUp::MAX_COST_UNITS;
@@ -182,7 +182,7 @@ impl<C: Clock> AtomicState<C> {
         let now = scale.at(tick);
         let (paid_units, _) = cell.codec().unpack_warm_up(word);
         let units = u64::try_from(paid_units.checked_sub(now.units)?).ok()?;
-        (is_plain && units > 0).then(|| Wait {
+        (is_plain && units > 0).then(|| WaitInUnits {
             units,
             passed: now.fraction,
             scale,

@@ -1,5 +1,5 @@
 use super::PreparedQuota;
-use crate::arithmetic::{Algorithm, BucketCosts, Decision, Reading, State};
+use crate::arithmetic::{Algorithm, BucketCosts, Quote, Reading, State};
 use crate::error::Denied;
 use crate::units::Timestamp;
 
@@ -152,7 +152,7 @@ impl Bucket {
         now_units: u128,
     ) -> Result<(), Denied> {
         let costs = BucketCosts { floor_units: 0, ..quota.costs };
-        let Decision { wait_units, deficit_units } =
+        let Quote { wait_units, deficit_units } =
             costs.decide(costs.settle(self.ahead_units(now_units), None), permits);
         if wait_units > 0 {
             return Err(Denied::not_yet(quota.rules.wait(now.as_nanos(), wait_units)));

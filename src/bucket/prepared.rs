@@ -3,7 +3,7 @@ use core::time::Duration;
 
 use super::Bucket;
 use crate::arithmetic::{BucketCosts, Rules};
-use crate::quota::{Policy, Quota, QuotaError};
+use crate::quota::{Meter, Policy, Quota, QuotaError};
 use crate::units::{TickLength, Timestamp};
 
 /// A quota, worked out once for any number of [`Bucket`]s and `AtomicBucket`s. Made by
@@ -13,6 +13,8 @@ pub struct PreparedQuota {
     /// For ticks of a nanosecond, with no lease and no pause.
     pub(crate) rules: Rules,
     pub(crate) quota: Quota,
+    /// The quota's, which takes some work to find.
+    pub(crate) meter: Meter,
     /// Copied out of the rules, so that a check need not look at which algorithm they are for.
     pub(super) costs: BucketCosts,
     pub(super) max_steady_request: u64,
@@ -22,8 +24,14 @@ impl Quota {
     /// Works this quota out for bare buckets. Its slack plays no part: their answers are exact.
     ///
     /// # Errors
-    /// The quota is a warm-up, whose store does not fit beside a plain time.
+    /// The quota is a warm-up, whose store does not fit beside a plain time. Or it counts calls,
+    /// which only a plan does.
     pub fn prepare(&self) -> Result<PreparedQuota, QuotaError> {
+        self.check_alone()?;
+        self.prepare_for_plan()
+    }
+
+    pub(crate) fn prepare_for_plan(&self) -> Result<PreparedQuota, QuotaError> {
         if matches!(self.policy, Policy::WarmUp { .. }) {
             return Err(QuotaError::new(
                 "a bare bucket holds one time, and a warm-up needs a count too: use a RateLimiter",
@@ -35,6 +43,7 @@ impl Quota {
         Ok(PreparedQuota {
             rules,
             quota: *self,
+            meter: self.meter(),
             costs,
             max_steady_request: rules.max_steady_request(),
         })

@@ -4,7 +4,7 @@ use core::error::Error;
 use core::fmt;
 use core::time::Duration;
 
-use crate::units::Wait;
+use crate::units::WaitInUnits;
 
 /// A refusal, with its reason and the time after which asking again can help.
 ///
@@ -26,11 +26,12 @@ pub struct Denied(Refusal);
 #[derive(Clone, Copy)]
 enum Refusal {
     /// The common refusal, kept as cheap to make as it can be.
-    NotYet(Wait),
+    NotYet(WaitInUnits),
     Other {
         reason: Reason,
         retry_after: Option<Duration>,
         quota_index: Option<u8>,
+        is_fallback: bool,
     },
 }
 
@@ -66,20 +67,28 @@ pub enum Reason {
 
 impl Denied {
     #[inline]
-    pub(crate) fn not_yet(wait: Wait) -> Self {
+    pub(crate) fn not_yet(wait: WaitInUnits) -> Self {
         Self(Refusal::NotYet(wait))
     }
 
     #[inline]
     pub(crate) fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
-        Self(Refusal::Other { reason, retry_after, quota_index: None })
+        Self(Refusal::Other { reason, retry_after, quota_index: None, is_fallback: false })
     }
 
     /// This refusal as that of a plan's quota.
     #[cfg(feature = "keyed")]
     pub(crate) fn in_quota(self, index: usize) -> Self {
         let (reason, retry_after) = (self.reason(), self.retry_after());
-        Self(Refusal::Other { reason, retry_after, quota_index: u8::try_from(index).ok() })
+        let quota_index = u8::try_from(index).ok();
+        Self(Refusal::Other { reason, retry_after, quota_index, is_fallback: false })
+    }
+
+    /// This refusal as that of the local limiter which stands in for Redis.
+    #[cfg(feature = "redis")]
+    pub(crate) fn by_fallback(self) -> Self {
+        let (reason, retry_after) = (self.reason(), self.retry_after());
+        Self(Refusal::Other { reason, retry_after, quota_index: None, is_fallback: true })
     }
 
     /// Whichever refusal lasts longer, where one that waiting will not help lasts longest.
@@ -117,6 +126,12 @@ impl Denied {
             Refusal::NotYet(_) => None,
             Refusal::Other { quota_index, .. } => quota_index.map(usize::from),
         }
+    }
+
+    /// Whether Redis did not answer, and the quota of `Fallback::Local` refused in its place.
+    #[must_use]
+    pub fn is_fallback(&self) -> bool {
+        matches!(self.0, Refusal::Other { is_fallback: true, .. })
     }
 }
 

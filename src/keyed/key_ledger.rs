@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::shard::{Ledger, NEVER};
-use crate::arithmetic::{Decision, Reading, Rules, State};
+use crate::arithmetic::{Quote, Reading, Rules, State};
 use crate::error::Denied;
 use crate::waiting::{Queue, SharedBucket, Wakers};
 
@@ -17,14 +17,14 @@ const FIRST_LARGE: u64 = 1 << 63;
 const MAX_NOW_OFFSET: u64 = FIRST_LARGE / 2;
 
 /// What a keyed limiter's shards have in common.
-pub(super) struct Terms {
+pub(super) struct SharedRules {
     pub(super) rules: Rules,
     pub(super) sleep_moves_time: bool,
 }
 
 pub(super) struct KeyLedger {
     origin_units: u128,
-    terms: Arc<Terms>,
+    terms: Arc<SharedRules>,
     /// The time of every key that is not held. It is no earlier than that of any key forgotten, so
     /// a clock that steps back cannot give such a key its burst twice.
     absent_offset: u64,
@@ -49,7 +49,7 @@ pub(crate) struct LockedBucket {
 }
 
 impl KeyLedger {
-    pub(super) fn new(terms: Arc<Terms>) -> Self {
+    pub(super) fn new(terms: Arc<SharedRules>) -> Self {
         Self { origin_units: 0, terms, absent_offset: 0, large_keys: None }
     }
 
@@ -67,7 +67,7 @@ impl KeyLedger {
         if now_offset >= MAX_NOW_OFFSET.into() || *offset >= FIRST_LARGE {
             return None;
         }
-        let Decision { wait_units, deficit_units } =
+        let Quote { wait_units, deficit_units } =
             costs.decide(costs.settle(*offset as i64 - now_offset as i64, None), permits);
         if wait_units > 0 {
             return Some(Err(Denied::not_yet(rules.wait(tick, wait_units))));
@@ -91,7 +91,7 @@ impl KeyLedger {
     /// Carries every key over to `terms` at `tick`, and has its waiters follow.
     pub(super) fn change_terms<'a>(
         &mut self,
-        terms: &Arc<Terms>,
+        terms: &Arc<SharedRules>,
         entries: impl Iterator<Item = &'a mut u64>,
         tick: u64,
         wakers: &mut Wakers,
@@ -107,7 +107,7 @@ impl KeyLedger {
     /// Moves every key to a ledger that counts from `tick`.
     fn rewrite<'a>(
         &mut self,
-        terms: Arc<Terms>,
+        terms: Arc<SharedRules>,
         entries: impl Iterator<Item = &'a mut u64>,
         tick: u64,
         mut convert: impl FnMut(&mut OpenKey),
@@ -158,7 +158,7 @@ impl Ledger for KeyLedger {
             key.bucket.tick = tick;
             return key;
         }
-        let Terms { rules, sleep_moves_time } = *self.terms;
+        let SharedRules { rules, sleep_moves_time } = *self.terms;
         OpenKey {
             bucket: LockedBucket { rules, state: Cell::new(self.state_at(entry)), tick },
             queue: Queue::new(rules.tick_length, sleep_moves_time),

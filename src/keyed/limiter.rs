@@ -8,7 +8,7 @@ use crossbeam_utils::CachePadded;
 
 use super::Usage;
 use super::key_bucket::KeyBucket;
-use super::key_ledger::{KeyLedger, Terms};
+use super::key_ledger::{KeyLedger, SharedRules};
 use super::map::Map;
 use crate::arithmetic::{Rules, Version};
 use crate::clock::{Clock, DefaultClock, Ticks};
@@ -338,9 +338,16 @@ impl<K, C> KeyedLimiter<K, C> {
     }
 }
 
-fn terms<C: Clock>(clock: &C, quota: &Quota, version: Version) -> Result<Arc<Terms>, QuotaError> {
+fn terms<C: Clock>(
+    clock: &C,
+    quota: &Quota,
+    version: Version,
+) -> Result<Arc<SharedRules>, QuotaError> {
     let rules = Rules::for_keys(quota, clock.tick_length())?.with_origin(clock.origin_nanos());
-    Ok(Arc::new(Terms { rules: rules.changed_as(version), sleep_moves_time: C::SLEEP_MOVES_TIME }))
+    Ok(Arc::new(SharedRules {
+        rules: rules.changed_as(version),
+        sleep_moves_time: C::SLEEP_MOVES_TIME,
+    }))
 }
 
 impl<K, C: Clock> fmt::Debug for KeyedLimiter<K, C> {

@@ -13,7 +13,7 @@ use crate::quota::{CENTURY, Quota, QuotaError};
 use crate::sync::lock;
 
 /// What the current rules were made from.
-pub(super) struct Settings {
+pub(super) struct RulesSource {
     pub(super) quota: Quota,
     pub(super) writer: RulesWriter,
     /// The part of the burst that is set aside for handles.
@@ -22,7 +22,7 @@ pub(super) struct Settings {
     free_tick: u64,
 }
 
-impl Settings {
+impl RulesSource {
     pub(super) fn new(quota: Quota, writer: RulesWriter) -> Self {
         Self { quota, writer, lent_permits: 0, free_tick: 0 }
     }
@@ -31,7 +31,7 @@ impl Settings {
 impl<C: Clock> RateLimiter<C> {
     /// The quota in force. Unlike a check, this waits for a change that is under way.
     pub fn quota(&self) -> Quota {
-        self.settings().quota
+        self.rules_source().quota
     }
 
     /// Changes the quota, to any policy, while other threads go on checking.
@@ -97,17 +97,19 @@ impl<C: Clock> RateLimiter<C> {
     /// [`Reason::BeyondHorizon`](crate::Reason::BeyondHorizon) for a pause of more than a century. Nothing changes then.
     pub fn pause_for(&self, pause: Duration) -> Result<(), Denied> {
         let Some(pause_ticks) = self.state.clock.pause_ticks(pause)? else { return Ok(()) };
-        let mut settings = self.settings();
+        let mut rules_source = self.rules_source();
         let (Ok(()), wakers) = self.lock_queue(|queue| {
             queue.before_pause(self);
-            let paused = self.state.replace_rules::<Infallible>(&mut settings.writer, |reading| {
-                let (rules, state) = reading.paused_until(reading.tick.saturating_add(pause_ticks));
-                Ok((rules.changed_as(rules.version.next()), state))
-            });
+            let paused =
+                self.state.replace_rules::<Infallible>(&mut rules_source.writer, |reading| {
+                    let (rules, state) =
+                        reading.paused_until(reading.tick.saturating_add(pause_ticks));
+                    Ok((rules.changed_as(rules.version.next()), state))
+                });
             queue.after_change(self);
             paused
         });
-        drop(settings);
+        drop(rules_source);
         wakers.wake();
         Ok(())
     }
@@ -116,23 +118,23 @@ impl<C: Clock> RateLimiter<C> {
         &self,
         change: impl FnOnce(Quota) -> Result<Quota, QuotaError>,
     ) -> Result<(), QuotaError> {
-        let mut settings = self.settings();
-        let quota = change(settings.quota)?;
+        let mut rules_source = self.rules_source();
+        let quota = change(rules_source.quota)?;
         let (changed, wakers) = self.lock_queue(|queue| {
             queue.before_change(self);
-            let changed = self.install(&mut settings, quota);
+            let changed = self.install(&mut rules_source, quota);
             queue.after_change(self);
             changed
         });
-        drop(settings);
+        drop(rules_source);
         wakers.wake();
         changed
     }
 
-    fn install(&self, settings: &mut Settings, quota: Quota) -> Result<(), QuotaError> {
-        let fresh = rules_on(&self.state.clock, &quota, settings.lent_permits);
-        let (earlier_free_tick, mut free_tick) = (settings.free_tick, 0);
-        let replaced = self.state.replace_rules(&mut settings.writer, |reading| {
+    fn install(&self, rules_source: &mut RulesSource, quota: Quota) -> Result<(), QuotaError> {
+        let fresh = rules_on(&self.state.clock, &quota, rules_source.lent_permits);
+        let (earlier_free_tick, mut free_tick) = (rules_source.free_tick, 0);
+        let replaced = self.state.replace_rules(&mut rules_source.writer, |reading| {
             let portable = reading.portable(earlier_free_tick);
             free_tick = portable.free_tick;
             let owed_ticks = free_tick - reading.tick;
@@ -144,12 +146,12 @@ impl<C: Clock> RateLimiter<C> {
                 "a debt of {owed:?} is beyond the horizon of the quota \"{quota}\""
             ))
         })?;
-        (settings.quota, settings.free_tick) = (quota, free_tick);
+        (rules_source.quota, rules_source.free_tick) = (quota, free_tick);
         Ok(())
     }
 
-    pub(super) fn settings(&self) -> impl DerefMut<Target = Settings> {
-        lock(&self.settings)
+    pub(super) fn rules_source(&self) -> impl DerefMut<Target = RulesSource> {
+        lock(&self.rules_source)
     }
 }
 

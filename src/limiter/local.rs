@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::RateLimiter;
-use super::change::{Settings, rules_on};
+use super::change::{RulesSource, rules_on};
 use crate::arithmetic::{Algorithm, Reading, Rules, State, Version};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Denied;
@@ -189,13 +189,13 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
     fn change_seat(&mut self, permits: u64) -> bool {
         let limiter = &*self.limiter;
         // A check must not wait. If a change is under way, the shared word will do for now.
-        let Ok(mut settings) = limiter.settings.try_lock() else { return false };
+        let Ok(mut rules_source) = limiter.rules_source.try_lock() else { return false };
         // A seat makes the largest request smaller, and a waiter may have asked for all of it.
         let Ok(queue) = limiter.queue.try_lock() else { return false };
         if queue.has_waiters() {
             return false;
         }
-        self.leave_seat(&mut settings);
+        self.leave_seat(&mut rules_source);
         (self.held_permits, self.seat_permits, self.outgrown_permits) = (0, 0, 0);
 
         let Some(((seat, is_largest), version)) = limiter
@@ -203,9 +203,10 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         else {
             return false;
         };
-        let lent_permits = settings.lent_permits + seat;
-        let seated = limiter
-            .lend(&mut settings, lent_permits, |reading, _| take_stored(reading, permits, seat));
+        let lent_permits = rules_source.lent_permits + seat;
+        let seated = limiter.lend(&mut rules_source, lent_permits, |reading, _| {
+            take_stored(reading, permits, seat)
+        });
         if seated {
             (self.seat_permits, self.version) = (seat, version);
             self.outgrown_permits =
@@ -214,10 +215,10 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         seated
     }
 
-    fn leave_seat(&self, settings: &mut Settings) {
+    fn leave_seat(&self, rules_source: &mut RulesSource) {
         if self.seat_permits > 0 {
-            let lent_permits = settings.lent_permits - self.seat_permits;
-            self.limiter.lend(settings, lent_permits, |reading, rules| {
+            let lent_permits = rules_source.lent_permits - self.seat_permits;
+            self.limiter.lend(rules_source, lent_permits, |reading, rules| {
                 let unspent = if reading.rules.has_changed_since(self.version) {
                     0
                 } else {
@@ -234,18 +235,18 @@ impl<C: Clock> RateLimiter<C> {
     /// Sets how much of the burst is lent, together with the state that `convert` gives, if any.
     fn lend(
         &self,
-        settings: &mut Settings,
+        rules_source: &mut RulesSource,
         lent_permits: u64,
         convert: impl Fn(&Reading<'_>, &Rules) -> Option<State>,
     ) -> bool {
-        let algorithm = rules_on(&self.state.clock, &settings.quota, lent_permits).algorithm;
-        let lent = self.state.replace_rules(&mut settings.writer, |reading| {
+        let algorithm = rules_on(&self.state.clock, &rules_source.quota, lent_permits).algorithm;
+        let lent = self.state.replace_rules(&mut rules_source.writer, |reading| {
             let rules =
                 Rules { algorithm, version: reading.rules.version.next(), ..*reading.rules };
             convert(reading, &rules).map(|state| (rules, state)).ok_or(())
         });
         if lent.is_ok() {
-            settings.lent_permits = lent_permits;
+            rules_source.lent_permits = lent_permits;
         }
         lent.is_ok()
     }
@@ -267,7 +268,7 @@ fn take_stored(reading: &Reading<'_>, permits: u64, batch_permits: u64) -> Optio
 impl<C: Clock> Drop for LocalLimiter<'_, C> {
     fn drop(&mut self) {
         if self.seat_permits > 0 {
-            self.leave_seat(&mut self.limiter.settings());
+            self.leave_seat(&mut self.limiter.rules_source());
             self.limiter.serve_waiters();
         }
     }

@@ -24,7 +24,7 @@ use crate::waiting::{InstalmentLimit, Queue, QueuedBucket, Reservation, SharedBu
 pub use all::try_acquire_all;
 #[cfg(feature = "async")]
 pub use all_async::acquire_all_async;
-use change::{Settings, rules_on};
+use change::{RulesSource, rules_on};
 pub use local::LocalLimiter;
 
 /// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`](std::sync::Arc).
@@ -55,8 +55,8 @@ pub struct RateLimiter<C = DefaultClock> {
     state: AtomicState<C>,
     /// Tells this limiter's reservations from those of others.
     id: u64,
-    settings: Mutex<Settings>,
-    /// Locked after `settings`, by whoever needs both.
+    rules_source: Mutex<RulesSource>,
+    /// Locked after `rules_source`, by whoever needs both.
     queue: Mutex<Queue>,
     /// Not zero while the queue has waiters, or its lock is held.
     queue_in_use: AtomicU64,
@@ -85,7 +85,7 @@ impl<C: Clock> RateLimiter<C> {
             state,
             // Relaxed: the ids need only differ.
             id: NEXT_ID.fetch_add(1, Relaxed),
-            settings: Mutex::new(Settings::new(quota, writer)),
+            rules_source: Mutex::new(RulesSource::new(quota, writer)),
             queue: Mutex::new(queue),
             queue_in_use: AtomicU64::default(),
             instalment_limit: InstalmentLimit::default(),

@@ -1,5 +1,9 @@
 //! Several quotas that hold together.
 
+#[cfg(feature = "keyed")]
+mod balance;
+#[cfg(feature = "keyed")]
+mod receipt;
 mod text;
 
 use std::hash::{Hash, Hasher};
@@ -7,6 +11,10 @@ use std::sync::Arc;
 
 use crate::bucket::PreparedQuota;
 use crate::quota::{Quota, QuotaError};
+#[cfg(feature = "keyed")]
+pub(crate) use balance::Balances;
+#[cfg(feature = "keyed")]
+pub use {balance::Balance, receipt::Receipt};
 
 pub(crate) const MAX_QUOTAS: usize = 8;
 
@@ -46,7 +54,8 @@ impl Plan {
                 "a plan must have from 1 to {MAX_QUOTAS} quotas"
             )));
         }
-        let prepare = |quota: &Quota| quota.check_forgettable().and_then(|()| quota.prepare());
+        let prepare =
+            |quota: &Quota| quota.check_forgettable().and_then(|()| quota.prepare_for_plan());
         let prepared = written.iter().map(prepare).collect::<Result<_, _>>()?;
         Ok(Self(Arc::new(Quotas { written, prepared })))
     }

@@ -56,6 +56,26 @@ pub struct Quota {
     pub(crate) burst: Burst,
     pub(crate) initial: Option<u32>,
     pub(crate) slack: Option<Duration>,
+    /// Whether a plan charges it 1 for each request, whatever the request costs.
+    pub(crate) counts_calls: bool,
+}
+
+/// What a quota counts, and over what period. When a key changes plan, its use carries over only
+/// between quotas of the same meter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Meter {
+    pub(crate) period: Period,
+    pub(crate) counts_calls: bool,
+}
+
+/// A quota's period as its author wrote it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Period {
+    /// A calendar day counts as 24 hours, and a calendar week as 7 of those.
+    Span(Duration),
+    /// A calendar year is 12.
+    #[cfg(feature = "calendar")]
+    Months(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -283,6 +303,25 @@ impl Quota {
         self
     }
 
+    /// Makes a [`Plan`](crate::Plan) charge this quota 1 for each request, whatever its cost above 0.
+    /// In text it is `60/min counts calls`.
+    ///
+    /// Outside a plan it has no effect, and the constructors that can fail refuse it.
+    pub const fn counting_calls(mut self) -> Self {
+        self.counts_calls = true;
+        self
+    }
+
+    /// The period as it was written: a minute for `40/min burst 7`. `None` for a calendar month or
+    /// year, whose length varies, and for no limit.
+    #[must_use]
+    pub fn period(&self) -> Option<Duration> {
+        match self.meter().period {
+            Period::Span(span) if !self.is_unlimited() => Some(span),
+            _ => None,
+        }
+    }
+
     /// The refill rate in permits a second; infinite when unlimited.
     #[must_use]
     pub fn rate(&self) -> f64 {
@@ -334,6 +373,26 @@ impl Quota {
         self.as_at_most().map_or(self.period, |(_, period)| period)
     }
 
+    pub(crate) fn meter(&self) -> Meter {
+        Meter { period: Period::Span(self.nominal_period()), counts_calls: self.counts_calls }
+    }
+
+    /// What a plan charges this quota for a request that costs `cost`.
+    #[inline]
+    pub(crate) fn permits_for(&self, cost: u64) -> u64 {
+        if self.counts_calls { cost.min(1) } else { cost }
+    }
+
+    /// Refuses a quota that means something only in a plan.
+    pub(crate) fn check_alone(&self) -> Result<(), QuotaError> {
+        match self.counts_calls {
+            true => Err(QuotaError::new(format_args!(
+                "the quota \"{self}\" counts calls, which has an effect only in a plan"
+            ))),
+            false => Ok(()),
+        }
+    }
+
     /// The permits to earn in a period. A fraction is rounded up: the float for 0.3 lies just below
     /// 0.3, and would earn less than 3 permits in 10 s.
     pub(crate) fn earned_permits(&self) -> f64 {
@@ -357,6 +416,7 @@ impl Quota {
             burst: Burst::Window(period),
             initial: None,
             slack: None,
+            counts_calls: false,
         }
     }
 

@@ -59,7 +59,7 @@ pub(crate) fn is_space(letter: char) -> bool {
 
 /// What followed the rate. Gathered first, so that its order does not matter.
 #[derive(Default)]
-struct Settings {
+struct Modifiers {
     smooth: Option<()>,
     fixed: Option<()>,
     leaky: Option<()>,
@@ -72,7 +72,7 @@ struct Settings {
     slack: Option<Duration>,
 }
 
-impl Settings {
+impl Modifiers {
     fn apply(self, mut quota: Quota) -> Result<Quota, QuotaError> {
         let policy = match (self.smooth, self.queue, self.warm_up) {
             (_, None, _) if self.leaky.is_some() => {
@@ -166,7 +166,7 @@ impl<'a> Reader<'a> {
         Ok((permits, period))
     }
 
-    fn settings(&mut self) -> Result<Settings, QuotaError> {
+    fn settings(&mut self) -> Result<Modifiers, QuotaError> {
         fn once<T>(place: &mut Option<T>, name: &str, value: T) -> Result<(), QuotaError> {
             match place.replace(value) {
                 Some(_) => Err(QuotaError::new(format!("{name:?} is given twice"))),
@@ -174,7 +174,7 @@ impl<'a> Reader<'a> {
             }
         }
 
-        let mut found = Settings::default();
+        let mut found = Modifiers::default();
         while !self.skip_separators().is_empty() {
             let mut ahead = Reader { rest: self.rest };
             ahead.skip_word(&["and"]);

@@ -4,5 +4,5 @@ mod scale;
 mod timestamp;
 
 pub use scale::TickLength;
-pub(crate) use scale::{Moment, Scale, Wait};
+pub(crate) use scale::{Moment, Scale, WaitInUnits};
 pub use timestamp::Timestamp;

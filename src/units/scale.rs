@@ -129,7 +129,7 @@ fn shifted_ratio_ceil(numerator: u128, shift: i32, denominator: u128) -> u128 {
 /// A wait that is still in units. Making it a duration takes a division, which a refusal should
 /// not pay for unless its caller asks.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Wait {
+pub(crate) struct WaitInUnits {
     pub(crate) units: u64,
     /// The part of the first unit that has already passed, out of 2⁶⁴.
     pub(crate) passed: u64,
@@ -137,7 +137,7 @@ pub(crate) struct Wait {
     pub(crate) tick_length: TickLength,
 }
 
-impl Wait {
+impl WaitInUnits {
     /// The exact inverse of [`Scale::at`]: the fewest ticks that end the wait.
     #[inline]
     pub(crate) fn ticks(&self) -> u128 {

@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use super::SharedBucket;
-use crate::arithmetic::{Reading, Receipt, State};
+use crate::arithmetic::{Debit, Reading, State};
 use crate::error::{Denied, Reason};
 
 /// What a waiter has asked for.
@@ -27,17 +27,17 @@ pub(super) struct Claim {
     /// Charged and already earned, and kept from a reservation that was lifted.
     paid_permits: u64,
     /// A reservation for the rest, and when it is due.
-    reserved: Option<(Receipt, u64)>,
+    reserved: Option<(Debit, u64)>,
 }
 
 pub(super) enum Progress {
-    Granted { tick: u64, receipt: Receipt },
+    Granted { tick: u64, debit: Debit },
     DueAt(u64),
 }
 
 impl Claim {
     pub(super) fn charged_permits(&self) -> u64 {
-        self.paid_permits + self.reserved.map_or(0, |(receipt, _)| receipt.permits)
+        self.paid_permits + self.reserved.map_or(0, |(debit, _)| debit.permits)
     }
 
     /// Grants `request` if it is due, or else says when it will be. The grant is dated up to
@@ -54,19 +54,19 @@ impl Claim {
             let tick = reading.tick;
             reading.rules.admit(request.permits)?;
             // A reservation that could not be lifted stands, unless it would end inside a pause.
-            if let Some((receipt, due_tick)) = self.reserved
+            if let Some((debit, due_tick)) = self.reserved
                 && due_tick >= reading.rules.resume_tick
             {
-                let progress = match due_tick.min(reading.due_tick_if_last(&receipt)) {
+                let progress = match due_tick.min(reading.due_tick_if_last(&debit)) {
                     due_tick if due_tick > tick => Progress::DueAt(due_tick),
-                    _ => Progress::Granted { tick, receipt },
+                    _ => Progress::Granted { tick, debit },
                 };
                 return Ok((None, (self.reserved, progress)));
             }
             let since_tick =
                 tick.saturating_sub(backdate_ticks).max(request.arrival_tick).max(earliest_tick);
-            if let Some(receipt) = reading.take_since(owed_permits, since_tick) {
-                return Ok((Some(receipt.after), (None, Progress::Granted { tick, receipt })));
+            if let Some(debit) = reading.take_since(owed_permits, since_tick) {
+                return Ok((Some(debit.after), (None, Progress::Granted { tick, debit })));
             }
             let due_tick = reading.due_tick(owed_permits);
             if due_tick > request.deadline_tick {
@@ -77,7 +77,7 @@ impl Claim {
             let is_overtaken =
                 (request.promised_tick..due_tick).contains(&tick) && reading.held_ticks() == 0;
             let state = is_overtaken.then(|| claimed_state(reading, owed_permits)).flatten();
-            let reserved = state.map(|state| (reading.receipt(owed_permits, state), due_tick));
+            let reserved = state.map(|state| (reading.debit(owed_permits, state), due_tick));
             Ok((state, (reserved, Progress::DueAt(due_tick))))
         })?;
         self.reserved = reserved;
@@ -93,19 +93,17 @@ impl Claim {
     /// Takes the claim's debt off the bucket, unless a later reservation depends on it. What has
     /// been earned stays the waiter's, or a try could take it before the claim is made again.
     pub(super) fn lift(&mut self, bucket: &impl SharedBucket) {
-        let Some((receipt, _)) = self.reserved else { return };
-        let lifted = bucket.transact(|reading| Ok(reading.without_debt_of(&receipt).unzip()));
+        let Some((debit, _)) = self.reserved else { return };
+        let lifted = bucket.transact(|reading| Ok(reading.without_debt_of(&debit).unzip()));
         if let Ok(Some(lifted_permits)) = lifted {
-            self.paid_permits += receipt.permits - lifted_permits;
+            self.paid_permits += debit.permits - lifted_permits;
             self.reserved = None;
         }
     }
 
     /// Gives the bucket back all that was charged, unless a later reservation depends on it.
     pub(super) fn release(&mut self, bucket: &impl SharedBucket) {
-        if self
-            .reserved
-            .is_some_and(|(receipt, _)| !bucket.store(|reading| reading.without(&receipt)))
+        if self.reserved.is_some_and(|(debit, _)| !bucket.store(|reading| reading.without(&debit)))
         {
             return;
         }

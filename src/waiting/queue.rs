@@ -18,7 +18,7 @@ use super::claim::{Claim, Progress, Request};
 use super::entry::{Entry, Timing};
 use super::reservation::roll_back;
 use super::{SharedBucket, Wakers};
-use crate::arithmetic::Receipt;
+use crate::arithmetic::Debit;
 use crate::error::{Denied, Reason};
 use crate::units::TickLength;
 
@@ -40,7 +40,7 @@ pub(crate) struct Ticket(u64);
 pub(crate) struct Queue {
     waiting: BTreeMap<Ticket, Entry>,
     /// Not yet collected: the wait and what can still be given back, or the refusal.
-    answers: BTreeMap<Ticket, Result<(Duration, Option<Receipt>), Denied>>,
+    answers: BTreeMap<Ticket, Result<(Duration, Option<Debit>), Denied>>,
     claim: Claim,
     /// Whose claim it is, or who has passed a starved caller. It is first, whatever tickets are older.
     claimant: Option<Ticket>,
@@ -213,9 +213,9 @@ impl Queue {
             // A claim can be released only while it is not yet due.
             self.serve(bucket);
         }
-        if let Some(Ok((_, Some(receipt)))) = self.answers.remove(&ticket) {
+        if let Some(Ok((_, Some(debit)))) = self.answers.remove(&ticket) {
             self.claim.lift(bucket);
-            roll_back(bucket, &receipt);
+            roll_back(bucket, &debit);
         }
         self.end_hold_up(bucket, ticket);
         let waker = self.remove(bucket, ticket).and_then(|entry| entry.waker);
@@ -234,7 +234,7 @@ impl Queue {
     pub(crate) fn before_pause(&mut self, bucket: &impl SharedBucket) {
         self.serve(bucket);
         self.claim.release(bucket);
-        self.answers.values_mut().flatten().for_each(|(_, receipt)| *receipt = None);
+        self.answers.values_mut().flatten().for_each(|(_, debit)| *debit = None);
     }
 
     /// A reset forgets every charge, even that of a claim which cannot be released.
@@ -313,9 +313,9 @@ impl Queue {
                         self.first_due_tick = due_tick;
                         return;
                     }
-                    Ok(Progress::Granted { tick, receipt }) => Some(Ok((
+                    Ok(Progress::Granted { tick, debit }) => Some(Ok((
                         self.timing.tick_length.between(entry.request.arrival_tick, tick),
-                        Some(receipt),
+                        Some(debit),
                     ))),
                     Err(denied) => Some(Err(denied)),
                 }

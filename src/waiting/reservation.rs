@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{QueuedBucket, SharedBucket};
-use crate::arithmetic::Receipt;
+use crate::arithmetic::Debit;
 use crate::clock::Ticks;
 use crate::error::{Denied, Reason};
 
@@ -19,7 +19,7 @@ pub struct Reservation {
     /// The limiter that handed it to a user, and so may be asked to cancel it.
     limiter_id: Option<u64>,
     /// `None` if nothing was charged.
-    pub(super) receipt: Option<Receipt>,
+    pub(super) debit: Option<Debit>,
 }
 
 impl Reservation {
@@ -35,17 +35,16 @@ impl Reservation {
         max_wait: Duration,
     ) -> Result<Self, Denied> {
         let nothing =
-            || Self { permits, delay: Duration::ZERO, tick: 0, limiter_id: None, receipt: None };
+            || Self { permits, delay: Duration::ZERO, tick: 0, limiter_id: None, debit: None };
         if permits == 0 {
             return Ok(nothing());
         }
         bucket.transact(|reading| {
             let grant = reading.take(permits, max_wait)?;
-            let receipt =
-                reading.rules.keeps_count().then(|| reading.receipt(permits, grant.state));
+            let debit = reading.rules.keeps_count().then(|| reading.debit(permits, grant.state));
             Ok((
                 Some(grant.state),
-                Self { delay: grant.wait, tick: reading.tick, receipt, ..nothing() },
+                Self { delay: grant.wait, tick: reading.tick, debit, ..nothing() },
             ))
         })
     }
@@ -81,8 +80,8 @@ impl Reservation {
 
     /// Undoes this if it is the last thing that changed the bucket, and says whether it did.
     pub(crate) fn cancel(self, bucket: &impl QueuedBucket, limiter_id: u64) -> bool {
-        let Some(receipt) = self.receipt else { return true };
-        let is_undone = self.limiter_id == Some(limiter_id) && undo(bucket, &receipt);
+        let Some(debit) = self.debit else { return true };
+        let is_undone = self.limiter_id == Some(limiter_id) && undo(bucket, &debit);
         if is_undone {
             bucket.serve_waiters();
         }
@@ -92,27 +91,27 @@ impl Reservation {
     /// [`Self::cancel`], or else as much of it as is safe. The permits must not have been released
     /// to anyone.
     pub(crate) fn roll_back(self, bucket: &impl QueuedBucket) {
-        if self.receipt.is_some_and(|receipt| roll_back(bucket, &receipt)) {
+        if self.debit.is_some_and(|debit| roll_back(bucket, &debit)) {
             bucket.serve_waiters();
         }
     }
 }
 
 /// Gives back what is safe of permits that were never released, and says whether that was any.
-pub(super) fn roll_back(bucket: &impl SharedBucket, receipt: &Receipt) -> bool {
-    undo(bucket, receipt) || bucket.store(|reading| reading.rolled_back(receipt))
+pub(super) fn roll_back(bucket: &impl SharedBucket, debit: &Debit) -> bool {
+    undo(bucket, debit) || bucket.store(|reading| reading.rolled_back(debit))
 }
 
-/// Brings back the state from before `receipt`, if nothing has changed the bucket since.
-fn undo(bucket: &impl SharedBucket, receipt: &Receipt) -> bool {
+/// Brings back the state from before `debit`, if nothing has changed the bucket since.
+fn undo(bucket: &impl SharedBucket, debit: &Debit) -> bool {
     let mut was_last = false;
     let outcome = bucket.transact(|reading| {
         let read = |state| reading.rules.read(state, reading.tick);
         // After long idleness our own first try catches the word up, which is no other caller.
-        let is_last = reading.found == receipt.after
-            || (was_last && reading.caught_up() == read(receipt.after).caught_up());
-        was_last = is_last && reading.rules.version == receipt.version;
-        Ok((was_last.then(|| read(receipt.before).settled()), was_last))
+        let is_last = reading.found == debit.after
+            || (was_last && reading.caught_up() == read(debit.after).caught_up());
+        was_last = is_last && reading.rules.version == debit.version;
+        Ok((was_last.then(|| read(debit.before).settled()), was_last))
     });
     outcome == Ok(true)
 }

@@ -61,9 +61,9 @@ impl<'a, B: QueuedBucket> Held<'a, B> {
 
 impl<B: QueuedBucket> Drop for Held<'_, B> {
     fn drop(&mut self) {
-        let Some(receipt) = self.reservation.take().and_then(|held| held.receipt) else { return };
+        let Some(debit) = self.reservation.take().and_then(|held| held.debit) else { return };
         let _adds_no_key = self.bucket.with_queue(|queue, bucket| {
-            if self.bucket.restarts() == self.restarts && roll_back(bucket, &receipt) {
+            if self.bucket.restarts() == self.restarts && roll_back(bucket, &debit) {
                 queue.follow_gain(bucket);
             }
         });

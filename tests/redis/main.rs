@@ -12,10 +12,12 @@ mod connections;
 mod exact;
 mod failures;
 mod fallback;
+mod fault_schedule;
 mod formats;
 #[cfg(feature = "tower")]
 mod layer;
 mod paused;
+mod recovery;
 mod script;
 mod server;
 mod sharing;

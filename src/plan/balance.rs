@@ -1,0 +1,125 @@
+//! What a key has left of each quota.
+
+use std::fmt;
+use std::ops::Deref;
+use std::time::Duration;
+
+use super::MAX_QUOTAS;
+use crate::arithmetic::Reading;
+
+/// What a key has left of one quota, at one instant. Needs the `keyed` feature.
+///
+/// Under `10/s`, a key that has just taken 4 has 6 [`remaining`](Self::remaining). It has a seventh
+/// [after](Self::next_after) 100 ms, and is [full after](Self::full_after) 400 ms.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Balance {
+    remaining: u64,
+    debt: u64,
+    next_after_nanos: u64,
+    full_after_nanos: u64,
+}
+
+/// A balance for each of a plan's quotas, or none where the numbers are not known. It needs no heap.
+#[derive(Clone, Copy)]
+pub(crate) struct Balances {
+    balances: [Balance; MAX_QUOTAS],
+    count: usize,
+}
+
+impl Balance {
+    const EMPTY: Self = Self { remaining: 0, debt: 0, next_after_nanos: 0, full_after_nanos: 0 };
+
+    #[inline]
+    pub(crate) fn new(
+        remaining: u64,
+        debt: u64,
+        next_after: Duration,
+        full_after: Duration,
+    ) -> Self {
+        let nanos = |wait: Duration| u64::try_from(wait.as_nanos()).unwrap_or(u64::MAX);
+        let (next_after_nanos, full_after_nanos) = (nanos(next_after), nanos(full_after));
+        Self { remaining, debt, next_after_nanos, full_after_nanos }
+    }
+
+    #[inline]
+    pub(crate) fn of(reading: &Reading<'_>) -> Self {
+        Self::new(
+            reading.available(),
+            reading.debt_permits(),
+            reading.until_next_permit(),
+            reading.until_full(),
+        )
+    }
+
+    /// The whole permits that are stored. It is 0 while the key is paused, and otherwise `u64::MAX`
+    /// for an unlimited quota.
+    #[inline]
+    #[must_use]
+    pub fn remaining(&self) -> u64 {
+        self.remaining
+    }
+
+    /// The permits that are owed beyond the burst, rounded up. A charge of 13 under `10/s` leaves 3.
+    #[inline]
+    #[must_use]
+    pub fn debt(&self) -> u64 {
+        self.debt
+    }
+
+    /// How long it is until there is one more permit, with any debt and any pause over. It is zero
+    /// if the quota is full, or has a rate of zero.
+    #[inline]
+    #[must_use]
+    pub fn next_after(&self) -> Duration {
+        Duration::from_nanos(self.next_after_nanos)
+    }
+
+    /// How long it is until the quota is full again. For a fixed window that is when it resets.
+    #[inline]
+    #[must_use]
+    pub fn full_after(&self) -> Duration {
+        Duration::from_nanos(self.full_after_nanos)
+    }
+}
+
+impl fmt::Debug for Balance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Balance")
+            .field("remaining", &self.remaining)
+            .field("debt", &self.debt)
+            .field("next_after", &self.next_after())
+            .field("full_after", &self.full_after())
+            .finish()
+    }
+}
+
+impl Balances {
+    pub(crate) const UNKNOWN: Self = Self { balances: [Balance::EMPTY; MAX_QUOTAS], count: 0 };
+}
+
+impl FromIterator<Balance> for Balances {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = Balance>>(balances: I) -> Self {
+        let mut all = Self::UNKNOWN;
+        for (place, balance) in all.balances.iter_mut().zip(balances) {
+            *place = balance;
+            all.count += 1;
+        }
+        all
+    }
+}
+
+impl Deref for Balances {
+    type Target = [Balance];
+
+    #[inline]
+    fn deref(&self) -> &[Balance] {
+        &self.balances[..self.count]
+    }
+}
+
+impl fmt::Debug for Balances {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}

@@ -1,0 +1,1 @@
+//! Two instances behind a proxy that plants faults on a seeded schedule.

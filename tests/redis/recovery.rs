@@ -1,0 +1,1 @@
+//! The link replaces a bad connection by itself.
