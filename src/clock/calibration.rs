@@ -11,12 +11,14 @@ use crate::units::TickLength;
 
 const KERNEL_CLOCK_SOURCES: &str =
     "/sys/devices/system/clocksource/clocksource0/available_clocksource";
-const WANTED_ERROR_PPM: u64 = 40;
-const MAX_ERROR_PPM: u64 = 100;
+const WANTED_ERROR_PPM: f64 = 40.0;
+const MAX_ERROR_PPM: f64 = 100.0;
 const ROUND: Duration = Duration::from_millis(1);
 const MAX_ROUNDS: u32 = 50;
 /// Of this many tries at a sample, at least one should escape interrupts and cache misses.
 const TRIES: u32 = 32;
+/// An OS clock that does not move in this many readings is too coarse to measure against.
+const STEP_READINGS: u32 = 1000;
 
 pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
     if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
@@ -33,7 +35,8 @@ pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
     if !reads_a_counter(is_arm, counter.delta_as_nanos(0, 1 << 40) != 1 << 40) {
         return None;
     }
-    let tick_length = measure(|| Sample::best(&counter), || thread::sleep(ROUND))?;
+    let tick_length =
+        measure(os::resolution()?, || Sample::best(&counter), || thread::sleep(ROUND))?;
     Some((counter, tick_length))
 }
 
@@ -45,6 +48,17 @@ fn reads_a_counter(is_arm: bool, is_scaled: bool) -> bool {
 
 fn lists_tsc(clock_sources: &str) -> bool {
     clock_sources.split_whitespace().any(|source| source == "tsc")
+}
+
+/// The least that a clock moves between two readings, which is no less than its resolution.
+/// That is 100 ns on Windows.
+fn smallest_step(mut read: impl FnMut() -> Duration) -> Option<Duration> {
+    let mut last = read();
+    let steps = (1..STEP_READINGS).map(|_| {
+        let now = read();
+        now.saturating_sub(std::mem::replace(&mut last, now))
+    });
+    steps.filter(|step| !step.is_zero()).min()
 }
 
 /// A reading of the OS clock, and the counter just before and after it.
@@ -72,19 +86,24 @@ impl Sample {
     }
 }
 
-fn measure(mut sample: impl FnMut() -> Sample, mut pause: impl FnMut()) -> Option<TickLength> {
+fn measure(
+    os_resolution: Duration,
+    mut sample: impl FnMut() -> Sample,
+    mut pause: impl FnMut(),
+) -> Option<TickLength> {
     let first = sample();
     for round in 1..=MAX_ROUNDS {
         pause();
         let last = sample();
         let ticks = last.middle_tick().checked_sub(first.middle_tick())?;
-        // Each OS time lies within half its sample's width of the middle, give or take a tick.
-        let error_ticks = first.width_ticks / 2 + last.width_ticks / 2 + 2;
-        let allowed_ppm = if round < MAX_ROUNDS { WANTED_ERROR_PPM } else { MAX_ERROR_PPM };
         let elapsed = last.os_time.saturating_sub(first.os_time);
-        if u128::from(error_ticks) * 1_000_000 <= u128::from(ticks) * u128::from(allowed_ppm)
-            && !elapsed.is_zero()
-        {
+        // Each OS time was read within half its sample's width of the middle, give or take a tick.
+        let error_ticks = first.width_ticks / 2 + last.width_ticks / 2 + 2;
+        // Both OS times are rounded the same way, so `elapsed` is out by less than one step.
+        // If either clock has stood still, the error is infinite.
+        let error = error_ticks as f64 / ticks as f64 + os_resolution.div_duration_f64(elapsed);
+        let allowed_ppm = if round < MAX_ROUNDS { WANTED_ERROR_PPM } else { MAX_ERROR_PPM };
+        if error * 1e6 <= allowed_ppm {
             return Some(TickLength::measured(elapsed, ticks));
         }
     }
@@ -103,7 +122,7 @@ mod tests {
             let before_tick = (1_u64 << 40).wrapping_add_signed(ticks_per_ms * i64::from(samples));
             Sample { os_time: ROUND * samples, before_tick, width_ticks }
         };
-        let length = measure(sample, || ());
+        let length = measure(Duration::from_nanos(1), sample, || ());
         (length.map(|length| length.duration(ticks_per_ms as u128 * 1000)), samples)
     }
 
@@ -120,6 +139,45 @@ mod tests {
         assert_eq!(measure_counter(0, 0).0, None);
         assert_eq!(measure_counter(-2_000_000, 60).0, None);
         assert_eq!(measure_counter(2_000_000, 11_000).0, None);
+    }
+
+    /// Measures a 2 GHz counter against an OS clock that moves in steps of `step_nanos`. The first
+    /// reading is rounded down by nearly a whole step. Returns the error in ppm, and the samples.
+    fn measure_against_steps_of(step_nanos: u64) -> (Option<u128>, u64) {
+        let mut samples = 0;
+        let sample = || {
+            let true_nanos = if samples == 0 { step_nanos - 1 } else { samples * 1_000_000 };
+            samples += 1;
+            let os_time = Duration::from_nanos(true_nanos - true_nanos % step_nanos);
+            Sample { os_time, before_tick: 2 * true_nanos, width_ticks: 20 }
+        };
+        let length = measure(Duration::from_nanos(step_nanos), sample, || ());
+        let error_ppm =
+            |length: TickLength| length.duration(2_000_000_000).as_micros().abs_diff(1_000_000);
+        (length.map(error_ppm), samples)
+    }
+
+    #[test]
+    fn a_coarse_os_clock_is_measured_for_longer_or_not_relied_on() {
+        assert_eq!(measure_against_steps_of(100), (Some(33), 4));
+        assert_eq!(measure_against_steps_of(4_000), (Some(79), 51));
+        assert_eq!(measure_against_steps_of(10_000), (None, 51));
+    }
+
+    /// A clock that takes 30 ns to read, and rounds down to a multiple of `step_nanos`.
+    fn step_seen(step_nanos: u64) -> Option<Duration> {
+        let mut true_nanos = 0;
+        smallest_step(|| {
+            true_nanos += 30;
+            Duration::from_nanos(true_nanos - true_nanos % step_nanos)
+        })
+    }
+
+    #[test]
+    fn the_step_that_is_seen_is_never_less_than_the_real_one() {
+        assert_eq!(step_seen(1), Some(Duration::from_nanos(30)));
+        assert_eq!(step_seen(100), Some(Duration::from_nanos(100)));
+        assert_eq!(step_seen(1_000_000), None);
     }
 
     #[test]
