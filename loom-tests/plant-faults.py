@@ -101,12 +101,13 @@ def failing_model(part_of_name):
 
 
 def copy_source():
-    """The copy shares the dependencies that are built already. It has a name of its own, or cargo would take a faulty build for the real one."""
+    """Copies the workspace. The copy shares the dependencies that are built already."""
     shutil.rmtree(COPY, ignore_errors=True)
     shutil.copytree(ROOT, COPY, copy_function=shutil.copy, ignore=shutil.ignore_patterns("target", ".git", "fuzz"))
-    edit("Cargo.toml", 'name = "tickbucket"', 'name = "tickbucket-planted"')
+    # With the same version, cargo would take a faulty build for the real one.
+    edit("Cargo.toml", '\nversion = "', '\nversion = "0.0.0-planted.')
     # The models compile the source themselves, so the library need not be built for each fault.
-    edit("Cargo.toml", "[lib]", '[workspace]\n\n[lib]\npath = "empty.rs"')
+    edit("Cargo.toml", "[lib]", '[lib]\npath = "empty.rs"')
     (COPY / "empty.rs").touch()
 
 
