@@ -41,7 +41,7 @@
 //! # Features
 //!
 //! None is on by default. On a target with no operating system the crate is `no_std`, and has the
-//! quotas and the bare buckets.
+//! quotas and the bare buckets. A target with no 64-bit atomics has [`Bucket`], but no limiters.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -64,6 +64,7 @@ mod arithmetic;
 mod bucket;
 mod error;
 mod quota;
+#[cfg(target_has_atomic = "64")]
 mod sync;
 mod units;
 
@@ -74,31 +75,41 @@ pub use error::{Denied, Reason};
 pub use quota::{Quota, QuotaError};
 pub use units::Timestamp;
 
-// The rest needs the standard library, as every feature does.
+// These need the standard library.
 #[cfg(not(target_os = "none"))]
+mod plan;
+#[cfg(feature = "serde")]
+mod serde;
+
+#[cfg(not(target_os = "none"))]
+pub use plan::Plan;
+
+#[cfg(all(not(target_has_atomic = "64"), any(feature = "async", feature = "keyed")))]
+compile_error!(
+    "this target has no 64-bit atomics, and so no limiters: of tickbucket's features, only `serde` and `calendar` work here"
+);
+
+// The rest needs 64-bit atomics too.
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod atomic;
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod clock;
 #[cfg(feature = "keyed")]
 mod keyed;
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod limiter;
-#[cfg(not(target_os = "none"))]
-mod plan;
 #[cfg(feature = "redis")]
 pub mod redis;
-#[cfg(feature = "serde")]
-mod serde;
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod throttle;
 #[cfg(feature = "tower")]
 pub mod tower;
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod waiting;
 
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use clock::{Clock, DefaultClock, ManualClock, SystemClock};
 #[cfg(any(feature = "redis", feature = "tower"))]
 pub use error::SetupError;
@@ -106,17 +117,15 @@ pub use error::SetupError;
 pub use keyed::{KeyedLimiter, PlanLimiter, Usage};
 #[cfg(feature = "async")]
 pub use limiter::acquire_all_async;
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use limiter::{LocalLimiter, RateLimiter, try_acquire_all};
-#[cfg(not(target_os = "none"))]
-pub use plan::Plan;
 #[cfg(feature = "keyed")]
 pub use plan::{Balance, Receipt};
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use throttle::Throttled;
 #[cfg(feature = "async")]
 pub use throttle::ThrottledStream;
-#[cfg(not(target_os = "none"))]
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use waiting::Reservation;
 
 #[cfg(doctest)]

@@ -3,7 +3,6 @@
 #[cfg(not(target_os = "none"))]
 mod locks;
 
-#[cfg(target_has_atomic = "64")]
 pub(crate) use core::sync::atomic::{AtomicU64, fence};
 #[cfg(not(target_os = "none"))]
 pub(crate) use locks::*;
