@@ -35,8 +35,8 @@ pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
     if !reads_a_counter(is_arm, counter.delta_as_nanos(0, 1 << 40) != 1 << 40) {
         return None;
     }
-    let tick_length =
-        measure(os::resolution()?, || Sample::best(&counter), || thread::sleep(ROUND))?;
+    let os_resolution = smallest_step(os::unadjusted_time)?;
+    let tick_length = measure(os_resolution, || Sample::best(&counter), || thread::sleep(ROUND))?;
     Some((counter, tick_length))
 }
 
