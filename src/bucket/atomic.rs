@@ -91,6 +91,35 @@ impl AtomicBucket {
         self.update(|bucket| bucket.charge(quota, permits, now))
     }
 
+    /// Moves the bucket to another quota, as [`Bucket::convert`] does: the permits that it is short
+    /// of full stay the same.
+    ///
+    /// The bucket does not know its quota, so the caller must order the change. Every call with
+    /// `from` must end before this one, and every call with `to` must begin after it. A call with the
+    /// wrong quota can leave the bucket full, or in debt for weeks. Keep the quota in an `RwLock`, as
+    /// below, or use a `RateLimiter`, whose `set_quota` needs no such care.
+    ///
+    /// ```
+    /// # use std::sync::RwLock;
+    /// # use tickbucket::{AtomicBucket, Quota, Timestamp};
+    /// let quota = RwLock::new(Quota::per_minute(10).prepare()?);
+    /// let (bucket, now) = (AtomicBucket::full(), Timestamp::from_nanos(0));
+    /// bucket.try_acquire_n(&quota.read().unwrap(), 7, now)?;
+    ///
+    /// let paid = Quota::per_minute(100).prepare()?;
+    /// let mut current = quota.write().unwrap();
+    /// bucket.convert(&current, &paid, now);
+    /// *current = paid;
+    /// assert_eq!(bucket.available(&current, now), 93);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn convert(&self, from: &PreparedQuota, to: &PreparedQuota, now: Timestamp) {
+        let _never_refused = self.update(|bucket| {
+            bucket.convert(from, to, now);
+            Ok(())
+        });
+    }
+
     #[inline(always)]
     fn update(&self, change: impl Fn(&mut Bucket) -> Result<(), Denied>) -> Result<(), Denied> {
         if self.attempt(&change)? { Ok(()) } else { self.update_contended(change) }

@@ -136,3 +136,17 @@ fn at_a_rate_of_zero_a_bucket_keeps_what_it_has_used() {
     assert_eq!(format!("{open:?}"), "PreparedQuota(10/s)");
     assert_eq!(format!("{:?}", AtomicBucket::from(bucket)), format!("AtomicBucket({bucket:?})"));
 }
+
+#[test]
+fn a_shared_bucket_moves_to_another_quota_as_a_plain_one_does() {
+    let (slow, fast, now) = (prepared("3MB/s"), prepared("10MB/s"), UNIX.into());
+    let shared = AtomicBucket::full();
+    shared.try_acquire_n(&slow, 1500, now).unwrap();
+    shared.convert(&slow, &fast, now);
+    assert_eq!(shared.available(&fast, now), 10_000_000 - 1500);
+
+    let (closed, small) = (prepared("0/s"), prepared("1000/s"));
+    shared.convert(&fast, &closed, now);
+    shared.convert(&closed, &small, now);
+    assert_eq!(refusal(shared.try_acquire(&small, now)), (Reason::NotYet, Some(ms(501))));
+}
