@@ -14,10 +14,16 @@ fuzz_target!(|text: &str| {
     let Ok(quota) = text.parse::<Quota>() else { return };
     assert_eq!(quota.to_string().parse(), Ok(quota));
     assert_eq!(format!(" \t{text}\r\n").parse(), Ok(quota));
+    let counting = quota.counting_calls();
+    assert_eq!(counting.to_string().parse(), Ok(counting));
+    assert_eq!(counting.period(), quota.period());
 
+    // The text also picks a date from 1970 to 2106, so that calendars meet many boundaries.
+    let seconds = text.bytes().fold(0_u32, |hash, byte| hash.wrapping_mul(31) ^ u32::from(byte));
     let clock = ManualClock::new();
+    clock.set(Duration::from_secs(seconds.into()));
     let limiter = RateLimiter::with_clock(quota, clock.clone());
-    for permits in [1, 1 << 20, u64::MAX] {
+    for permits in [1, quota.burst() as u64, 1 << 20, u64::MAX] {
         assert!(limiter.available() as f64 <= quota.burst() * (1.0 + 1e-9));
         if let Some(wait) =
             limiter.try_acquire_n(permits).err().and_then(|denied| denied.retry_after())

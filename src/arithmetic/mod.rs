@@ -19,7 +19,7 @@ pub(crate) use debit::Debit;
 pub(crate) use reading::Reading;
 pub(crate) use rules::{Algorithm, BucketRules, Rules, State, Version};
 pub(crate) use warm_up::WarmUp;
-pub(crate) use window::Window;
+pub(crate) use window::{Boundaries, Window};
 
 /// How many bits the arithmetic may use. The word's layout is built from these.
 pub(crate) mod widths {

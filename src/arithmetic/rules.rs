@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use super::widths::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
-use super::{BucketCosts, WarmUp, Window};
+use super::{Boundaries, BucketCosts, WarmUp, Window};
 use crate::quota::{Burst, CENTURY, Policy, Quota, round_up};
 use crate::units::{Moment, Scale, TickLength, WaitInUnits};
 
@@ -142,7 +142,7 @@ impl Rules {
         };
         let window =
             (quota.policy == Policy::FixedWindow && !quota.is_closed()).then_some(Window {
-                period_nanos: quota.period.as_nanos() as u64,
+                boundaries: Boundaries::of(quota),
                 allowance: quota.permits.0 as u64,
                 origin_nanos: 0,
             });
@@ -200,7 +200,10 @@ impl Rules {
         let scaled = self.scale.at(self.tick_length.ticks(span)).units;
         let earned = match self.window {
             None => scaled / u128::from(self.permit_units().max(1)),
-            Some(window) => scaled * u128::from(window.allowance) / u128::from(window.period_nanos),
+            Some(window) => {
+                scaled * u128::from(window.allowance)
+                    / u128::from(window.boundaries.average_nanos())
+            }
         };
         u64::try_from(earned).unwrap_or(u64::MAX)
     }
@@ -210,7 +213,8 @@ impl Rules {
         let units = match self.window {
             None => u128::from(permits) * u128::from(self.permit_units()),
             Some(window) => {
-                u128::from(permits) * u128::from(window.period_nanos) / u128::from(window.allowance)
+                u128::from(permits) * u128::from(window.boundaries.average_nanos())
+                    / u128::from(window.allowance)
             }
         };
         self.scale.first_tick_at(units.min(1 << u64::BITS))

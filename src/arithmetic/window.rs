@@ -1,9 +1,12 @@
 //! The fixed window: a token bucket on a time that stands still, and then jumps by a whole burst.
 
+use super::reading::saturate;
+use crate::quota::{Calendar, Quota};
+
 /// Turns nanoseconds into units. A permit is one unit, so each window adds `allowance` of them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window {
-    pub(crate) period_nanos: u64,
+    pub(crate) boundaries: Boundaries,
     pub(crate) allowance: u64,
     /// The clock's timestamp at tick zero. Windows count from timestamp zero.
     pub(crate) origin_nanos: u64,
@@ -12,14 +15,14 @@ pub(crate) struct Window {
 impl Window {
     #[inline]
     pub(super) fn units_at(&self, nanos: u64) -> u128 {
-        let windows = nanos.wrapping_add(self.origin_nanos) / self.period_nanos;
+        let windows = self.boundaries.window_at(nanos.wrapping_add(self.origin_nanos));
         u128::from(windows) * u128::from(self.allowance)
     }
 
     /// The inverse of [`Self::units_at`]: when `units` is first reached.
     #[cfg(feature = "keyed")]
     pub(super) fn first_nanos_at(&self, units: u128) -> u128 {
-        let timestamp = units.div_ceil(self.allowance.into()) * u128::from(self.period_nanos);
+        let timestamp = self.boundaries.start_nanos(units.div_ceil(self.allowance.into()));
         // The origin is before zero if the counter has run for longer than timestamps have.
         timestamp.saturating_add_signed(-i128::from(self.origin_nanos as i64))
     }
@@ -27,11 +30,8 @@ impl Window {
     /// The time from `nanos` to the start of the window by which `units` more have been added.
     #[inline]
     pub(super) fn wait_nanos(&self, nanos: u64, units: u64) -> u64 {
-        let passed_nanos = nanos.wrapping_add(self.origin_nanos) % self.period_nanos;
-        units
-            .div_ceil(self.allowance)
-            .saturating_mul(self.period_nanos)
-            .saturating_sub(passed_nanos)
+        let windows = units.div_ceil(self.allowance);
+        self.boundaries.nanos_until(nanos.wrapping_add(self.origin_nanos), windows)
     }
 
     /// The deficit that a request is added to. One that does not fit in the rest of a window gives
@@ -42,5 +42,77 @@ impl Window {
         } else {
             deficit_units
         }
+    }
+}
+
+/// Where windows begin: at each multiple of a period, or where a calendar says.
+///
+/// It holds the period in nanoseconds, or else a calendar's bits with the sign bit set. Dividing by
+/// the period needs a test for zero anyway, and a test for "above zero" costs the same. So a plain
+/// window pays nothing for calendars, in time or in size. No value makes a method panic.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Boundaries(pub(crate) u64);
+
+const CALENDAR_MARK: u64 = 1 << 63;
+
+impl Boundaries {
+    pub(super) fn of(quota: &Quota) -> Self {
+        Self(match quota.calendar() {
+            Some(calendar) => calendar.to_bits() | CALENDAR_MARK,
+            None => quota.period.as_nanos() as u64,
+        })
+    }
+
+    /// The average length of a window, which is never zero.
+    #[inline]
+    pub(crate) fn average_nanos(self) -> u64 {
+        self.period_nanos().unwrap_or_else(|| {
+            self.ask_calendar(|calendar| calendar.average_length().as_nanos() as u64)
+        })
+    }
+
+    /// The number of the window that holds the timestamp.
+    #[inline]
+    fn window_at(self, timestamp_nanos: u64) -> u64 {
+        match self.period_nanos() {
+            Some(period_nanos) => timestamp_nanos / period_nanos,
+            None => self.ask_calendar(move |calendar| calendar.window_at(timestamp_nanos)),
+        }
+    }
+
+    /// The timestamp at which `window` begins, which may be past the last that a clock can give.
+    #[cfg(feature = "keyed")]
+    fn start_nanos(self, window: u128) -> u128 {
+        match self.period_nanos() {
+            Some(period_nanos) => window * u128::from(period_nanos),
+            None => self.ask_calendar(|calendar| calendar.wide_start_nanos(saturate(window))),
+        }
+    }
+
+    /// The time from the timestamp until `windows` more have begun.
+    #[inline]
+    fn nanos_until(self, timestamp_nanos: u64, windows: u64) -> u64 {
+        match self.period_nanos() {
+            Some(period_nanos) => {
+                windows.saturating_mul(period_nanos).saturating_sub(timestamp_nanos % period_nanos)
+            }
+            None => self.ask_calendar(move |calendar| {
+                let window = calendar.window_at(timestamp_nanos).saturating_add(windows);
+                saturate(calendar.wide_start_nanos(window).saturating_sub(timestamp_nanos.into()))
+            }),
+        }
+    }
+
+    #[inline]
+    fn period_nanos(self) -> Option<u64> {
+        (self.0 as i64 > 0).then_some(self.0)
+    }
+
+    /// Out of line, to keep the calendar's code away from plain checks. Bits that hold neither a
+    /// period nor a calendar, as an unused rules cell does, answer 1, which is safe to divide by.
+    #[cold]
+    #[inline(never)]
+    fn ask_calendar<T: From<u64>>(self, question: impl FnOnce(Calendar) -> T) -> T {
+        Calendar::from_bits(self.0 & !CALENDAR_MARK).map_or(1.into(), question)
     }
 }

@@ -7,7 +7,9 @@ use std::array;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::word::{Word, WordCodec};
-use crate::arithmetic::{Algorithm, BucketCosts, BucketRules, Rules, Version, WarmUp, Window};
+use crate::arithmetic::{
+    Algorithm, Boundaries, BucketCosts, BucketRules, Rules, Version, WarmUp, Window,
+};
 use crate::sync::AtomicU64;
 use crate::units::{Scale, TickLength};
 
@@ -38,7 +40,7 @@ pub(super) struct RulesCell {
     kind: AtomicU64,
     versions_since_change: AtomicU64,
     tick_length: AtomicU64,
-    window_period_nanos: AtomicU64,
+    window_boundaries: AtomicU64,
     window_origin_nanos: AtomicU64,
 }
 
@@ -86,7 +88,7 @@ impl RulesCell {
         self.versions_since_change.store(rules.version.0 - rules.changed_in.0, Relaxed);
         self.tick_length.store(rules.tick_length.0, Relaxed);
         if let Some(window) = rules.window {
-            self.window_period_nanos.store(window.period_nanos, Relaxed);
+            self.window_boundaries.store(window.boundaries.0, Relaxed);
             self.window_origin_nanos.store(window.origin_nanos, Relaxed);
         }
     }
@@ -100,7 +102,7 @@ impl RulesCell {
                 let [horizon_units, is_queue, max_batch_permits, lendable_permits] = self.fields(5);
                 let (bucket, is_queue) = (self.bucket(), is_queue != 0);
                 window = (kind == kind::FIXED_WINDOW).then(|| Window {
-                    period_nanos: self.window_period_nanos.load(Relaxed),
+                    boundaries: Boundaries(self.window_boundaries.load(Relaxed)),
                     allowance: bucket.burst_units,
                     origin_nanos: self.window_origin_nanos.load(Relaxed),
                 });

@@ -3,7 +3,8 @@
 use core::fmt;
 use core::time::Duration;
 
-use super::{Burst, DEFAULT_COLD_FACTOR, Policy, Quota};
+use super::policy::DEFAULT_COLD_FACTOR;
+use super::{Burst, Calendar, Policy, Quota, Step};
 
 /// Nanoseconds in each unit, from the smallest, and its names. `Display` writes the first name.
 pub(super) const TIME_UNITS: [(u128, &[&str]); 8] = [
@@ -26,7 +27,11 @@ impl fmt::Display for Quota {
             }
             None => (self.permits.0, self.period),
         };
-        match Span::of(period) {
+        let period = match self.calendar.map(Calendar::step) {
+            Some(Step::Months(count)) => Span::of_months(count),
+            _ => Span::of(period),
+        };
+        match period {
             _ if self.is_unlimited() => f.write_str("unlimited")?,
             Span { count: 1, unit } => write!(f, "{permits}/{unit}")?,
             period => write!(f, "{permits}/{period}")?,
@@ -43,6 +48,9 @@ impl fmt::Display for Quota {
                 }
             }
         }
+        if let Some(calendar) = self.calendar {
+            calendar.write_settings(f)?;
+        }
         match self.burst {
             Burst::Permits(permits) if self.policy.has_burst_setting() => {
                 write!(f, " burst {permits}")?
@@ -57,6 +65,9 @@ impl fmt::Display for Quota {
         }
         if let Some(slack) = self.slack {
             write!(f, " slack {}", Span::of(slack))?;
+        }
+        if self.counts_calls {
+            f.write_str(" counts calls")?;
         }
         Ok(())
     }
@@ -85,6 +96,13 @@ impl Span {
             count: nanos / unit_nanos,
             unit: names[0],
         })
+    }
+
+    fn of_months(months: u16) -> Self {
+        match months.is_multiple_of(12) {
+            true => Self { count: (months / 12).into(), unit: "year" },
+            false => Self { count: months.into(), unit: "month" },
+        }
     }
 }
 

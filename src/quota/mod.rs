@@ -1,5 +1,7 @@
 //! What a limiter allows: a rate, a policy and their settings.
 
+#[cfg_attr(not(feature = "calendar"), path = "no_calendar.rs")]
+mod calendar;
 mod display;
 mod error;
 #[cfg(any(test, target_os = "none"))]
@@ -7,20 +9,24 @@ mod inline_text;
 mod limits;
 #[cfg(not(target_os = "none"))]
 mod parse;
+mod period;
+mod policy;
 
-use core::hash::{Hash, Hasher};
 use core::time::Duration;
 
+pub(crate) use calendar::Calendar;
 pub use error::QuotaError;
 pub(crate) use limits::round_up;
 use limits::{check_period, check_span};
 #[cfg(not(target_os = "none"))]
 pub(crate) use parse::{is_space, starts_with_setting};
+use period::Step;
+pub(crate) use period::{Meter, Period};
+pub(crate) use policy::{Burst, Policy, Real};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// The longest period, window, slack or pause.
 pub(crate) const CENTURY: Duration = Duration::from_secs(36_525 * 86_400);
-const DEFAULT_COLD_FACTOR: f64 = 3.0;
 const MAX_COLD_FACTOR: f64 = 1000.0;
 
 /// A rate, a policy and their settings.
@@ -39,6 +45,9 @@ const MAX_COLD_FACTOR: f64 = 1000.0;
 /// Modifiers give the same quota in any order. A quota can also be read from text, and its
 /// `Display` form reads back as an equal quota.
 ///
+/// Fixed windows that follow the calendar have no constructor. With the `calendar` feature they are
+/// read from text, such as `5000/month fixed` or `1000/day fixed in Europe/Berlin`.
+///
 /// ```
 /// use tickbucket::Quota;
 ///
@@ -51,6 +60,7 @@ const MAX_COLD_FACTOR: f64 = 1000.0;
 pub struct Quota {
     /// Permits in each `period`; infinite when unlimited.
     pub(crate) permits: Real,
+    /// Under a calendar, the average length of a window.
     pub(crate) period: Duration,
     pub(crate) policy: Policy,
     pub(crate) burst: Burst,
@@ -58,52 +68,8 @@ pub struct Quota {
     pub(crate) slack: Option<Duration>,
     /// Whether a plan charges it 1 for each request, whatever the request costs.
     pub(crate) counts_calls: bool,
-}
-
-/// What a quota counts, and over what period. When a key changes plan, its use carries over only
-/// between quotas of the same meter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Meter {
-    pub(crate) period: Period,
-    pub(crate) counts_calls: bool,
-}
-
-/// A quota's period as its author wrote it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Period {
-    /// A calendar day counts as 24 hours, and a calendar week as 7 of those.
-    Span(Duration),
-    /// A calendar year is 12.
-    #[cfg(feature = "calendar")]
-    Months(u32),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Policy {
-    PayFirst,
-    PayLater,
-    FixedWindow,
-    Leaky { queue: u32 },
-    WarmUp { period: Duration, cold_factor: Real },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Burst {
-    Permits(u64),
-    /// As many permits as the rate earns in this time.
-    Window(Duration),
-}
-
-/// A float that is neither NaN nor negative zero, so that equal values have equal bits.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Real(pub(crate) f64);
-
-impl Eq for Real {}
-
-impl Hash for Real {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.to_bits().hash(state);
-    }
+    /// Only a fixed window has one.
+    calendar: Option<Calendar>,
 }
 
 impl Quota {
@@ -284,7 +250,8 @@ impl Quota {
         self.with_policy(Policy::WarmUp { period, cold_factor })
     }
 
-    /// Starts a new limiter with `permits` stored, or with its burst if that is less.
+    /// Starts a new limiter with `permits` stored. A number above the burst is cut to the burst,
+    /// with no error: `per_second(10).with_initial(50)` starts with 10.
     ///
     /// Warm-up, leaky and fixed-window quotas have no such setting, and come back unchanged.
     pub const fn with_initial(mut self, permits: u32) -> Self {
@@ -322,7 +289,8 @@ impl Quota {
         }
     }
 
-    /// The refill rate in permits a second; infinite when unlimited.
+    /// The refill rate in permits a second; infinite when unlimited. A calendar month counts as
+    /// its average length, 30.436875 days.
     #[must_use]
     pub fn rate(&self) -> f64 {
         self.permits.0 / self.period.as_secs_f64()
@@ -363,7 +331,12 @@ impl Quota {
         // A round period can look stretched by chance, as 2,000 s does.
         let is_round = self.period.subsec_nanos().is_multiple_of(1_000_000);
         let remade = Self::at_most(permits, period, burst).ok()?;
-        let remade = Self { initial: self.initial, slack: self.slack, ..remade };
+        let remade = Self {
+            initial: self.initial,
+            slack: self.slack,
+            counts_calls: self.counts_calls,
+            ..remade
+        };
         (remade == *self && !is_round && permits < 1 << f64::MANTISSA_DIGITS)
             .then_some((permits, period))
     }
@@ -374,7 +347,20 @@ impl Quota {
     }
 
     pub(crate) fn meter(&self) -> Meter {
-        Meter { period: Period::Span(self.nominal_period()), counts_calls: self.counts_calls }
+        let period =
+            self.calendar.map_or_else(|| Period::Span(self.nominal_period()), Calendar::period);
+        Meter { period, counts_calls: self.counts_calls }
+    }
+
+    /// Where the windows begin, if that is not at each multiple of the period.
+    pub(crate) fn calendar(&self) -> Option<Calendar> {
+        self.calendar
+    }
+
+    /// This fixed window with the same boundaries and another allowance. Nothing is checked, so
+    /// `permits` must be an allowance that some fixed window of this period has.
+    pub(crate) fn with_allowance(self, permits: u64) -> Self {
+        Self { permits: Real(permits as f64), ..self }
     }
 
     /// What a plan charges this quota for a request that costs `cost`.
@@ -417,6 +403,7 @@ impl Quota {
             initial: None,
             slack: None,
             counts_calls: false,
+            calendar: None,
         }
     }
 
@@ -433,21 +420,5 @@ impl Quota {
             return Err(self.policy.no_burst_error(""));
         }
         Self { burst, ..self }.checked()
-    }
-}
-
-impl Policy {
-    const fn warm_up(period: Duration) -> Self {
-        Self::WarmUp { period, cold_factor: Real(DEFAULT_COLD_FACTOR) }
-    }
-
-    const fn has_burst_setting(&self) -> bool {
-        matches!(self, Self::PayFirst | Self::PayLater)
-    }
-
-    fn no_burst_error(&self, other_settings: &str) -> QuotaError {
-        let kind =
-            if *self == Self::FixedWindow { "fixed windows" } else { "warm-up and leaky quotas" };
-        QuotaError::new(format_args!("{kind} have no burst{other_settings}"))
     }
 }

@@ -75,3 +75,18 @@ fn a_typo_in_a_plan_names_its_part() {
     }
     assert!(Plan::new([]).is_err() && Plan::new(std::iter::repeat(quota("1/s"))).is_err());
 }
+
+#[test]
+fn only_the_words_counts_calls_make_a_quota_count_calls() {
+    let (calls, tokens) = (Quota::per_minute(60), Quota::per_minute(40_000));
+    for (text, first) in [
+        ("60/min counts calls; 40k/min", calls.counting_calls()),
+        ("60 rpm; Counts Calls\n40000 tpm\n", calls.counting_calls()),
+        ("60 rpm; 40000 tpm", calls),
+        ("60 calls/min; 40k tokens/min", calls),
+    ] {
+        let plan: Plan = text.parse().unwrap();
+        assert_eq!(plan.quotas(), [first, tokens], "{text:?}");
+        assert_eq!(plan.to_string().parse(), Ok(plan));
+    }
+}

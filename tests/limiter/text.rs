@@ -130,3 +130,91 @@ fn serde_reads_and_writes_the_text() {
     assert_eq!(serde_json::to_string(&quota).unwrap(), r#""100/s burst 20""#);
     assert!(serde_json::from_str::<Quota>(r#""1,5/s""#).unwrap_err().to_string().contains("comma"));
 }
+
+#[test]
+fn a_capital_b_before_ps_is_bytes_a_second() {
+    for (text, same) in [
+        ("16 kBps", "16kB/s"),
+        ("1.1MBps burst 2KiB", "1.1MB/s burst 2KiB"),
+        ("2 MiBps", "2MiB/s"),
+        ("300 Bps", "300/s"),
+        ("at most 16 KBps burst 1k", "at most 16kB/s burst 1k"),
+    ] {
+        assert_eq!(text.parse(), Ok(quota(same)));
+    }
+    for text in ["16 kbps", "16 Kbps", "16 KBPS", "16 bps"] {
+        assert!(text.parse::<Quota>().unwrap_err().to_string().contains("bits"), "{text}");
+    }
+}
+
+#[test]
+fn text_that_other_tools_read_differently_keeps_its_meaning() {
+    assert_eq!(quota("25M/50M"), Quota::new(25_000_000, SECOND * 3000).unwrap());
+    assert_eq!(limiter("10/s initial 50").0.available(), 10);
+    assert_eq!(quota("0/ns").to_string(), "0/ns");
+}
+
+#[test]
+fn every_kind_of_quota_can_count_calls() {
+    for text in [
+        "60/min",
+        "60/min burst 5 initial 5 slack 1ms",
+        "60/min window 2s",
+        "at most 60/min burst 10",
+        "60/min fixed",
+        "5/s smooth",
+        "5/s leaky queue 3",
+        "5/s warmup 1s cold 2",
+        "0/s",
+        "unlimited",
+    ] {
+        let (written, counting) = (format!("{text} counts calls"), quota(text).counting_calls());
+        assert_eq!(counting.to_string(), written);
+        assert_eq!(counting.period(), quota(text).period());
+        for typed in
+            [written, format!("{text}, Counting  Requests\n"), format!("{text} COUNTS_CALLS")]
+        {
+            assert_eq!(typed.parse(), Ok(counting), "{typed:?}");
+        }
+    }
+    for (text, cause) in [
+        ("5/s counts", "\"calls\" after \"counts\""),
+        ("5/s counts tokens", "found \"tokens\""),
+        ("5/s counts calls counts calls", "twice"),
+    ] {
+        let message = text.parse::<Quota>().unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn modifiers_and_changes_of_rate_keep_counting_calls() {
+    let counting = Quota::per_second(5).counting_calls();
+    let modified = counting.with_burst(2).with_initial(1).with_slack(ms(1)).try_with_burst(3);
+    let (changed, _) = limiter("5/s fixed counts calls");
+    changed.set_rate(7.0).unwrap();
+    assert_eq!(
+        [
+            modified,
+            counting.with_burst_window(DAY),
+            quota("5/s counts calls warmup 1s").with_cold_factor(2.0),
+            Ok(changed.quota())
+        ]
+        .map(|quota| quota.unwrap().to_string()),
+        [
+            "5/s burst 3 initial 1 slack 1ms counts calls",
+            "5/s window 1day counts calls",
+            "5/s warmup 1s cold 2 counts calls",
+            "7/s fixed counts calls",
+        ]
+    );
+}
+
+#[cfg(not(feature = "calendar"))]
+#[test]
+fn calendar_text_names_the_feature_that_it_needs() {
+    for text in ["5/month fixed", "5/day fixed in Europe/Berlin", "5/week fixed from 2027-01-04"] {
+        let message = text.parse::<Quota>().unwrap_err().to_string();
+        assert!(message.contains("\"calendar\" feature"), "{message}");
+    }
+}

@@ -1,0 +1,52 @@
+//! The policies, and the types of their settings.
+
+use core::hash::{Hash, Hasher};
+use core::time::Duration;
+
+use super::QuotaError;
+
+pub(super) const DEFAULT_COLD_FACTOR: f64 = 3.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Policy {
+    PayFirst,
+    PayLater,
+    FixedWindow,
+    Leaky { queue: u32 },
+    WarmUp { period: Duration, cold_factor: Real },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Burst {
+    Permits(u64),
+    /// As many permits as the rate earns in this time.
+    Window(Duration),
+}
+
+/// A float that is neither NaN nor negative zero, so that equal values have equal bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Real(pub(crate) f64);
+
+impl Eq for Real {}
+
+impl Hash for Real {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.to_bits().hash(state);
+    }
+}
+
+impl Policy {
+    pub(super) const fn warm_up(period: Duration) -> Self {
+        Self::WarmUp { period, cold_factor: Real(DEFAULT_COLD_FACTOR) }
+    }
+
+    pub(super) const fn has_burst_setting(&self) -> bool {
+        matches!(self, Self::PayFirst | Self::PayLater)
+    }
+
+    pub(super) fn no_burst_error(&self, other_settings: &str) -> QuotaError {
+        let kind =
+            if *self == Self::FixedWindow { "fixed windows" } else { "warm-up and leaky quotas" };
+        QuotaError::new(format_args!("{kind} have no burst{other_settings}"))
+    }
+}
