@@ -145,3 +145,13 @@ async fn a_plan_is_one_trip_on_a_cluster_and_follows_a_slot_that_moves() {
     }
     assert_eq!(limiter.failures(), 0);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_limiter_for_one_server_that_meets_a_cluster_says_to_use_cluster() {
+    let nodes = Server::cluster();
+    let ([own, other, _], limiter) = (keys_of(&nodes), limiter(&nodes[0], "5/h"));
+    assert_eq!(limiter.try_acquire(&other).await.unwrap_err().reason(), Reason::Unavailable);
+    assert!(limiter.last_failure().unwrap().contains("make the limiter with `cluster`"));
+    limiter.try_acquire(&own).await.unwrap();
+}

@@ -1,4 +1,8 @@
-//! A cluster: a connection to each node, and a survey of which holds which slots.
+//! A cluster: a connection to each node, and a map of which node holds which keys.
+//!
+//! A cluster hashes each key to one of 16,384 *slots*, and each slot has one master. A *survey* asks
+//! the nodes for that map, and takes the first answer. It starts from the *seeds*, which are the
+//! nodes whose URLs the user gave. A failed or redirected call starts a new survey.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -12,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::background::Background;
 use super::node::{Node, REST};
-use super::slots::{Address, Shard, read_shards, slot_of};
+use super::slots::{NodeAddress, SlotRange, read_ranges, slot_of};
 use super::{Deadline, Message, failure};
 use crate::error::SetupError;
 use crate::sync::lock;
@@ -23,29 +27,31 @@ const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 const SURVEY_WIDTH: usize = 3;
 const SURVEY_PAUSE: Duration = Duration::from_millis(100);
 /// How often a call that is still waiting checks whether its slot has a new master.
-const PATIENCE: Duration = Duration::from_secs(1);
+const MASTER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Enough to follow a slot that has moved, and is moving again.
 const MAX_REDIRECTIONS: usize = 4;
 
 pub(in crate::redis) struct Cluster {
     /// The login and TLS settings for every node, with the first seed's address.
     template: ConnectionInfo,
-    seeds: Vec<Address>,
+    seeds: Vec<NodeAddress>,
     topology: Mutex<Topology>,
 }
 
+/// What is known of the cluster.
 #[derive(Default)]
 struct Topology {
-    /// In order of their slots. Empty until a survey succeeds.
-    masters: Vec<(RangeInclusive<u16>, Arc<Member>)>,
-    members: BTreeMap<Address, Arc<Member>>,
+    /// Each range of slots with its master, in order of the slots. Empty until a survey succeeds.
+    masters: Vec<(RangeInclusive<u16>, Arc<ClusterMember>)>,
+    members: BTreeMap<NodeAddress, Arc<ClusterMember>>,
     last_survey: Option<Arc<Background<()>>>,
     /// Each survey starts one node further on, so that a node with an old view is not always first.
     surveys: usize,
 }
 
-struct Member {
-    address: Address,
+/// A node of the cluster: a seed, a master or a replica.
+struct ClusterMember {
+    address: NodeAddress,
     node: Node,
 }
 
@@ -62,7 +68,7 @@ impl Cluster {
         }
         let addresses = seeds.iter().map(|seed| match seed.addr().clone() {
             ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
-                Ok(Address { host, port })
+                Ok(NodeAddress { host, port })
             }
             _ => Err(unusable("each needs a host and a port")),
         });
@@ -92,12 +98,13 @@ impl Cluster {
                     continue;
                 }
             };
+            // An error with no code is a failed connection. Each of these hints at a new master.
             if matches!(error.code(), None | Some("MOVED" | "CLUSTERDOWN" | "READONLY")) {
                 self.survey(deadline);
             }
             let target = error.redirect_node().map(|(target, _slot)| target);
             let Some(target) =
-                target.and_then(|text| Address::redirected_by(&member.address, text))
+                target.and_then(|text| NodeAddress::redirected_by(&member.address, text))
             else {
                 return Err(error);
             };
@@ -110,15 +117,15 @@ impl Cluster {
     /// The member's reply, or else the master that took over the slot while the call was waiting.
     async fn send_to(
         self: &Arc<Self>,
-        member: &Member,
+        member: &ClusterMember,
         slot: u16,
         message: Message<'_>,
         is_asking: bool,
-    ) -> Result<RedisResult<Value>, Arc<Member>> {
+    ) -> Result<RedisResult<Value>, Arc<ClusterMember>> {
         let master_before = self.master_of(slot);
         let mut reply = pin!(member.node.send(message, is_asking));
         loop {
-            if let Ok(reply) = timeout(PATIENCE, &mut reply).await {
+            if let Ok(reply) = timeout(MASTER_CHECK_INTERVAL, &mut reply).await {
                 return Ok(reply);
             }
             self.survey(message.deadline);
@@ -132,30 +139,30 @@ impl Cluster {
         }
     }
 
-    fn master_of(&self, slot: u16) -> Option<Arc<Member>> {
+    fn master_of(&self, slot: u16) -> Option<Arc<ClusterMember>> {
         let masters = &lock(&self.topology).masters;
         let (slots, master) =
             masters.get(masters.partition_point(|(slots, _)| *slots.end() < slot))?;
         slots.contains(&slot).then(|| Arc::clone(master))
     }
 
-    /// The survey that is under way or recent, or else a new one. No call that knows its master
-    /// waits for it.
+    /// The survey that is under way or recent, or else a new one. A call waits for a survey only
+    /// if the call's slot has no known master.
     fn survey(self: &Arc<Self>, deadline: Deadline) -> Arc<Background<()>> {
         let mut topology = lock(&self.topology);
         let interval = if topology.masters.is_empty() { REST } else { SURVEY_INTERVAL };
         if let Some(last) = &topology.last_survey
-            && (last.outcome().is_none() || last.started.elapsed() < interval)
+            && (!last.has_ended() || last.started.elapsed() < interval)
         {
             return Arc::clone(last);
         }
         let mut members: Vec<_> = topology.members.values().cloned().collect();
         members.rotate_left(topology.surveys % topology.members.len());
         let cluster = Arc::downgrade(self);
-        let survey = Background::spawn(deadline, async move {
-            let shards = ask_for_shards(members, deadline.background_span()).await?;
+        let survey = Background::spawn(async move {
+            let ranges = ask_for_ranges(members, deadline.background_span()).await?;
             if let Some(cluster) = cluster.upgrade() {
-                cluster.adopt(&shards);
+                cluster.adopt(&ranges);
             }
             Ok(())
         });
@@ -163,21 +170,27 @@ impl Cluster {
         Arc::clone(topology.last_survey.insert(survey))
     }
 
-    /// Keeps the connections of the seeds and of these shards' nodes, and closes any other.
-    fn adopt(&self, shards: &[Shard]) {
+    /// Takes `ranges` as the new map.
+    /// Keeps the connections of the seeds and of the nodes in `ranges`, and closes any other.
+    fn adopt(&self, ranges: &[SlotRange]) {
         let topology = &mut *lock(&self.topology);
         let mut known = std::mem::take(&mut topology.members);
-        let nodes = shards.iter().flat_map(|shard| shard.replicas.iter().chain([&shard.master]));
+        let nodes = ranges.iter().flat_map(|range| range.replicas.iter().chain([&range.master]));
         topology.members = (self.seeds.iter().chain(nodes))
             .map(|address| (address.clone(), self.member(&mut known, address)))
             .collect();
-        topology.masters = (shards.iter())
-            .map(|shard| (shard.slots.clone(), self.member(&mut known, &shard.master)))
+        topology.masters = (ranges.iter())
+            .map(|range| (range.slots.clone(), self.member(&mut known, &range.master)))
             .collect();
         topology.masters.sort_by_key(|(slots, _)| *slots.end());
     }
 
-    fn member(&self, known: &mut BTreeMap<Address, Arc<Member>>, address: &Address) -> Arc<Member> {
+    /// The member at `address`, which is added to `known` if it is new.
+    fn member(
+        &self,
+        known: &mut BTreeMap<NodeAddress, Arc<ClusterMember>>,
+        address: &NodeAddress,
+    ) -> Arc<ClusterMember> {
         let member = known.entry(address.clone()).or_insert_with(|| {
             let mut addr = self.template.addr().clone();
             if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
@@ -186,14 +199,17 @@ impl Cluster {
                 (*host, *port) = (address.host.clone(), address.port);
             }
             let node = Node::at(self.template.clone().set_addr(addr));
-            Arc::new(Member { address: address.clone(), node })
+            Arc::new(ClusterMember { address: address.clone(), node })
         });
         Arc::clone(member)
     }
 }
 
 /// The first answer that any of `members` gives.
-async fn ask_for_shards(members: Vec<Arc<Member>>, span: Duration) -> RedisResult<Vec<Shard>> {
+async fn ask_for_ranges(
+    members: Vec<Arc<ClusterMember>>,
+    span: Duration,
+) -> RedisResult<Vec<SlotRange>> {
     let mut answers = JoinSet::new();
     for (index, member) in members.into_iter().enumerate() {
         answers.spawn(async move {
@@ -204,13 +220,13 @@ async fn ask_for_shards(members: Vec<Arc<Member>>, span: Duration) -> RedisResul
             command.arg("SLOTS");
             let message =
                 Message { command: &command, may_repeat: true, deadline: Deadline::from_now(span) };
-            read_shards(&member.address, member.node.send(message, false).await?)
+            read_ranges(&member.address, member.node.send(message, false).await?)
         });
     }
     let mut last_error = failure("no node answered");
     while let Some(Ok(answer)) = answers.join_next().await {
         match answer {
-            Ok(shards) => return Ok(shards),
+            Ok(ranges) => return Ok(ranges),
             Err(error) => last_error = error,
         }
     }

@@ -7,12 +7,22 @@
 //!   and cannot ask a Sentinel where to go next.
 //! - Its cluster client keeps to a silent master after the replica is promoted. It holds up every
 //!   key while it waits for one stalled node, and it sends any command again, a refund included.
+//!
+//! A call passes through these parts, in this order:
+//!
+//! - `cluster` picks the server that holds the key, with the help of `slots`. A link to a single
+//!   server skips this part.
+//! - `node` holds one server's connection, and decides when to replace it. `connect` makes the new
+//!   connection, in a task from `background`.
+//! - `watch` sends the command on a `connection`, and finds out if the connection has gone silent.
 
 mod background;
 mod cluster;
+mod connect;
 mod connection;
 mod node;
 mod slots;
+mod watch;
 
 use std::io;
 use std::sync::Arc;
@@ -21,29 +31,27 @@ use std::time::Duration;
 use redis::aio::ConnectionLike;
 use redis::io::tcp::TcpSettings;
 use redis::{Cmd, ConnectionInfo, IntoConnectionInfo, RedisError, RedisResult, Value};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use crate::error::SetupError;
 use cluster::Cluster;
-use connection::Connection;
 use node::Node;
 pub(super) use node::REST;
 
-/// Work in the background gets this long, even if calls have a shorter deadline.
+/// See [`Deadline::background_span`].
 const MIN_BACKGROUND_TIME: Duration = Duration::from_secs(2);
 
 pub(super) enum Link {
     Single(Node),
     Cluster(Arc<Cluster>),
-    /// The user's connection, which mends itself, and may stand for many servers.
-    Given(Box<dyn Connection>),
 }
 
 /// A command, and how it may be sent.
 #[derive(Clone, Copy)]
 pub(super) struct Message<'a> {
     pub(super) command: &'a Cmd,
-    /// Whether it does no harm to run twice, as it may if it is sent again after a lost connection.
+    /// Whether the command does no harm if it runs twice. Only such a command is sent again when a
+    /// connection is lost before the reply, since the server may have run the first sending.
     pub(super) may_repeat: bool,
     pub(super) deadline: Deadline,
 }
@@ -66,7 +74,7 @@ impl Link {
     }
 
     pub(super) fn given(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
-        Self::Given(Box::new(connection))
+        Self::Single(Node::given(connection))
     }
 
     pub(super) fn connector<C, F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
@@ -80,20 +88,20 @@ impl Link {
     /// The reply of the server that holds the key called `name`.
     pub(super) async fn send(&self, name: &str, message: Message<'_>) -> RedisResult<Value> {
         match self {
-            Self::Single(node) => node.send(message, false).await,
-            // Boxed, so that calls to a single server do not pay for the size of these futures.
+            Self::Single(node) => node.send(message, false).await.map_err(explain_redirection),
+            // Boxed, so that calls to a single server do not pay for the size of this future.
             Self::Cluster(cluster) => Box::pin(cluster.send(name, message)).await,
-            Self::Given(connection) => Box::pin(send_on(connection.as_ref(), message)).await,
         }
     }
 }
 
-async fn send_on(connection: &dyn Connection, message: Message<'_>) -> RedisResult<Value> {
-    let send = || message.deadline.bound(connection.send(message.command, false));
-    match send().await {
-        // A `ConnectionManager` learns of a lost connection from the call that it fails.
-        Err(error) if error.is_connection_dropped() && message.may_repeat => send().await,
-        reply => reply,
+/// A cluster's node redirects a call for another node's key, and only a cluster's link can follow.
+fn explain_redirection(error: RedisError) -> RedisError {
+    match error.code() {
+        Some("MOVED" | "ASK") => failure(format!(
+            "the server is a node of a cluster, so make the limiter with `cluster`: {error}"
+        )),
+        _ => error,
     }
 }
 
@@ -102,15 +110,20 @@ impl Deadline {
         Self { started: Instant::now(), span }
     }
 
-    async fn bound<T>(self, reply: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
-        let reply = timeout_at(self.started + self.span, reply).await;
-        reply.unwrap_or_else(|_| Err(self.missed("no answer")))
+    fn end(self) -> Instant {
+        self.started + self.span
+    }
+
+    fn unanswered(self) -> RedisError {
+        self.missed("no answer")
     }
 
     fn missed(self, what: &str) -> RedisError {
         io::Error::new(io::ErrorKind::TimedOut, format!("{what} within {:?}", self.span)).into()
     }
 
+    /// The time between attempts to connect, and the time that a node gets to answer a survey. It
+    /// is the deadline, but at least 2 s: a deadline that suits one round trip is too short for these.
     fn background_span(self) -> Duration {
         self.span.max(MIN_BACKGROUND_TIME)
     }

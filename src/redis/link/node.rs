@@ -1,7 +1,5 @@
 //! One server's connection: made when first needed, and made again after a failure.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,65 +7,51 @@ use redis::{AsyncConnectionConfig, Client, ConnectionInfo, RedisError, RedisResu
 use tokio::time::Instant;
 
 use super::background::Background;
+use super::connect::{Connector, connect};
 use super::connection::Connection;
-use super::{Deadline, Message, failure};
+use super::watch::WatchedConnection;
+use super::{Deadline, Message};
 use crate::sync::lock;
 
 /// After a failure, calls fail at once for this long, so that a flood does not meet a sick server.
 pub(in crate::redis) const REST: Duration = Duration::from_millis(100);
 
-type Attempt = Arc<Background<Open>>;
+/// The work of making one connection, which holds the connection once it is made.
+type Connecting = Background<Arc<WatchedConnection>>;
 
 pub(in crate::redis) struct Node {
-    connect: Box<dyn Fn(Deadline) -> Attempt + Send + Sync>,
-    state: Mutex<State>,
+    connector: Arc<Connector>,
+    /// Whether the connection is the user's, and reconnects by itself when it breaks.
+    mends_itself: bool,
+    phase: Mutex<NodePhase>,
 }
 
-enum State {
+enum NodePhase {
+    /// The next call connects.
     Closed,
+    /// Calls fail with `cause`. The first call after `until` connects.
     Resting { until: Instant, cause: RedisError },
-    Up(Attempt),
-}
-
-struct Open {
-    connection: Box<dyn Connection>,
-    /// Relaxed: only a count, whose change shows that the server is alive.
-    replies: AtomicU64,
-}
-
-/// What a failed call means for the connection.
-#[derive(PartialEq)]
-enum Remedy {
-    /// Nothing is wrong with it.
-    Keep,
-    Close,
-    /// The server may be well again, and this call is only the first to find out.
-    CloseAndResend,
+    /// Calls use this connection, or wait while it is being made.
+    InUse(Arc<Connecting>),
 }
 
 impl Node {
-    pub(super) fn new<C, F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
+    pub(super) fn new<C, F>(connector: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         C: Connection + 'static,
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
-        let connect = Arc::new(connect);
-        let spawn = move |deadline| {
-            // Called inside the task, since the user's code must not run under the state's lock.
-            let connect = Arc::clone(&connect);
-            Background::spawn(deadline, async move {
-                let connection =
-                    connect().await.map_err(|error| failure(format!("cannot connect: {error}")))?;
-                Ok(Open { connection: Box::new(connection), replies: AtomicU64::new(0) })
-            })
-        };
-        Self { connect: Box::new(spawn), state: Mutex::new(State::Closed) }
+        let connector: Arc<Connector> = Arc::new(move || {
+            let attempt = connector();
+            Box::pin(async { Ok(Box::new(attempt.await?) as Box<dyn Connection>) })
+        });
+        Self { connector, mends_itself: false, phase: Mutex::new(NodePhase::Closed) }
     }
 
     pub(super) fn at(info: ConnectionInfo) -> Self {
         Self::new(move || {
             let client = Client::open(info.clone());
-            // The calls' deadlines take the place of these.
+            // The calls' deadlines take the place of the `redis` crate's time-outs.
             let config = AsyncConnectionConfig::new()
                 .set_connection_timeout(None)
                 .set_response_timeout(None);
@@ -75,88 +59,125 @@ impl Node {
         })
     }
 
+    /// A node on the user's connection, which cannot be replaced. If that connection goes silent,
+    /// "connecting" is waiting for it to answer a probe. Calls are not sent meanwhile, since the
+    /// `redis` crate keeps a record of every command that has had no reply.
+    pub(super) fn given(connection: impl Connection + Clone + 'static) -> Self {
+        let first = Background::done(WatchedConnection::new(Box::new(connection.clone())));
+        let node = Self::new(move || {
+            let connection = connection.clone();
+            async move {
+                match connection.probe().await {
+                    Err(error) if error.is_timeout() => Err(error),
+                    _ => Ok(connection),
+                }
+            }
+        });
+        Self { mends_itself: true, phase: Mutex::new(NodePhase::InUse(first)), ..node }
+    }
+
+    /// Sends the message, and sends it once more if the connection turns out to have broken and a
+    /// second sending is safe.
     pub(super) async fn send(&self, message: Message<'_>, is_asking: bool) -> RedisResult<Value> {
-        let mut may_resend = true;
+        let mut is_first_try = true;
         loop {
-            let attempt = self.attempt(message.deadline)?;
-            let (error, remedy) = match send_on(&attempt, message, is_asking).await {
+            let connecting = self.connecting(message.deadline)?;
+            // A connection from before this call may have broken long ago, on a server that is well
+            // now. One that breaks as soon as it is made shows a sick server.
+            let may_be_stale = is_first_try && connecting.has_ended();
+            let (error, may_resend) = match send_on(&connecting, message, is_asking).await {
                 Ok(reply) => return Ok(reply),
                 Err(failed) => failed,
             };
-            if remedy == Remedy::CloseAndResend && may_resend {
-                self.replace(&attempt, State::Closed);
-                may_resend = false;
-                continue;
+            if let Some((_, cause)) = lasting_failure(&connecting) {
+                self.replace(&connecting, NodePhase::resting(cause));
+                return Err(error);
             }
-            if remedy != Remedy::Keep {
-                let until = Instant::now() + REST;
-                self.replace(&attempt, State::Resting { until, cause: error.clone() });
+            if is_broken(&error) && !self.mends_itself {
+                let next =
+                    if may_be_stale { NodePhase::Closed } else { NodePhase::resting(&error) };
+                self.replace(&connecting, next);
             }
-            return Err(error);
+            if !(may_be_stale && may_resend) {
+                return Err(error);
+            }
+            is_first_try = false;
         }
     }
 
-    fn attempt(&self, deadline: Deadline) -> RedisResult<Attempt> {
-        let mut state = lock(&self.state);
-        match &*state {
-            State::Up(attempt) => Ok(Arc::clone(attempt)),
-            State::Resting { until, cause } if Instant::now() < *until => Err(cause.clone()),
-            State::Resting { .. } | State::Closed => {
-                let attempt = (self.connect)(deadline);
-                *state = State::Up(Arc::clone(&attempt));
-                Ok(attempt)
+    /// The connection that a call is to use, or the failure that the node is resting from.
+    fn connecting(&self, deadline: Deadline) -> RedisResult<Arc<Connecting>> {
+        let mut phase = lock(&self.phase);
+        match &*phase {
+            NodePhase::InUse(connecting) => match lasting_failure(connecting) {
+                None => return Ok(Arc::clone(connecting)),
+                // No caller stayed to hear of this failure. The rest starts now, so that this call
+                // reports it. A failure more than a deadline old says too little about the server.
+                Some((found, cause)) if found.elapsed() < deadline.span => {
+                    let cause = cause.clone();
+                    *phase = NodePhase::resting(&cause);
+                    return Err(cause);
+                }
+                Some(_) => {}
+            },
+            NodePhase::Resting { until, cause } if Instant::now() < *until => {
+                return Err(cause.clone());
             }
+            NodePhase::Resting { .. } | NodePhase::Closed => {}
         }
+        let connection = connect(Arc::clone(&self.connector), deadline.background_span());
+        let connecting = Background::spawn(async { connection.await.map(WatchedConnection::new) });
+        *phase = NodePhase::InUse(Arc::clone(&connecting));
+        Ok(connecting)
     }
 
-    fn replace(&self, failed: &Attempt, next: State) {
-        let mut state = lock(&self.state);
+    fn replace(&self, failed: &Arc<Connecting>, next: NodePhase) {
+        let mut phase = lock(&self.phase);
         // A late failure of an old connection must not close its successor.
-        if matches!(&*state, State::Up(current) if Arc::ptr_eq(current, failed)) {
-            *state = next;
+        if matches!(&*phase, NodePhase::InUse(current) if Arc::ptr_eq(current, failed)) {
+            *phase = next;
         }
     }
 }
 
+impl NodePhase {
+    fn resting(cause: &RedisError) -> Self {
+        Self::Resting { until: Instant::now() + REST, cause: cause.clone() }
+    }
+}
+
+/// The reply. Or else the error, and whether the message may be sent again on another connection.
 async fn send_on(
-    attempt: &Attempt,
+    connecting: &Connecting,
     message: Message<'_>,
     is_asking: bool,
-) -> Result<Value, (RedisError, Remedy)> {
-    let (deadline, is_old) = (message.deadline, attempt.outcome().is_some());
-    let close =
-        |may_resend| if is_old && may_resend { Remedy::CloseAndResend } else { Remedy::Close };
-    let open = attempt.wait(deadline).await.map_err(|error| {
-        (
-            error,
-            if attempt.outcome().is_some_and(Result::is_err) { close(true) } else { Remedy::Keep },
-        )
-    })?;
-
-    let (replies_before, sent) = (open.replies.load(Relaxed), Instant::now());
-    let reply = deadline.bound(open.connection.send(message.command, is_asking)).await;
-    if reply.as_ref().err().is_none_or(|error| error.code().is_some()) {
-        open.replies.fetch_add(1, Relaxed);
+) -> Result<Value, (RedisError, bool)> {
+    let connection = connecting.wait(message.deadline).await.map_err(|error| (error, false))?;
+    // A message that must not run twice gets one sending, so that is not spent on a closed connection.
+    if !message.may_repeat
+        && let Some(error) = connection.closed_error()
+    {
+        return Err((error, true));
     }
-    reply.map_err(|error| {
-        let remedy = if error.is_timeout() {
-            // A server that answers others, or was given only the rest of a deadline, is just slow.
-            let had_its_time = sent - deadline.started <= deadline.span / 8;
-            let is_silent = had_its_time && open.replies.load(Relaxed) == replies_before;
-            if is_silent { Remedy::Close } else { Remedy::Keep }
-        } else if error.code().is_none() {
-            close(message.may_repeat && error.is_connection_dropped())
-        } else if needs_another_connection(&error) {
-            close(true)
-        } else {
-            Remedy::Keep
-        };
-        (error, remedy)
+    connection.send(message, is_asking).await.map_err(|error| {
+        let may_resend =
+            was_turned_away(&error) || (message.may_repeat && error.is_connection_dropped());
+        (error, may_resend)
     })
 }
 
-/// Whether the server ran nothing, because it is master no more or the login has lapsed.
-fn needs_another_connection(error: &RedisError) -> bool {
+/// When and why connecting failed, or the connection was found silent.
+fn lasting_failure(connecting: &Connecting) -> Option<(Instant, &RedisError)> {
+    connecting.failure().or_else(|| connecting.value()?.silence())
+}
+
+/// Whether the connection is of no more use. An error with no code did not come from the server.
+fn is_broken(error: &RedisError) -> bool {
+    was_turned_away(error) || (error.code().is_none() && !error.is_timeout())
+}
+
+/// Whether the server changed nothing, because it is master no more or the login has lapsed.
+fn was_turned_away(error: &RedisError) -> bool {
     // Before Redis 7, an error inside a script has its own code only in its text.
     matches!(error.code(), Some("READONLY" | "MASTERDOWN" | "NOAUTH"))
         || error.detail().is_some_and(|detail| detail.contains("-READONLY"))

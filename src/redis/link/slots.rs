@@ -9,19 +9,20 @@ use super::failure;
 const SLOTS: u16 = 16_384;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Address {
+pub(super) struct NodeAddress {
     pub(super) host: String,
     pub(super) port: u16,
 }
 
-pub(super) struct Shard {
+/// A run of slots, and the nodes that hold them.
+pub(super) struct SlotRange {
     pub(super) slots: RangeInclusive<u16>,
-    pub(super) master: Address,
-    pub(super) replicas: Vec<Address>,
+    pub(super) master: NodeAddress,
+    pub(super) replicas: Vec<NodeAddress>,
 }
 
-impl Address {
-    /// A node that names no host means the one that it was reached at.
+impl NodeAddress {
+    /// An address that the node `teller` gave. An empty or unknown host means the teller's own host.
     fn told_by(teller: &Self, host: &str, port: u16) -> Self {
         let host = if matches!(host, "" | "?") { &teller.host } else { host };
         Self { host: host.trim_matches(['[', ']']).into(), port }
@@ -34,29 +35,30 @@ impl Address {
     }
 }
 
-/// The cluster's CRC-16 of a key's name, which has no braces to choose a slot with.
+/// The slot of a key, by the CRC-16 that the cluster uses. The cluster would hash only the part of a
+/// name that is in braces, but the store escapes braces, so the whole name counts.
 pub(super) fn slot_of(name: &str) -> u16 {
     let shift = |crc: u16, _| if crc & 0x8000 == 0 { crc << 1 } else { (crc << 1) ^ 0x1021 };
     name.bytes().fold(0, |crc, byte| (0..8).fold(crc ^ (u16::from(byte) << 8), shift)) % SLOTS
 }
 
 /// Reads the reply to `CLUSTER SLOTS`.
-pub(super) fn read_shards(teller: &Address, reply: Value) -> RedisResult<Vec<Shard>> {
-    let shards = reply.as_sequence().and_then(|rows| {
-        rows.iter().map(|row| read_shard(teller, row.as_sequence()?)).collect::<Option<Vec<_>>>()
+pub(super) fn read_ranges(teller: &NodeAddress, reply: Value) -> RedisResult<Vec<SlotRange>> {
+    let ranges = reply.as_sequence().and_then(|rows| {
+        rows.iter().map(|row| read_range(teller, row.as_sequence()?)).collect::<Option<Vec<_>>>()
     });
-    shards.filter(|shards| !shards.is_empty()).ok_or_else(|| failure("the node knows no slots"))
+    ranges.filter(|ranges| !ranges.is_empty()).ok_or_else(|| failure("the node knows no slots"))
 }
 
-fn read_shard(teller: &Address, row: &[Value]) -> Option<Shard> {
+fn read_range(teller: &NodeAddress, row: &[Value]) -> Option<SlotRange> {
     let number = |value: &Value| from_redis_value::<u16>(value.clone()).ok();
     let address = |node: &Value| {
         let [host, port, ..] = node.as_sequence()? else { return None };
         let host = from_redis_value::<Option<String>>(host.clone()).ok()?.unwrap_or_default();
-        Some(Address::told_by(teller, &host, number(port)?))
+        Some(NodeAddress::told_by(teller, &host, number(port)?))
     };
     let [first, last, master, replicas @ ..] = row else { return None };
-    Some(Shard {
+    Some(SlotRange {
         slots: number(first)?..=number(last)?,
         master: address(master)?,
         replicas: replicas.iter().filter_map(address).collect(),
