@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::key_cache::{CachedKey, Claim, MAX_MEMORY};
+use super::key_cache::{CachedKey, FetchShare, MAX_MEMORY};
+use super::key_state::KeyState;
+use super::keyspace::Keyspace;
 use super::link::Deadline;
-use super::script::{Reply, Request};
-use super::store::Store;
+use super::reply::Reply;
+use super::script::ScriptCall;
 use super::terms::Terms;
 use crate::error::{Denied, Reason};
 use crate::quota::CENTURY;
@@ -20,6 +22,17 @@ const PATIENCE_PARTS: u32 = 4;
 pub(super) struct Batching {
     most_permits: u64,
     life: Duration,
+}
+
+/// A try that found its key's batch spent.
+pub(super) struct BatchTry<'a> {
+    pub(super) keyspace: &'a Keyspace,
+    pub(super) batching: Batching,
+    pub(super) key: &'a [u8],
+    pub(super) cached: &'a CachedKey,
+    pub(super) terms: &'a Terms,
+    pub(super) permits: u64,
+    pub(super) deadline: Deadline,
 }
 
 impl Batching {
@@ -36,58 +49,46 @@ impl Batching {
     }
 }
 
-impl Store {
-    /// [`take`](Self::take) for a try that found the batch spent.
-    ///
-    /// Time spent behind other callers is not the server's, so each trip gets a whole deadline.
-    /// Otherwise a slow link would send callers to the fallback while the server is well.
-    pub(super) async fn take_in_batch(
-        &self,
-        key: &[u8],
-        cached: &CachedKey,
-        terms: &Terms,
-        request: Request,
-        deadline: Deadline,
-    ) -> Option<Reply> {
-        let claim = cached.claim(request.permits, self.batching.permits(terms));
+impl BatchTry<'_> {
+    /// Fetches a batch, or shares in another caller's fetch. `None` if the server does not answer.
+    pub(super) async fn take(self) -> Option<Reply> {
+        let Self { cached, terms, permits, deadline, .. } = self;
+        let share = cached.share_next_fetch(permits, self.batching.permits(terms));
         // In a block, so that a caller who gives up also leaves the lock's queue.
         let fetching = {
             let mut locking = pin!(cached.fetching.lock());
             match timeout(deadline.span / PATIENCE_PARTS, &mut locking).await {
-                Err(_) if claim.is_being_fetched() => timeout(deadline.span, locking).await.ok(),
+                Err(_) if share.is_being_fetched() => timeout(deadline.span, locking).await.ok(),
                 locked => locked.ok(),
             }
         };
-        if let Some(reply) = cached.answer(terms, request, Instant::now(), Some(deadline.started)) {
+        let shared_since = Some(deadline.started);
+        if let Some(reply) =
+            cached.answer(terms, permits, Duration::ZERO, Instant::now(), shared_since)
+        {
             return Some(reply);
         }
-        if claim.has_failed() {
+        if share.has_failed() {
             return None;
         }
         if fetching.is_some() {
-            return self.fetch(key, cached, &claim, terms, request).await;
+            return self.fetch(&share).await;
         }
-        drop(claim);
-        self.take(key, terms, request, self.start_deadline()).await
+        drop(share);
+        self.ask(0).await
     }
 
-    /// Takes the caller's permits, those of all who wait behind it, and a batch.
-    async fn fetch(
-        &self,
-        key: &[u8],
-        cached: &CachedKey,
-        claim: &Claim<'_>,
-        terms: &Terms,
-        request: Request,
-    ) -> Option<Reply> {
-        let (batch_permits, was_scarce) = claim.start_fetch();
-        let request = Request { batch_permits, ..request };
-        let Some(reply) = self.take(key, terms, request, self.start_deadline()).await else {
+    /// Takes the caller's permits, those of all who wait behind the caller, and a batch.
+    async fn fetch(&self, share: &FetchShare<'_>) -> Option<Reply> {
+        let Self { cached, terms, batching, .. } = self;
+        let (batch_permits, was_scarce) = share.start_fetch();
+        let Some(reply) = self.ask(batch_permits).await else {
             cached.fetch_failed();
             return None;
         };
-        let (size, left) =
-            (self.batching.permits(terms), reply.standing().map_or(0, |(left, _)| left));
+        let size = batching.permits(terms);
+        let left =
+            reply.state.as_ref().filter(|_| reply.outcome.is_ok()).map_or(0, KeyState::remaining);
         let is_scarce = match reply.outcome {
             Ok(_) => reply.batch_permits < batch_permits || (was_scarce && left < size),
             Err(denied) => denied.reason() == Reason::NotYet,
@@ -95,15 +96,21 @@ impl Store {
         // Going back before the server has a whole batch would make a trip for every few permits.
         let until_batch = (terms.earning_time(size.saturating_sub(left)))
             .filter(|_| is_scarce)
-            .map(|time| time.min(self.batching.life).min(MAX_MEMORY));
+            .map(|time| time.min(batching.life).min(MAX_MEMORY));
         let now = Instant::now();
         let next_fetch = until_batch.map(|time| (now + time, terms.quota()));
-        cached.fetched(reply.batch_permits, now + self.batching.life, next_fetch, now);
-        Some(match reply.outcome {
-            Ok(_) => Reply::GRANT,
-            Err(denied) => {
-                Reply::refusal(Denied::new(denied.reason(), denied.retry_after().max(until_batch)))
-            }
-        })
+        cached.fetched(&reply, now + batching.life, next_fetch, now);
+        let outcome = (reply.outcome)
+            .map_err(|denied| Denied::new(denied.reason(), denied.retry_after().max(until_batch)));
+        // The server's numbers leave the batch out, so they are not passed on.
+        Some(Reply { outcome, state: None, ..reply })
+    }
+
+    /// Time spent behind other callers is not the server's, so each trip gets a whole deadline.
+    /// Otherwise a slow link would send callers to the fallback while the server is well.
+    async fn ask(&self, batch_permits: u64) -> Option<Reply> {
+        let call =
+            ScriptCall::Take { permits: self.permits, max_wait: Duration::ZERO, batch_permits };
+        self.keyspace.take(self.key, self.terms, call, Deadline::from_now(self.deadline.span)).await
     }
 }

@@ -1,23 +1,29 @@
--- One decision for the bucket in KEYS[1], on the server's clock. docs/redis.md has the format.
+-- Takes permits from the one bucket of the key KEYS[1], on the server's clock. It reads and writes
+-- only the format `tb1` of docs/redis.md, and leaves any other format to plan.lua.
+--
+-- The reply is five integers: the verdict; the wait in microseconds; the permits taken for a batch,
+-- or for a refusal the microseconds until earlier reservations are due; and the bucket's deficit
+-- once all reservations are due, as whole permits and a rest in 1,024ths of a unit.
 --
 -- Amounts are in units: a permit costs `cost` of them, and `rate` are earned each microsecond.
 -- For a quota of whole permits in whole microseconds, every amount is a whole number.
 --
 -- A script's time goes on calls, closures, and turning numbers into text and back. So the usual
--- path compares in place of `math.max`, reads a number by `+ 0`, and reuses the text that it has.
+-- path compares in place of `math.max`, reads a number by `+ 0.0`, and reuses the text that it has.
+-- Adding 0.0, and not 0, keeps Lua 5.4 from making integers, whose products would overflow.
 local arguments, format, ceil = ARGV, string.format, math.ceil
 local cost_text, rate_text = arguments[1], arguments[2]
-local cost, rate, burst = cost_text + 0, rate_text + 0, arguments[3] + 0
+local cost, rate, burst = cost_text + 0.0, rate_text + 0.0, arguments[3] + 0.0
 -- What must be stored for each permit (0 when paying later), and the most that may be owed.
-local upfront, horizon_text = arguments[4] == cost_text and cost or arguments[4] + 0, arguments[5]
+local upfront, horizon_text = arguments[4] == cost_text and cost or arguments[4] + 0.0, arguments[5]
 -- The request. It may wait, and may take more permits for a batch if they are stored.
-local permits, max_wait_us, batch = arguments[6] + 0, (arguments[7] or 0) + 0, (arguments[8] or 0) + 0
+local permits, max_wait_us, batch = arguments[6] + 0.0, (arguments[7] or 0) + 0.0, (arguments[8] or 0) + 0.0
 
 local GRANTED, NOT_YET, NO_ROOM, UNKNOWN_FORMAT, DAMAGED = 0, 1, 2, 3, 4
 local MAX_EXACT, MAX_SPAN_US, MAX_LONG, INFINITY = 2 ^ 53, 2 ^ 52, 2 ^ 31, 1 / 0
 
 local time = redis.call('TIME')
-local now_us = time[1] * 1000000 + time[2]
+local now_us = time[1] * 1e6 + time[2]
 
 -- The bucket is `deficit` short of full at `at_us`, before which nothing more is released.
 local at_us, deficit, is_repriced = now_us, 0, false
@@ -31,7 +37,7 @@ elseif stored then
     local version = string.match(stored, '^tb(%d+) ')
     return { version and version ~= '1' and UNKNOWN_FORMAT or DAMAGED, 0, 0, 0, 0 }
   end
-  at, owed = at + 0, tonumber(owed)
+  at, owed = at + 0.0, tonumber(owed)
   its_cost = its_cost == cost_text and cost or tonumber(its_cost)
   its_rate = its_rate == rate_text and rate or tonumber(its_rate)
   -- Written so that NaN fails too.
@@ -52,34 +58,45 @@ end
 
 local lacking = deficit + permits * upfront - burst
 local refill_us = lacking > 0 and ceil(lacking / rate) or 0
-local wait_us, reply = at_us - now_us + refill_us, nil
+local verdict, wait_us = GRANTED, at_us - now_us + refill_us
 if wait_us > max_wait_us then
-  reply = { NOT_YET, wait_us, 0, 0, 0 }
+  verdict = NOT_YET
 elseif wait_us > 0 or upfront == 0 then
   -- Only here can a request go past the burst, and so past the horizon.
   local excess = (at_us - now_us) * rate + deficit + permits * cost - horizon_text
-  reply = excess > 0 and { NO_ROOM, ceil(excess / rate), 0, 0, 0 }
+  if excess > 0 then
+    verdict, wait_us = NO_ROOM, ceil(excess / rate)
+  end
 end
 
-if not reply then
+if verdict == GRANTED then
   at_us, deficit = at_us + refill_us, deficit + permits * cost - refill_us * rate
   deficit = deficit > 0 and deficit or 0
-  local left = wait_us == 0 and burst > deficit and (burst - deficit) / cost or 0
-  left = left - left % 1
-  batch = batch < left and batch or left
-  deficit, left = deficit + batch * cost, left - batch
-  lacking = deficit + left * cost + upfront - burst
-  reply = { GRANTED, wait_us, batch, left, lacking > 0 and ceil(lacking / rate) or 0 }
-elseif not is_repriced then
-  -- A refusal does write a new price, or a key drained under a slower quota would refill at that pace.
-  return reply
+  if batch > 0 then
+    local left = wait_us == 0 and burst > deficit and math.floor((burst - deficit) / cost) or 0
+    batch = batch < left and batch or left
+    deficit = deficit + batch * cost
+  end
 end
 
--- `%d` is much the quickest, but a 32-bit server holds no more than MAX_LONG in it.
-local at_text = at_us == now_us and format('%s%06d', time[1], time[2]) or format('%.0f', at_us)
-local deficit_text = deficit == cost and cost_text
-  or format(deficit < MAX_LONG and deficit % 1 == 0 and '%d' or '%.17g', deficit)
-local full_in_ms = ceil((at_us - now_us + deficit / rate) / 1000)
-redis.call('SET', KEYS[1], 'tb1 ' .. at_text .. ' ' .. deficit_text .. ' ' .. cost_text .. ' ' .. rate_text,
-  'PX', full_in_ms <= 1 and '1' or format(full_in_ms < MAX_LONG and '%d' or '%.0f', full_in_ms))
-return reply
+-- A refusal writes a new price too, or a key drained under a slower quota would refill at that pace.
+if verdict == GRANTED or is_repriced then
+  -- `%d` is much the quickest, but a 32-bit server holds no more than MAX_LONG in it.
+  local at_text = at_us == now_us and format('%s%06d', time[1], time[2]) or format('%.0f', at_us)
+  local deficit_text = deficit == cost and cost_text
+    or format(deficit < MAX_LONG and deficit % 1 == 0 and '%d' or '%.17g', deficit)
+  local value = 'tb1 ' .. at_text .. ' ' .. deficit_text .. ' ' .. cost_text .. ' ' .. rate_text
+  local full_in_ms = ceil((at_us - now_us + deficit / rate) / 1000)
+  full_in_ms = full_in_ms <= 1 and '1' or format(full_in_ms < MAX_LONG and '%d' or '%.0f', full_in_ms)
+  if verdict == GRANTED then
+    redis.call('SET', KEYS[1], value, 'PX', full_in_ms)
+  else
+    -- A refusal stands even if the server is full and takes no write.
+    pcall(redis.call, 'SET', KEYS[1], value, 'PX', full_in_ms)
+  end
+end
+
+local used = deficit / cost
+used = used - used % 1
+local rest = deficit - used * cost
+return { verdict, wait_us, verdict == GRANTED and batch or at_us - now_us, used, rest > 0 and ceil(rest * 1024) or 0 }

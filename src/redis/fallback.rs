@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::grant::Grant;
 use super::link::REST;
-use super::script::Request;
+use super::reply::Reply;
+use super::windows::Boundaries;
+use crate::clock::{Clock, DefaultClock};
 use crate::error::{Denied, Reason, SetupError};
 use crate::keyed::KeyedLimiter;
 use crate::quota::{CENTURY, Policy, Quota};
 use crate::sync::lock;
+use crate::units::Timestamp;
 
 pub(super) fn unavailable() -> Denied {
     Denied::new(Reason::Unavailable, Some(REST))
@@ -19,7 +21,8 @@ pub(super) fn unavailable() -> Denied {
 
 /// What answers a call when the server fails, or does not answer by the deadline.
 ///
-/// It stands in for every verb but `reset`, and the server never hears what it granted or charged.
+/// It stands in for tries, waits, `charge`, `refund` and `available`. The server never hears what it
+/// granted or charged. `reset`, `pause_for` and `balances` fail instead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fallback {
@@ -32,7 +35,7 @@ pub enum Fallback {
     Local(Quota),
 }
 
-type Buckets = Arc<KeyedLimiter<Vec<u8>>>;
+type LocalBuckets = Arc<KeyedLimiter<Vec<u8>>>;
 
 /// A [`Fallback`] at work.
 #[derive(Default)]
@@ -40,28 +43,43 @@ pub(super) struct StandIn {
     fallback: Fallback,
     pub(super) max_keys: Option<usize>,
     /// The local buckets from the first failure on, and when they will all be full again.
-    local: Mutex<Option<(Buckets, Instant)>>,
+    local: Mutex<Option<(LocalBuckets, Instant)>>,
 }
 
 impl StandIn {
     pub(super) fn set_fallback(&mut self, fallback: Fallback) -> Result<(), SetupError> {
         if let Fallback::Local(quota) = fallback {
+            quota.check_alone()?;
             quota.check_forgettable()?;
         }
         *self = Self { fallback, max_keys: self.max_keys, local: Mutex::default() };
         Ok(())
     }
 
-    pub(super) async fn acquire(&self, key: &[u8], request: Request) -> Result<Grant, Denied> {
-        let Some(buckets) = self.buckets()? else { return Ok(Grant::fallback(Duration::ZERO)) };
-        let waited = buckets.acquire_async_within(key, request.permits, request.max_wait).await?;
-        self.keep_until_full(&buckets, key, request.permits);
-        Ok(Grant::fallback(waited))
+    pub(super) async fn acquire(&self, key: &[u8], permits: u64, max_wait: Duration) -> Reply {
+        let buckets = match self.buckets() {
+            Ok(Some(buckets)) => buckets,
+            without_buckets => return reply(without_buckets.map(|_| Duration::ZERO)),
+        };
+        let outcome = buckets.acquire_async_within(key, permits, max_wait).await;
+        self.keep_until_full(&buckets, key, permits);
+        reply(outcome.map_err(Denied::by_fallback))
+    }
+
+    /// [`acquire`](Self::acquire), but a request that would wait is charged at once.
+    #[cfg(feature = "tower")]
+    pub(super) async fn rehearse(&self, key: &[u8], permits: u64, max_wait: Duration) -> Reply {
+        let tried = self.acquire(key, permits, Duration::ZERO).await;
+        let not_yet = tried.outcome.err().filter(|denied| denied.reason() == Reason::NotYet);
+        match not_yet.and_then(|denied| denied.retry_after()) {
+            Some(wait) if wait <= max_wait => reply(self.charge(key, permits).map(|()| wait)),
+            _ => tried,
+        }
     }
 
     pub(super) fn charge(&self, key: &[u8], permits: u64) -> Result<(), Denied> {
         if let Some(buckets) = self.buckets()? {
-            buckets.charge(key, permits)?;
+            buckets.charge(key, permits).map_err(Denied::by_fallback)?;
             self.keep_until_full(&buckets, key, permits);
         }
         Ok(())
@@ -78,9 +96,27 @@ impl StandIn {
         Ok(self.buckets()?.map_or(u64::MAX, |buckets| buckets.available(key)))
     }
 
+    /// Gives back permits that the fallback granted, unless the fixed window that paid is over.
+    pub(super) fn give_back(&self, key: &[u8], permits: u64, paid_at: Timestamp) {
+        let Some(buckets) = self.buckets_in_use() else { return };
+        let quota = buckets.quota();
+        let window_at =
+            |time: Timestamp| Boundaries::of(&quota).window_at((time.as_nanos() / 1000) as f64);
+        if quota.policy != Policy::FixedWindow
+            || window_at(paid_at) >= window_at(DefaultClock::new().now())
+        {
+            buckets.refund(key, permits);
+        }
+    }
+
+    pub(super) fn pause(&self, key: &[u8], pause: Duration) {
+        if let Ok(Some(buckets)) = self.buckets() {
+            let _the_call_fails_anyway = buckets.pause_for(key, pause);
+        }
+    }
+
     pub(super) fn reset(&self, key: &[u8]) {
-        let buckets = lock(&self.local).as_ref().map(|(buckets, _)| Arc::clone(buckets));
-        if let Some(buckets) = buckets {
+        if let Some(buckets) = self.buckets_in_use() {
             buckets.reset(key);
         }
     }
@@ -98,8 +134,12 @@ impl StandIn {
         }
     }
 
+    fn buckets_in_use(&self) -> Option<LocalBuckets> {
+        lock(&self.local).as_ref().map(|(buckets, _)| Arc::clone(buckets))
+    }
+
     /// `None` if everything is allowed.
-    fn buckets(&self) -> Result<Option<Buckets>, Denied> {
+    fn buckets(&self) -> Result<Option<LocalBuckets>, Denied> {
         let quota = match self.fallback {
             Fallback::Refuse => return Err(unavailable()),
             Fallback::Allow => return Ok(None),
@@ -119,7 +159,7 @@ impl StandIn {
 
     /// Notes when `key`, which has just taken `permits`, will be full. Any debt from before those
     /// is left out, as the buckets do not tell it.
-    fn keep_until_full(&self, buckets: &Buckets, key: &[u8], permits: u64) {
+    fn keep_until_full(&self, buckets: &LocalBuckets, key: &[u8], permits: u64) {
         let quota = buckets.quota();
         let short_permits = match buckets.available(key) {
             0 => quota.burst() + permits as f64,
@@ -135,4 +175,9 @@ impl StandIn {
             *full = (Instant::now() + refill).max(*full);
         }
     }
+}
+
+fn reply(outcome: Result<Duration, Denied>) -> Reply {
+    let is_fallback = outcome.err().is_none_or(|denied| denied.is_fallback());
+    Reply { is_fallback, paid_at: DefaultClock::new().now(), ..Reply::new(outcome) }
 }

@@ -1,24 +1,23 @@
+//! What a granted request is told.
+
 use std::time::Duration;
 
-use super::script::{Reply, Standing};
+use super::key_state::KeyState;
+use super::reply::Reply;
 use crate::error::Denied;
 
-/// Permits that a limiter on Redis has granted, and how it came to.
+/// Permits that a limiter on Redis has granted, and where they came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     waited: Duration,
-    /// What the server had left, and how long after the grant it would have one more.
-    pub(crate) standing: Option<Standing>,
+    remaining: Option<u64>,
     is_fallback: bool,
 }
 
 impl Grant {
     pub(super) fn from_reply(reply: &Reply) -> Result<Self, Denied> {
-        Ok(Self { waited: reply.outcome?, standing: reply.standing(), is_fallback: false })
-    }
-
-    pub(super) fn fallback(waited: Duration) -> Self {
-        Self { waited, standing: None, is_fallback: true }
+        let remaining = reply.state.as_ref().map(KeyState::remaining);
+        Ok(Self { waited: reply.outcome?, remaining, is_fallback: reply.is_fallback })
     }
 
     /// How long the permits took to fall due, not counting the round trip.
@@ -31,7 +30,7 @@ impl Grant {
     /// quotas'. `None` if the answer came from a batch or the fallback, or needed no count.
     #[must_use]
     pub fn remaining(&self) -> Option<u64> {
-        self.standing.map(|(left_permits, _)| left_permits)
+        self.remaining
     }
 
     /// Whether the [`Fallback`](super::Fallback) granted this, because the server did not answer.

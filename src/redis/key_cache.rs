@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::script::{Reply, Request, Standing};
+use super::key_state::KeyState;
+use super::reply::Reply;
 use super::terms::Terms;
 use crate::error::{Denied, Reason};
 use crate::plan::Plan;
 use crate::quota::Quota;
 use crate::sync::lock;
+use crate::units::Timestamp;
 
 /// Keys past this many are not remembered, and each of their calls goes to the server.
 const MAX_KEYS: usize = 16_384;
@@ -38,9 +40,11 @@ pub(super) struct CachedKey {
 struct Known {
     /// The permits left of a batch, and when they lapse.
     batch: Option<(u64, Instant)>,
+    /// When the server was paid for the last fetch.
+    batch_paid_at: Timestamp,
     /// What the callers who are waiting for a fetch have asked for.
-    claimed_permits: u64,
-    refusal: Option<Refusal>,
+    shared_permits: u64,
+    refusal: Option<RememberedRefusal>,
     /// No batch is fetched before this, because the server could not fill one yet under this quota.
     next_fetch: Option<(Instant, Quota)>,
     /// When the last fetch was sent, and when the last one failed.
@@ -48,17 +52,16 @@ struct Known {
     fetch_failed: Option<Instant>,
 }
 
-/// The server's last refusal.
-struct Refusal {
+/// The key's state at the server's last refusal.
+struct RememberedRefusal {
     plan: Plan,
-    permits: u64,
-    denied: Denied,
-    standings: Vec<Option<Standing>>,
+    state: KeyState,
     heard: Instant,
+    forgotten: Instant,
 }
 
-/// A caller's claim on the next fetch, which keeps later callers from taking its share.
-pub(super) struct Claim<'a> {
+/// A caller's share of the next fetch, which later callers may not take.
+pub(super) struct FetchShare<'a> {
     cached: &'a CachedKey,
     permits: u64,
     batch_permits: u64,
@@ -86,48 +89,53 @@ impl KeyCache {
 }
 
 impl CachedKey {
-    /// The answer, if what is known here settles it. A caller with a claim says since when.
+    /// The answer, if what is known here settles it. A caller that has a share of the next fetch
+    /// says since when.
     pub(super) fn answer(
         &self,
         terms: &Terms,
-        request: Request,
+        permits: u64,
+        max_wait: Duration,
         now: Instant,
-        claimed_at: Option<Instant>,
+        shared_since: Option<Instant>,
     ) -> Option<Reply> {
         let mut known = lock(&self.known);
         // A call on other terms moves the key to them, and what the server said no longer holds.
         known.refusal.take_if(|refusal| refusal.plan != terms.plan);
-        let spoken_for = if claimed_at.is_some() { 0 } else { known.claimed_permits };
+        let spoken_for = if shared_since.is_some() { 0 } else { known.shared_permits };
         if let Some((held, lapses)) = &mut known.batch
             && now < *lapses
-            && held.saturating_sub(spoken_for) >= request.permits
+            && held.saturating_sub(spoken_for) >= permits
         {
-            *held -= request.permits;
-            return Some(Reply::GRANT);
+            *held -= permits;
+            return Some(Reply { paid_at: known.batch_paid_at, ..Reply::new(Ok(Duration::ZERO)) });
         }
-        let refusal =
-            known.refusal.as_ref().and_then(|refusal| refusal.repeat(terms, request, now));
+        let refusal = known
+            .refusal
+            .as_ref()
+            .and_then(|refusal| refusal.repeat(terms, permits, max_wait, now));
         // A fetch that came back short refuses all who were waiting for it, however soon the next is.
         let until_fetch = (known.next_fetch)
-            .filter(|(next, _)| request.max_wait.is_zero() && claimed_at.unwrap_or(now) < *next)
+            .filter(|(next, _)| max_wait.is_zero() && shared_since.unwrap_or(now) < *next)
             .filter(|(_, quota)| *quota == terms.quota())
             .map(|(next, _)| (next - now).max(Duration::from_micros(1)));
         let refused_for = refusal.as_ref().and_then(|reply| reply.outcome.err()?.retry_after());
         if until_fetch > refused_for {
-            return Some(Reply::refusal(Denied::new(Reason::NotYet, until_fetch)));
+            return Some(Reply::new(Err(Denied::new(Reason::NotYet, until_fetch))));
         }
         refusal
     }
 
-    /// Keeps a refusal. A grant ends the last one, whose wait it has made too short.
-    pub(super) fn remember(&self, terms: &Terms, permits: u64, reply: &Reply, now: Instant) {
-        lock(&self.known).refusal = reply.outcome.err().map(|denied| Refusal {
-            plan: terms.plan.clone(),
-            permits,
-            denied,
-            standings: reply.standings.clone(),
-            heard: now,
-        });
+    /// Keeps a refusal. A grant ends the last refusal, whose wait the grant has made too short.
+    pub(super) fn remember(&self, terms: &Terms, reply: &Reply, now: Instant) {
+        let retry_after = reply.outcome.err().and_then(|denied| denied.retry_after());
+        lock(&self.known).refusal =
+            retry_after.zip(reply.state.as_ref()).map(|(retry_after, state)| RememberedRefusal {
+                plan: terms.plan.clone(),
+                state: state.clone(),
+                heard: now,
+                forgotten: now + retry_after.min(MAX_MEMORY),
+            });
     }
 
     /// For when this instance has changed the key, so that what the server said no longer holds.
@@ -136,7 +144,7 @@ impl CachedKey {
         (known.refusal, known.next_fetch) = (None, None);
     }
 
-    /// The permits of the batch that nobody has claimed.
+    /// The permits of the batch that are nobody's share.
     pub(super) fn spare_permits(&self, now: Instant) -> u64 {
         lock(&self.known).spare_permits(now)
     }
@@ -149,10 +157,10 @@ impl CachedKey {
         spent
     }
 
-    pub(super) fn claim(&self, permits: u64, batch_permits: u64) -> Claim<'_> {
+    pub(super) fn share_next_fetch(&self, permits: u64, batch_permits: u64) -> FetchShare<'_> {
         let mut known = lock(&self.known);
-        known.claimed_permits += permits;
-        Claim { cached: self, permits, batch_permits, made: Instant::now() }
+        known.shared_permits += permits;
+        FetchShare { cached: self, permits, batch_permits, made: Instant::now() }
     }
 
     pub(super) fn fetch_failed(&self) {
@@ -162,57 +170,45 @@ impl CachedKey {
     /// Adds a fetch to what is left, which all lapses together.
     pub(super) fn fetched(
         &self,
-        permits: u64,
+        fetch: &Reply,
         lapses: Instant,
         next_fetch: Option<(Instant, Quota)>,
         now: Instant,
     ) {
         let mut known = lock(&self.known);
-        if permits > 0 {
-            known.batch = Some((known.held_permits(now) + permits, lapses));
+        if fetch.batch_permits > 0 {
+            known.batch = Some((known.held_permits(now) + fetch.batch_permits, lapses));
+            known.batch_paid_at = fetch.paid_at;
         }
         known.next_fetch = next_fetch;
     }
 }
 
-impl Refusal {
-    /// The refusal that the server would give `request` now, if that follows from this one.
-    fn repeat(&self, terms: &Terms, request: Request, now: Instant) -> Option<Reply> {
-        if now >= self.forgotten() {
+impl RememberedRefusal {
+    /// The refusal that the server would give now, if one follows from the remembered state. Other
+    /// instances can only have taken more since, so the true wait is no shorter.
+    fn repeat(
+        &self,
+        terms: &Terms,
+        permits: u64,
+        max_wait: Duration,
+        now: Instant,
+    ) -> Option<Reply> {
+        if now >= self.forgotten {
             return None;
         }
-        // Others can only have taken more since, so the true wait is no shorter than this.
-        let age = now - self.heard;
-        let wait = (self.denied.retry_after()?.saturating_sub(age))
-            .saturating_add(terms.upfront_time(request.permits.saturating_sub(self.permits))?)
-            .saturating_sub(terms.upfront_time(self.permits.saturating_sub(request.permits))?);
-        let stands = match self.denied.reason() {
-            Reason::NotYet => wait > request.max_wait,
-            _ => request.permits >= self.permits,
-        };
-        // A quota that has earned a permit since may have earned any number.
-        let aged = |(left, until_more): Standing| match until_more {
-            Duration::ZERO => Some((left, until_more)),
-            _ => (until_more > age).then(|| (left, until_more - age)),
-        };
-        let denied = Denied::new(self.denied.reason(), Some(wait));
-        stands.then(|| Reply {
-            standings: self.standings.iter().map(|standing| standing.and_then(aged)).collect(),
-            ..Reply::refusal(terms.blame(denied, self.denied.quota_index().unwrap_or(0)))
-        })
-    }
-
-    fn forgotten(&self) -> Instant {
-        self.heard + self.denied.retry_after().unwrap_or_default().min(MAX_MEMORY)
+        let state = self.state.clone().after(now - self.heard);
+        let denied = state.quote(terms, permits, max_wait).err()?;
+        Some(Reply::with_state(Err(denied), state))
     }
 }
 
-impl Claim<'_> {
+impl FetchShare<'_> {
     /// What to fetch beside this caller's own permits, and whether the server was short last time.
     pub(super) fn start_fetch(&self) -> (u64, bool) {
         let (mut known, now) = (lock(&self.cached.known), Instant::now());
         known.fetch_sent = Some(now);
-        let wanted = self.batch_permits + known.claimed_permits - self.permits;
+        let wanted = self.batch_permits + known.shared_permits - self.permits;
         (wanted.saturating_sub(known.held_permits(now)), known.next_fetch.is_some())
     }
 
@@ -227,12 +223,12 @@ impl Claim<'_> {
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for FetchShare<'_> {
     fn drop(&mut self) {
         let mut known = lock(&self.cached.known);
-        known.claimed_permits -= self.permits;
+        known.shared_permits -= self.permits;
         // What was fetched for a caller who has left must not make the batch larger.
-        let most = self.batch_permits + known.claimed_permits;
+        let most = self.batch_permits + known.shared_permits;
         known.batch = known.batch.map(|(held, lapses)| (held.min(most), lapses));
     }
 }
@@ -243,13 +239,13 @@ impl Known {
     }
 
     fn spare_permits(&self, now: Instant) -> u64 {
-        self.held_permits(now).saturating_sub(self.claimed_permits)
+        self.held_permits(now).saturating_sub(self.shared_permits)
     }
 
     fn matters(&self, now: Instant) -> bool {
         let ends = [
             self.batch.map(|(_, lapses)| lapses),
-            self.refusal.as_ref().map(Refusal::forgotten),
+            self.refusal.as_ref().map(|refusal| refusal.forgotten),
             self.next_fetch.map(|(next, _)| next),
         ];
         ends.into_iter().flatten().any(|end| now < end)

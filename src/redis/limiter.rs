@@ -12,9 +12,11 @@ use super::batch::Batching;
 use super::fallback::Fallback;
 use super::grant::Grant;
 use super::link::Link;
-use super::store::Store;
+use super::store::RedisStore;
 use super::terms::Terms;
 use crate::error::{Denied, SetupError};
+#[cfg(feature = "tower")]
+use crate::plan::Receipt;
 use crate::quota::{Quota, QuotaError};
 
 /// One quota for each key, shared by every process that uses the same server and name.
@@ -26,7 +28,7 @@ use crate::quota::{Quota, QuotaError};
 /// It connects at the first call, and again after a failure. Its calls need a tokio runtime with
 /// I/O and time enabled, and panic outside one. Share it in an [`Arc`].
 pub struct RedisLimiter {
-    store: Store,
+    store: RedisStore,
     terms: ArcSwap<Terms>,
 }
 
@@ -35,8 +37,8 @@ impl RedisLimiter {
     /// connect yet. Limiters with the same `name` share their keys' buckets.
     ///
     /// # Errors
-    /// The URL cannot be read. Or the quota is a warm-up, does not start full, or has a burst over
-    /// 2³² permits or a century's worth.
+    /// The URL cannot be read. Or the quota is a warm-up, counts calls, does not start full, or has a
+    /// burst over 2³² permits or a century's worth.
     pub fn new(url: &str, name: &str, quota: Quota) -> Result<Self, SetupError> {
         Self::on(Link::single(url)?, name, quota)
     }
@@ -104,7 +106,8 @@ impl RedisLimiter {
     /// Chooses what answers when the server does not. The default is to refuse.
     ///
     /// # Errors
-    /// The local quota is one that [`KeyedLimiter::new`](crate::KeyedLimiter::new) refuses.
+    /// The local quota counts calls, or is another that
+    /// [`KeyedLimiter::new`](crate::KeyedLimiter::new) refuses.
     pub fn with_fallback(mut self, fallback: Fallback) -> Result<Self, SetupError> {
         self.store.stand_in.set_fallback(fallback)?;
         Ok(self)
@@ -161,10 +164,10 @@ impl RedisLimiter {
 
     /// Waits until `permits` are due for `key`.
     ///
-    /// The permits are reserved on the server in one round trip, so callers on all machines are
-    /// served in order, and nothing that happens later moves a wait. They stay spent if the future
-    /// is dropped: to bound the wait, use [`acquire_async_within`](Self::acquire_async_within)
-    /// rather than a time-out.
+    /// While the key is short of permits, this instance's waiters on it stand in a line, and only the
+    /// first has permits reserved on the server. So instances take turns, and a
+    /// [pause](Self::pause_for) holds those behind the first. If the first is dropped, its permits go
+    /// to the next waiter that they are enough for. With no such waiter they stay spent.
     ///
     /// # Errors
     /// As for [`try_acquire`](Self::try_acquire), but not for needing a wait.
@@ -179,14 +182,16 @@ impl RedisLimiter {
     /// [`acquire_async`](Self::acquire_async), if the wait would be no more than `max_wait`.
     ///
     /// # Errors
-    /// The wait would be longer, or as for `acquire_async`. Nothing is taken then.
+    /// The wait would be longer, or as for `acquire_async`. Nothing is taken then. If it is other
+    /// instances that make the wait too long, the refusal may come later, but within `max_wait`.
     pub async fn acquire_async_within(
         &self,
         key: impl AsRef<[u8]>,
         permits: u64,
         max_wait: Duration,
     ) -> Result<Grant, Denied> {
-        self.store.acquire(key.as_ref(), &self.terms.load_full(), permits, max_wait).await.0
+        let terms = self.terms.load_full();
+        Grant::from_reply(&self.store.acquire(key.as_ref(), &terms, permits, max_wait).await)
     }
 
     /// Records `permits` of work that `key` has already done. It never waits for them, and may go
@@ -209,6 +214,20 @@ impl RedisLimiter {
         self.store.refund(key.as_ref(), &self.terms.load_full(), permits).await
     }
 
+    /// Releases nothing for `key`, on any instance, until `pause` has passed: to obey a `Retry-After`,
+    /// or to ban a client. A token bucket then has at most one permit, and a fixed window keeps what
+    /// was left. Pauses overlap: eight callers that each pause a key for 10 s hold it for 10 s.
+    ///
+    /// A pause does not stop a waiter whose permits are already reserved, another instance's batch,
+    /// or an instance whose quota is unlimited. [`reset`](Self::reset) ends it, and a refund does not.
+    ///
+    /// # Errors
+    /// The pause is over a century. Or one of the errors of [every verb](Self::try_acquire): if the
+    /// server does not answer, this fails whatever the [`Fallback`], though a local fallback is paused.
+    pub async fn pause_for(&self, key: impl AsRef<[u8]>, pause: Duration) -> Result<(), Denied> {
+        self.store.pause(key.as_ref(), Some(&self.terms.load_full()), pause).await
+    }
+
     /// Makes `key` full again by deleting its state, even if that is damaged. Other instances may go
     /// on refusing it from memory for up to 3 s.
     ///
@@ -221,6 +240,9 @@ impl RedisLimiter {
     /// The whole permits stored for `key`, on the server and in this process's batch. It takes
     /// none, and writes nothing.
     ///
+    /// If the server does not answer, the number is the [`Fallback`]'s: `u64::MAX` under `Allow`, and
+    /// what the local bucket holds under `Local`.
+    ///
     /// # Errors
     /// One of the errors of [every verb](Self::try_acquire).
     pub async fn available(&self, key: impl AsRef<[u8]>) -> Result<u64, Denied> {
@@ -230,8 +252,8 @@ impl RedisLimiter {
     /// Changes the quota that this process asks by, from its next call on. Each instance has its own.
     ///
     /// The server does not know a key's old burst, so what a key has used carries over in permits,
-    /// and not as a share of the burst as it does on the local limiters. Waits already promised
-    /// stand, and so does a batch.
+    /// and not as a share of the burst as it does on the local limiters. Callers that are already
+    /// waiting keep the quota that they came with, and a batch stays.
     ///
     /// # Errors
     /// The quota is one that [`new`](Self::new) refuses. Nothing changes then.
@@ -274,9 +296,52 @@ impl RedisLimiter {
 
     fn on(link: Link, name: &str, quota: Quota) -> Result<Self, SetupError> {
         Ok(Self {
-            store: Store::new(link, name),
+            store: RedisStore::new(link, name),
             terms: ArcSwap::from_pointee(Terms::lone(quota)?),
         })
+    }
+}
+
+/// The verbs that the tower layer needs. Each receipt holds this limiter's quota as a plan of one.
+#[cfg(feature = "tower")]
+impl RedisLimiter {
+    /// [`acquire_async_within`](Self::acquire_async_within), with a receipt and the time waited.
+    pub(crate) async fn spend_within(
+        &self,
+        key: impl AsRef<[u8]>,
+        permits: u64,
+        max_wait: Duration,
+    ) -> (Receipt, Duration) {
+        let terms = self.terms.load_full();
+        self.store
+            .acquire(key.as_ref(), &terms, permits, max_wait)
+            .await
+            .into_receipt(&terms, permits)
+    }
+
+    /// Reserves as a waiter would, and gives the wait without sleeping through it.
+    pub(crate) async fn rehearse(
+        &self,
+        key: impl AsRef<[u8]>,
+        permits: u64,
+        max_wait: Duration,
+    ) -> (Receipt, Duration) {
+        let terms = self.terms.load_full();
+        self.store
+            .rehearse(key.as_ref(), &terms, permits, max_wait)
+            .await
+            .into_receipt(&terms, permits)
+    }
+
+    /// Gives a receipt's permits back, unless the fixed window that paid for them is over.
+    pub(crate) async fn cancel(
+        &self,
+        key: impl AsRef<[u8]>,
+        receipt: Receipt,
+    ) -> Result<(), Denied> {
+        self.store
+            .give_back(key.as_ref(), &self.terms.load_full(), &receipt, receipt.permits, 1)
+            .await
     }
 }
 

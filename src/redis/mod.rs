@@ -20,12 +20,17 @@ mod batch;
 mod fallback;
 mod grant;
 mod key_cache;
+mod key_state;
+mod keyspace;
 mod limiter;
+mod line;
 mod link;
 mod plan_limiter;
+mod reply;
 mod script;
 mod store;
 mod terms;
+mod windows;
 
 pub use fallback::Fallback;
 pub use grant::Grant;

@@ -9,17 +9,16 @@ use redis::aio::ConnectionLike;
 use super::fallback::Fallback;
 use super::grant::Grant;
 use super::link::Link;
-use super::script::Standing;
-use super::store::Store;
+use super::store::RedisStore;
 use super::terms::Terms;
 use crate::error::{Denied, SetupError};
-use crate::plan::Plan;
+use crate::plan::{Balance, Plan, Receipt};
 
 /// A [`Plan`] for each key, shared by every process that uses the same server and name.
 ///
-/// It has the verbs of [`PlanLimiter`](crate::PlanLimiter), but for `usage` and `restore`, and the same
-/// rule for a key that comes with another plan. Each call is one atomic script and one round trip for all of the
-/// plan's quotas. It connects, remembers refusals and fails as a [`RedisLimiter`] does.
+/// It has the verbs of [`PlanLimiter`](crate::PlanLimiter), except those for saved usage and keys in memory, and the
+/// same rule for a key that comes with another plan. Each call is one atomic script and one round trip
+/// for all of the plan's quotas. It connects, remembers refusals and fails as a [`RedisLimiter`] does.
 ///
 /// ```no_run
 /// use tickbucket::Plan;
@@ -35,7 +34,7 @@ use crate::plan::Plan;
 ///
 /// [`RedisLimiter`]: super::RedisLimiter
 pub struct RedisPlanLimiter {
-    store: Store,
+    store: RedisStore,
 }
 
 impl RedisPlanLimiter {
@@ -45,7 +44,7 @@ impl RedisPlanLimiter {
     /// # Errors
     /// The URL cannot be read.
     pub fn new(url: &str, name: &str) -> Result<Self, SetupError> {
-        Ok(Self { store: Store::new(Link::single(url)?, name) })
+        Ok(Self { store: RedisStore::new(Link::single(url)?, name) })
     }
 
     /// [`new`](Self::new) for a cluster, given the URLs of some of its nodes.
@@ -53,7 +52,7 @@ impl RedisPlanLimiter {
     /// # Errors
     /// There is no URL, one cannot be read, or they differ in their login.
     pub fn cluster(urls: &[impl AsRef<str>], name: &str) -> Result<Self, SetupError> {
-        Ok(Self { store: Store::new(Link::cluster(urls)?, name) })
+        Ok(Self { store: RedisStore::new(Link::cluster(urls)?, name) })
     }
 
     /// As [`RedisLimiter::from_connection`](super::RedisLimiter::from_connection).
@@ -61,7 +60,7 @@ impl RedisPlanLimiter {
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
         name: &str,
     ) -> Self {
-        Self { store: Store::new(Link::given(connection), name) }
+        Self { store: RedisStore::new(Link::given(connection), name) }
     }
 
     /// As [`RedisLimiter::from_connector`](super::RedisLimiter::from_connector).
@@ -70,7 +69,7 @@ impl RedisPlanLimiter {
         C: ConnectionLike + Clone + Send + Sync + 'static,
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
-        Self { store: Store::new(Link::connector(connect), name) }
+        Self { store: RedisStore::new(Link::connector(connect), name) }
     }
 
     /// As [`RedisLimiter::with_deadline`](super::RedisLimiter::with_deadline).
@@ -116,26 +115,86 @@ impl RedisPlanLimiter {
         plan: &Plan,
         permits: u64,
     ) -> Result<Grant, Denied> {
-        self.try_acquire_with_standings(key.as_ref(), plan, permits).await.0
+        self.acquire_async_within(key, plan, permits, Duration::ZERO).await
     }
 
-    /// [`try_acquire_n`](Self::try_acquire_n), with each quota's standing in the plan's order. One
-    /// is `None` if the quota keeps no count, the server was not asked or did not answer, or a
-    /// remembered refusal is too old to tell.
-    pub(crate) async fn try_acquire_with_standings(
+    /// Waits until `permits` are due for `key` under all of `plan`'s quotas. Waiters with the same key
+    /// and plan stand in a line, as for [`RedisLimiter::acquire_async`](super::RedisLimiter::acquire_async).
+    ///
+    /// # Errors
+    /// As for [`try_acquire`](Self::try_acquire), but not for needing a wait.
+    pub async fn acquire_async(
         &self,
-        key: &[u8],
+        key: impl AsRef<[u8]>,
         plan: &Plan,
         permits: u64,
-    ) -> (Result<Grant, Denied>, Vec<Option<Standing>>) {
-        let (outcome, mut standings) =
-            self.store.acquire(key, &Terms::of(plan), permits, Duration::ZERO).await;
-        standings.resize(plan.quotas().len(), None);
-        (outcome, standings)
+    ) -> Result<Grant, Denied> {
+        self.acquire_async_within(key, plan, permits, Duration::MAX).await
+    }
+
+    /// [`acquire_async`](Self::acquire_async), if the wait would be no more than `max_wait`.
+    ///
+    /// # Errors
+    /// As for [`RedisLimiter::acquire_async_within`](super::RedisLimiter::acquire_async_within).
+    pub async fn acquire_async_within(
+        &self,
+        key: impl AsRef<[u8]>,
+        plan: &Plan,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Result<Grant, Denied> {
+        Grant::from_reply(
+            &self.store.acquire(key.as_ref(), &Terms::of(plan), permits, max_wait).await,
+        )
+    }
+
+    /// [`try_acquire_n`](Self::try_acquire_n), with the balances that it leaves, in one round trip.
+    /// Give the receipt to [`settle`](Self::settle) once the true cost is known, or to
+    /// [`cancel`](Self::cancel) if the call never happened.
+    ///
+    /// The receipt has no balances if the [`Fallback`] answered. For a refusal that is repeated from
+    /// memory, they are the server's numbers of at most 3 s ago, plus what has been earned since.
+    pub async fn spend(&self, key: impl AsRef<[u8]>, plan: &Plan, permits: u64) -> Receipt {
+        self.store.spend(key.as_ref(), &Terms::of(plan), permits).await
+    }
+
+    /// Charges `key` what `true_cost` exceeds the receipt's cost by, or gives back what it falls short
+    /// by. After spending 100, a true cost of 130 charges 30, and one of 70 gives 30 back.
+    ///
+    /// Nothing goes back to a fixed window that began after the spend, or to the server for a
+    /// fallback's grant. A quota that counts calls is left alone. A refusal's receipt does nothing.
+    ///
+    /// # Errors
+    /// As for [`charge`](Self::charge) if the true cost is higher, and else as for [`cancel`](Self::cancel).
+    pub async fn settle(
+        &self,
+        key: impl AsRef<[u8]>,
+        receipt: Receipt,
+        true_cost: u64,
+    ) -> Result<(), Denied> {
+        let (key, terms) = (key.as_ref(), Terms::of(&receipt.plan));
+        match receipt.permits.checked_sub(true_cost) {
+            Some(unused) => self.store.give_back(key, &terms, &receipt, unused, 0).await,
+            None if receipt.result.is_err() => Ok(()),
+            None => self.store.charge(key, &terms, true_cost - receipt.permits).await,
+        }
+    }
+
+    /// Undoes a spend whose call never happened. It is [`settle`](Self::settle) with a true cost of 0,
+    /// but also gives the call back to the quotas that count calls.
+    ///
+    /// # Errors
+    /// One of the errors of [every verb](super::RedisLimiter::try_acquire). If the server granted the
+    /// spend and does not answer now, this fails whatever the [`Fallback`], which took nothing.
+    pub async fn cancel(&self, key: impl AsRef<[u8]>, receipt: Receipt) -> Result<(), Denied> {
+        self.store
+            .give_back(key.as_ref(), &Terms::of(&receipt.plan), &receipt, receipt.permits, 1)
+            .await
     }
 
     /// Records `permits` of work that `key` has already done, in each of `plan`'s quotas or in none.
-    /// It may go past their bursts into debt, which later callers wait out.
+    /// It may go past their bursts into debt, which later callers wait out. A quota that counts calls
+    /// is left alone.
     ///
     /// # Errors
     /// As for [`RedisLimiter::charge`](super::RedisLimiter::charge).
@@ -149,6 +208,7 @@ impl RedisPlanLimiter {
     }
 
     /// Gives back permits that `key` took and did not use, to each quota as far as it can hold them.
+    /// A quota that counts calls is left alone.
     ///
     /// # Errors
     /// As for [`RedisLimiter::refund`](super::RedisLimiter::refund).
@@ -161,7 +221,16 @@ impl RedisPlanLimiter {
         self.store.refund(key.as_ref(), &Terms::of(plan), permits).await
     }
 
-    /// Makes `key` full again under every plan.
+    /// [`RedisLimiter::pause_for`](super::RedisLimiter::pause_for), whatever plan `key` then comes with.
+    /// The exception is a plan whose quotas are all unlimited, for which the server is not asked.
+    ///
+    /// # Errors
+    /// As for `RedisLimiter::pause_for`.
+    pub async fn pause_for(&self, key: impl AsRef<[u8]>, pause: Duration) -> Result<(), Denied> {
+        self.store.pause(key.as_ref(), None, pause).await
+    }
+
+    /// Makes `key` full again under every plan, and ends any pause.
     ///
     /// # Errors
     /// As for [`RedisLimiter::reset`](super::RedisLimiter::reset).
@@ -172,10 +241,27 @@ impl RedisPlanLimiter {
     /// The least of the whole permits that `plan`'s quotas have stored for `key`. It takes none, and
     /// does not move the key to `plan`.
     ///
+    /// If the server does not answer, the number is the [`Fallback`]'s. [`balances`](Self::balances)
+    /// fails instead.
+    ///
     /// # Errors
     /// One of the errors of [every verb](super::RedisLimiter::try_acquire).
     pub async fn available(&self, key: impl AsRef<[u8]>, plan: &Plan) -> Result<u64, Denied> {
         self.store.available(key.as_ref(), &Terms::of(plan)).await
+    }
+
+    /// What `key` has left of each of `plan`'s quotas, in the plan's order, from one round trip. It
+    /// takes nothing, and does not move the key to `plan`. Permits that waiters have reserved count as used.
+    ///
+    /// # Errors
+    /// One of the errors of [every verb](super::RedisLimiter::try_acquire). If the server does not
+    /// answer, this fails whatever the [`Fallback`].
+    pub async fn balances(
+        &self,
+        key: impl AsRef<[u8]>,
+        plan: &Plan,
+    ) -> Result<Vec<Balance>, Denied> {
+        Ok(self.store.balances(key.as_ref(), &Terms::of(plan)).await?.to_vec())
     }
 
     /// How many calls the server has not answered, which leaves them to the [`Fallback`].
@@ -188,6 +274,40 @@ impl RedisPlanLimiter {
     #[must_use]
     pub fn last_failure(&self) -> Option<String> {
         self.store.last_failure()
+    }
+}
+
+/// The verbs that the tower layer needs.
+#[cfg(feature = "tower")]
+impl RedisPlanLimiter {
+    /// [`acquire_async_within`](Self::acquire_async_within), with a receipt and the time waited.
+    pub(crate) async fn spend_within(
+        &self,
+        key: impl AsRef<[u8]>,
+        plan: &Plan,
+        permits: u64,
+        max_wait: Duration,
+    ) -> (Receipt, Duration) {
+        let terms = Terms::of(plan);
+        self.store
+            .acquire(key.as_ref(), &terms, permits, max_wait)
+            .await
+            .into_receipt(&terms, permits)
+    }
+
+    /// Reserves as a waiter would, and gives the wait without sleeping through it.
+    pub(crate) async fn rehearse(
+        &self,
+        key: impl AsRef<[u8]>,
+        plan: &Plan,
+        permits: u64,
+        max_wait: Duration,
+    ) -> (Receipt, Duration) {
+        let terms = Terms::of(plan);
+        self.store
+            .rehearse(key.as_ref(), &terms, permits, max_wait)
+            .await
+            .into_receipt(&terms, permits)
     }
 }
 

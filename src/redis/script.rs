@@ -1,45 +1,58 @@
-//! What is sent to the scripts, and what they answer.
+//! What is sent to the scripts, and how their replies are read.
 
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use redis::{Cmd, ErrorKind, RedisResult, Value};
+use redis::{Cmd, ErrorKind, RedisError, RedisResult, Value};
 
+use super::key_state::{KeyState, duration};
 use super::link::{Deadline, Link, Message};
-use super::terms::Terms;
+use super::reply::Reply;
+use super::terms::{Terms, Units};
+use super::windows::{Boundaries, LISTED_STARTS};
 use crate::error::{Denied, Reason};
 use crate::quota::CENTURY;
+use crate::units::Timestamp;
 
 static DECIDE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("decide.lua")));
 static PLAN: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("plan.lua")));
 
-/// The whole permits that a quota has left for a key, and how long it is until it has one more.
-/// That is zero if it is full.
-pub(crate) type Standing = (u64, Duration);
+// The verdicts that a script's reply starts with.
+const GRANTED: u8 = 0;
+const NOT_YET: u8 = 1;
+const NO_ROOM: u8 = 2;
+const UNKNOWN_FORMAT: u8 = 3;
+const NEEDS_WINDOWS: u8 = 5;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Verb {
-    Take,
-    Charge,
-    Refund,
-    Look,
-}
+/// One list of a calendar's windows finds the server's time, and the next a long wait's end. More
+/// are needed only if another instance changes the key in between.
+const MAX_WINDOW_LISTS: usize = 5;
 
+/// What a script is asked to do to a key.
 #[derive(Clone, Copy)]
-pub(super) struct Request {
-    pub(super) verb: Verb,
-    pub(super) permits: u64,
-    pub(super) max_wait: Duration,
-    /// How many more to take, as far as they are stored.
-    pub(super) batch_permits: u64,
-}
-
-pub(super) struct Reply {
-    /// How long it is until the permits are due.
-    pub(super) outcome: Result<Duration, Denied>,
-    pub(super) batch_permits: u64,
-    /// In the order of the quotas. A quota that is past the end has no known standing either.
-    pub(super) standings: Vec<Option<Standing>>,
+pub(super) enum ScriptCall {
+    /// Takes `permits` if they are due within `max_wait`, and up to `batch_permits` more that are stored.
+    Take {
+        permits: u64,
+        max_wait: Duration,
+        batch_permits: u64,
+    },
+    Charge {
+        permits: u64,
+    },
+    Refund {
+        permits: u64,
+    },
+    /// A refund that leaves out fixed windows which began after `paid_at`, and may give a call back.
+    Return {
+        permits: u64,
+        calls: u64,
+        paid_at: Timestamp,
+    },
+    Look,
+    Pause {
+        length: Duration,
+    },
 }
 
 struct Script {
@@ -47,108 +60,171 @@ struct Script {
     hash: String,
 }
 
-impl Request {
-    pub(super) fn new(verb: Verb, permits: u64) -> Self {
-        Self { verb, permits, max_wait: Duration::ZERO, batch_permits: 0 }
+impl ScriptCall {
+    pub(super) fn take(permits: u64, max_wait: Duration) -> Self {
+        Self::Take { permits, max_wait, batch_permits: 0 }
     }
 
-    /// One round trip. It takes another if the server has forgotten the script, or if a lone quota
-    /// finds what a plan or a fixed window wrote.
+    /// Makes the call on the key called `name`. Without `terms`, which only a pause may lack, the key
+    /// stays on the plan that it has.
+    ///
+    /// It is one round trip. It takes another if the server has forgotten the script, if a lone quota
+    /// finds a format that `decide.lua` does not read, or if the server needs other calendar windows.
     pub(super) async fn send(
         self,
         link: &Link,
         name: &str,
-        terms: &Terms,
+        terms: Option<&Terms>,
         deadline: Deadline,
     ) -> RedisResult<Reply> {
-        let max_wait_micros = self.max_wait.min(CENTURY).as_micros() as u64;
-        // A charge that runs twice takes too much, which is safe. A refund would give too much.
-        let may_repeat = self.verb != Verb::Refund;
-        if let (Verb::Take, Some(arguments)) = (self.verb, &terms.decide_arguments) {
-            let reply = DECIDE.run(link, name, may_repeat, deadline, |command| {
-                command.arg(arguments).arg(self.permits);
-                if max_wait_micros > 0 || self.batch_permits > 0 {
-                    command.arg(&[max_wait_micros, self.batch_permits]);
+        if let Self::Take { permits, max_wait, batch_permits } = self
+            && let Some(terms @ Terms { decide_arguments: Some(arguments), .. }) = terms
+        {
+            let reply = DECIDE.run(link, name, true, deadline, |command| {
+                command.arg(arguments).arg(permits);
+                if !max_wait.is_zero() || batch_permits > 0 {
+                    command.arg(&[max_wait.min(CENTURY).as_micros() as u64, batch_permits]);
                 }
             });
-            let mut reply = self.read(terms, &reply.await?)?;
-            match reply.outcome {
-                Ok(_) => return Ok(reply),
-                Err(denied) if denied.reason() == Reason::UnknownFormat => {}
-                Err(_) => {
-                    // This script leaves the standing out of a refusal.
-                    reply.standings.clear();
-                    return Ok(reply);
+            let reply = read_decide_reply(terms, &reply.await?).ok_or_else(unreadable)?;
+            if !reply.outcome.is_err_and(|denied| denied.reason() == Reason::UnknownFormat) {
+                return Ok(reply);
+            }
+        }
+        // A charge that runs twice takes too much, which is safe. A refund would give too much.
+        let may_repeat = !matches!(self, Self::Refund { .. } | Self::Return { .. });
+        let mut span_micros = None;
+        for _ in 0..MAX_WINDOW_LISTS {
+            let reply = PLAN.run(link, name, may_repeat, deadline, |command| {
+                self.add_plan_arguments(command, terms, span_micros);
+            });
+            let Value::BulkString(bytes) = reply.await? else { break };
+            let mut numbers = bytes.as_chunks().0.iter().map(|bytes| f64::from_le_bytes(*bytes));
+            match numbers.next().ok_or_else(unreadable)? as u8 {
+                NEEDS_WINDOWS => span_micros = numbers.next().zip(numbers.next()),
+                verdict => {
+                    return self.read_plan_reply(terms, verdict, numbers).ok_or_else(unreadable);
                 }
             }
         }
-        let verb = match self.verb {
-            Verb::Take => "take",
-            Verb::Charge => "charge",
-            Verb::Refund => "refund",
-            Verb::Look => "look",
-        };
-        let reply = PLAN.run(link, name, may_repeat, deadline, |command| {
-            command.arg(&terms.packed[..]).arg(verb).arg(self.permits);
-            if !terms.is_plan {
-                command.arg(&[max_wait_micros, self.batch_permits]);
-            }
-        });
-        self.read(terms, &reply.await?)
+        Err(unreadable())
     }
 
-    fn read(self, terms: &Terms, reply: &Value) -> RedisResult<Reply> {
-        let unreadable = || (ErrorKind::UnexpectedReturnType, "the script's reply cannot be read");
-        let values = reply.as_sequence().unwrap_or_default();
-        let mut numbers = values.iter().map_while(|value| match value {
-            Value::Int(number) => u64::try_from(*number).ok(),
-            _ => None,
-        });
-        let mut next = || numbers.next().ok_or_else(unreadable);
-        // The detail is the size of a grant's batch, or which of the counted quotas refuses.
-        let (verdict, wait, detail) = (next()?, Duration::from_micros(next()?), next()?);
-        let reason = match verdict {
-            0..=2 => None,
-            3 => Some(Reason::UnknownFormat),
-            _ => Some(Reason::DamagedState),
+    /// `span_micros` is the stretch of time whose calendar windows the server has asked for. Until it
+    /// asks, it is sent those around this machine's own time.
+    fn add_plan_arguments(
+        self,
+        command: &mut Cmd,
+        terms: Option<&Terms>,
+        span_micros: Option<(f64, f64)>,
+    ) {
+        let (verb, permits, calls, verb_micros, batch_permits) = match self {
+            Self::Take { permits, max_wait, batch_permits } => {
+                (0, permits, 1, max_wait.min(CENTURY).as_micros() as u64, batch_permits)
+            }
+            Self::Charge { permits } => (1, permits, 0, 0, 0),
+            Self::Refund { permits } => (2, permits, 0, 0, 0),
+            Self::Return { permits, calls, paid_at } => {
+                (3, permits, calls, paid_at.as_nanos() / 1000, 0)
+            }
+            Self::Look => (4, 0, 0, 0, 0),
+            Self::Pause { length } => (5, 0, 0, length.as_nanos().div_ceil(1000) as u64, 0),
         };
-        if let Some(reason) = reason {
-            return Ok(Reply::refusal(Denied::new(reason, None)));
+        let mut call = [0; 34];
+        (call[0], call[1]) = (verb, terms.is_some_and(|terms| !terms.is_plan).into());
+        let numbers = [permits, calls, verb_micros, batch_permits]
+            .map(|number| (number as f64).to_le_bytes());
+        call[2..].copy_from_slice(numbers.as_flattened());
+        command.arg(terms.map_or(&[][..], |terms| &terms.packed)).arg(&call[..]);
+
+        let Some(terms) = terms else { return };
+        for calendar in terms.counted().filter_map(|index| terms.plan.quotas()[index].calendar()) {
+            let (from_micros, to_micros) = span_micros.unwrap_or_else(|| {
+                let now_micros =
+                    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as f64;
+                (now_micros, now_micros)
+            });
+            command.arg(&Boundaries::Calendar(calendar).packed_starts(from_micros, to_micros)[..]);
         }
-        let mut standings = vec![None; terms.plan.quotas().len()];
+    }
+
+    /// After the verdict come the wait, a detail, the three times of a [`KeyState`], and the deficit of
+    /// each counted quota. The detail is the size of a grant's batch, or which quota has no room. Then,
+    /// for each window from an earlier plan that binds: which quota it binds, its use, its allowance
+    /// and its starts.
+    fn read_plan_reply(
+        self,
+        terms: Option<&Terms>,
+        verdict: u8,
+        mut numbers: impl Iterator<Item = f64>,
+    ) -> Option<Reply> {
+        if verdict > NO_ROOM {
+            return Some(unreadable_value(verdict));
+        }
+        let Some(terms) = terms else { return Some(Reply::new(Ok(Duration::ZERO))) };
+        let (wait, detail) = (duration(numbers.next()?), numbers.next()?);
+        let mut state = KeyState::new(numbers.next()?, numbers.next()?, numbers.next()?);
         for index in terms.counted() {
-            standings[index] = Some((next()?, Duration::from_micros(next()?)));
+            state.add_bucket(terms, index, numbers.next()?);
         }
-        if verdict == 0 {
-            return Ok(Reply { outcome: Ok(wait), batch_permits: detail, standings });
+        while let Some(bound) = numbers.next() {
+            let (permits, mut starts) = (numbers.next().zip(numbers.next())?, [0.0; LISTED_STARTS]);
+            for start in &mut starts {
+                *start = numbers.next()?;
+            }
+            state.add_binding_window(terms, terms.counted().nth(bound as usize)?, permits, starts);
         }
-        let index = terms.counted().nth(detail as usize).ok_or_else(unreadable)?;
-        let reason = match (verdict, self.verb) {
-            (1, _) => Reason::NotYet,
-            (_, Verb::Take) => terms.overflow_reason(index),
-            _ => Reason::BeyondHorizon,
+        let (reason, wait, index) = match (verdict, self) {
+            (GRANTED, _) => {
+                return Some(Reply {
+                    batch_permits: detail as u64,
+                    ..Reply::with_state(Ok(wait), state)
+                });
+            }
+            // The script estimates calendar windows that it was not sent, and the state does not.
+            (NOT_YET, Self::Take { permits, .. }) => {
+                let (wait, index) = state.wait_for(permits);
+                (Reason::NotYet, wait, index)
+            }
+            (_, Self::Take { .. }) => {
+                let index = terms.counted().nth(detail as usize)?;
+                (terms.overflow_reason(index), wait, index)
+            }
+            _ => (Reason::BeyondHorizon, wait, terms.counted().nth(detail as usize)?),
         };
-        Ok(Reply {
-            standings,
-            ..Reply::refusal(terms.blame(Denied::new(reason, Some(wait)), index))
-        })
+        Some(Reply::with_state(Err(terms.blame(Denied::new(reason, Some(wait)), index)), state))
     }
 }
 
-impl Reply {
-    /// A grant that needed no trip.
-    pub(super) const GRANT: Self =
-        Self { outcome: Ok(Duration::ZERO), batch_permits: 0, standings: Vec::new() };
+/// The header of `decide.lua` lists the reply's five numbers.
+fn read_decide_reply(terms: &Terms, reply: &Value) -> Option<Reply> {
+    let mut numbers = reply.as_sequence()?.iter().map_while(|value| match value {
+        Value::Int(number) => Some(*number as f64),
+        other => redis::from_redis_value_ref(other).ok(),
+    });
+    let (verdict, wait_micros, detail) = (numbers.next()? as u8, numbers.next()?, numbers.next()?);
+    let refusal = |reason| Err(Denied::new(reason, Some(duration(wait_micros))));
+    let (outcome, held_micros, batch_permits) = match verdict {
+        GRANTED => (Ok(duration(wait_micros)), wait_micros, detail as u64),
+        NOT_YET => (refusal(Reason::NotYet), detail, 0),
+        NO_ROOM => (refusal(terms.overflow_reason(0)), detail, 0),
+        _ => return Some(unreadable_value(verdict)),
+    };
+    // A steady bucket does not depend on the time of day, so the reply's moment can count as zero.
+    let mut state = KeyState::new(0.0, held_micros, 0.0);
+    let deficit_units = numbers.next()? * Units::of(&terms.quota()).cost + numbers.next()? / 1024.0;
+    state.add_bucket(terms, 0, deficit_units);
+    Some(Reply { batch_permits, ..Reply::with_state(outcome, state) })
+}
 
-    pub(super) fn refusal(denied: Denied) -> Self {
-        Self { outcome: Err(denied), ..Self::GRANT }
-    }
+fn unreadable_value(verdict: u8) -> Reply {
+    let reason =
+        if verdict == UNKNOWN_FORMAT { Reason::UnknownFormat } else { Reason::DamagedState };
+    Reply::new(Err(Denied::new(reason, None)))
+}
 
-    /// That of the quota with the least left, and of those the one that is slowest to have more.
-    pub(super) fn standing(&self) -> Option<Standing> {
-        let standings = self.standings.iter().flatten().copied();
-        standings.min_by_key(|&(left, until_more)| (left, std::cmp::Reverse(until_more)))
-    }
+fn unreadable() -> RedisError {
+    (ErrorKind::UnexpectedReturnType, "the script's reply cannot be read").into()
 }
 
 impl Script {

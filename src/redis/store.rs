@@ -1,60 +1,50 @@
-//! The keys on the server, and the verbs that both limiters are made of.
+//! The verbs that both limiters are made of. Each chooses among this instance's memory, the server,
+//! the line of waiters and the fallback.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode, utf8_percent_encode};
-use redis::RedisResult;
 use tokio::time::Instant;
 
-use super::batch::Batching;
+use super::batch::{BatchTry, Batching};
 use super::fallback::{StandIn, unavailable};
-use super::grant::Grant;
-use super::key_cache::{CachedKey, KeyCache};
-use super::link::{Deadline, Link, Message};
-use super::script::{Reply, Request, Standing, Verb};
+use super::key_state::KeyState;
+use super::keyspace::Keyspace;
+use super::line::{Joined, Lines};
+use super::link::{Deadline, Link};
+use super::reply::Reply;
+use super::script::ScriptCall;
 use super::terms::Terms;
 use crate::error::{Denied, Reason};
+use crate::plan::{Balances, Receipt};
 use crate::quota::{CENTURY, Quota};
-use crate::sync::lock;
 
 const DEFAULT_DEADLINE: Duration = Duration::from_millis(500);
 const MAX_KEY_BYTES: usize = 1024;
-/// Braces would choose a cluster's slot, and the percent sign must not be mistaken for an escape.
-const ESCAPED_IN_KEY: &AsciiSet = &CONTROLS.add(b'{').add(b'}').add(b'%');
-/// The first colon after the name must be the one that ends it.
-const ESCAPED_IN_NAME: &AsciiSet = &ESCAPED_IN_KEY.add(b':');
 
-pub(super) struct Store {
-    link: Link,
-    /// What every key's name on the server starts with.
-    prefix: String,
-    pub(super) deadline: Duration,
+pub(super) struct RedisStore {
+    keyspace: Arc<Keyspace>,
+    lines: Arc<Lines>,
+    deadline: Duration,
     pub(super) batching: Batching,
     pub(super) stand_in: StandIn,
-    key_cache: Mutex<KeyCache>,
     /// Relaxed: only a count.
     failures: AtomicU64,
-    last_failure: Mutex<Option<redis::RedisError>>,
 }
 
-/// What a request came to, and each quota's standing after it, as in a [`Reply`].
-pub(super) type Answer = (Result<Grant, Denied>, Vec<Option<Standing>>);
-
-impl Store {
+impl RedisStore {
     pub(super) fn new(link: Link, name: &str) -> Self {
+        let keyspace = Arc::new(Keyspace::new(link, name));
         Self {
-            link,
-            prefix: format!("tickbucket:{}:", utf8_percent_encode(name, ESCAPED_IN_NAME)),
+            lines: Arc::new(Lines::new(Arc::clone(&keyspace))),
+            keyspace,
             deadline: DEFAULT_DEADLINE,
             batching: Batching::default(),
             stand_in: StandIn::default(),
-            key_cache: Mutex::default(),
             failures: AtomicU64::new(0),
-            last_failure: Mutex::default(),
         }
     }
 
@@ -62,48 +52,129 @@ impl Store {
         self.deadline = deadline.min(CENTURY);
     }
 
+    /// Takes `permits` if they are due within `max_wait`, and returns when they are due.
     pub(super) async fn acquire(
         &self,
         key: &[u8],
         terms: &Terms,
         permits: u64,
         max_wait: Duration,
-    ) -> Answer {
-        let answer = |reply: Reply| (Grant::from_reply(&reply), reply.standings);
-        if let Err(denied) = begin(key).await.and_then(|()| terms.admit(permits)) {
-            return answer(Reply::refusal(denied));
+    ) -> Reply {
+        if let Some(reply) = answer_without_counting(key, terms, permits).await {
+            return reply;
         }
-        if permits == 0 || !terms.keeps_count() {
-            return answer(Reply::GRANT);
+        // The futures are boxed, so that an answer from memory does not pay for their size.
+        if !max_wait.is_zero() {
+            return Box::pin(self.wait(key, terms, permits, max_wait.min(CENTURY))).await;
         }
-        let request = Request { max_wait, ..Request::new(Verb::Take, permits) };
         let (deadline, batch_permits) = (self.start_deadline(), self.batching.permits(terms));
         let cached = match batch_permits {
-            0 => self.cached(key),
-            _ => lock(&self.key_cache).get_or_add(key, deadline.started),
+            0 => self.keyspace.cached(key),
+            _ => self.keyspace.cached_or_new(key, deadline.started),
         };
-        if let Some(reply) =
-            cached.as_ref().and_then(|cached| cached.answer(terms, request, deadline.started, None))
-        {
-            return answer(reply);
+        let known = cached
+            .as_ref()
+            .and_then(|cached| cached.answer(terms, permits, max_wait, deadline.started, None));
+        if let Some(reply) = known {
+            return reply;
         }
-        // Boxed, so that the answers above do not pay for the size of this future.
         Box::pin(async {
-            let reply = match cached.filter(|_| permits <= batch_permits && max_wait.is_zero()) {
-                Some(cached) => self.take_in_batch(key, &cached, terms, request, deadline).await,
-                None => self.take(key, terms, request, deadline).await,
+            let (keyspace, batching) = (&*self.keyspace, self.batching);
+            let reply = match cached.as_deref().filter(|_| permits <= batch_permits) {
+                Some(cached) => {
+                    BatchTry { keyspace, batching, key, cached, terms, permits, deadline }
+                        .take()
+                        .await
+                }
+                None => {
+                    keyspace.take(key, terms, ScriptCall::take(permits, max_wait), deadline).await
+                }
             };
-            let Some(reply) = reply else {
-                return (self.fall_back().acquire(key, request).await, Vec::new());
-            };
-            if let Ok(wait) = reply.outcome
-                && !wait.is_zero()
-            {
-                tokio::time::sleep(wait).await;
+            match self.note(key, terms, reply) {
+                Some(reply) => reply,
+                None => self.stand_in.acquire(key, permits, max_wait).await,
             }
-            answer(reply)
         })
         .await
+    }
+
+    /// [`acquire`](Self::acquire) for a caller that may wait. With no line to join, the caller tries
+    /// first, so that callers of a key which has permits do not wait for each other's round trips.
+    async fn wait(&self, key: &[u8], terms: &Terms, permits: u64, max_wait: Duration) -> Reply {
+        let (mut refused_state, mut joined_at) = (None, Instant::now());
+        let reply = loop {
+            match self.lines.join(
+                key,
+                terms,
+                permits,
+                max_wait,
+                refused_state.take(),
+                self.deadline,
+            ) {
+                Joined::Waiting(place) => break self.count(place.served().await),
+                Joined::Refused(reply) => return reply,
+                Joined::NeedsState => {}
+            }
+            if let Some(reply) = self.answer_from_memory(key, terms, permits, max_wait) {
+                return reply;
+            }
+            let call = ScriptCall::take(permits, Duration::ZERO);
+            let tried = self.keyspace.take(key, terms, call, self.start_deadline()).await;
+            joined_at = Instant::now();
+            match self.note(key, terms, tried) {
+                Some(Reply { outcome: Err(denied), state: Some(state), .. })
+                    if denied.reason() == Reason::NotYet =>
+                {
+                    refused_state = Some(state);
+                }
+                reply => break reply,
+            }
+        };
+        if let Some(reply) = reply {
+            return reply;
+        }
+        let waited = Duration::from_millis(joined_at.elapsed().as_millis() as u64);
+        let reply = self.stand_in.acquire(key, permits, max_wait.saturating_sub(waited)).await;
+        Reply { outcome: reply.outcome.map(|wait| waited + wait), ..reply }
+    }
+
+    /// Reserves `permits` if they are due within `max_wait`, and returns at once with the wait.
+    #[cfg(feature = "tower")]
+    pub(super) async fn rehearse(
+        &self,
+        key: &[u8],
+        terms: &Terms,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Reply {
+        if max_wait.is_zero() {
+            return self.acquire(key, terms, permits, max_wait).await;
+        }
+        let known = answer_without_counting(key, terms, permits).await;
+        if let Some(reply) =
+            known.or_else(|| self.answer_from_memory(key, terms, permits, max_wait))
+        {
+            return reply;
+        }
+        let call = ScriptCall::take(permits, max_wait);
+        let reply = self.keyspace.take(key, terms, call, self.start_deadline()).await;
+        match self.note(key, terms, reply) {
+            Some(reply) => reply.when_due(),
+            None => self.stand_in.rehearse(key, permits, max_wait).await,
+        }
+    }
+
+    /// A try that reports balances, even for a request that needs no server to be answered.
+    pub(super) async fn spend(&self, key: &[u8], terms: &Terms, permits: u64) -> Receipt {
+        let Some(reply) = answer_without_counting(key, terms, permits).await else {
+            return self
+                .acquire(key, terms, permits, Duration::ZERO)
+                .await
+                .into_receipt(terms, permits)
+                .0;
+        };
+        let balances = self.balances(key, terms).await.unwrap_or(Balances::UNKNOWN);
+        Receipt { balances, ..reply.into_receipt(terms, permits).0 }
     }
 
     pub(super) async fn charge(
@@ -118,13 +189,10 @@ impl Store {
             return Ok(());
         }
         // A batch is spent first, or it would go on granting while the key is in debt.
-        let paid = self.cached(key).map_or(0, |cached| cached.spend_spare(permits, Instant::now()));
-        match permits - paid {
+        match permits - self.spend_batch(key, permits) {
             0 => Ok(()),
-            owed => match self.change(key, terms, Request::new(Verb::Charge, owed)).await {
-                Some(reply) => reply.outcome.map(drop),
-                None => self.fall_back().charge(key, owed),
-            },
+            owed => (self.change(key, terms, ScriptCall::Charge { permits: owed }).await)
+                .unwrap_or_else(|| self.stand_in.charge(key, owed)),
         }
     }
 
@@ -138,10 +206,55 @@ impl Store {
         if permits == 0 || !terms.keeps_count() {
             return Ok(());
         }
-        match self.change(key, terms, Request::new(Verb::Refund, permits)).await {
-            Some(reply) => reply.outcome.map(drop),
-            None => self.fall_back().refund(key, permits),
+        (self.change(key, terms, ScriptCall::Refund { permits }).await)
+            .unwrap_or_else(|| self.stand_in.refund(key, permits))
+    }
+
+    /// Gives `permits` of a receipt, and `calls`, back to whoever granted them: the server or the fallback.
+    pub(super) async fn give_back(
+        &self,
+        key: &[u8],
+        terms: &Terms,
+        receipt: &Receipt,
+        permits: u64,
+        calls: u64,
+    ) -> Result<(), Denied> {
+        if receipt.result.is_err() || permits == 0 || !terms.keeps_count() {
+            return Ok(());
         }
+        begin(key).await?;
+        if receipt.is_fallback {
+            self.stand_in.give_back(key, permits, receipt.paid_at);
+            return Ok(());
+        }
+        let call = ScriptCall::Return { permits, calls, paid_at: receipt.paid_at };
+        self.change(key, terms, call).await.unwrap_or(Err(unavailable()))
+    }
+
+    /// Without `terms`, the key stays on the plan that it has.
+    pub(super) async fn pause(
+        &self,
+        key: &[u8],
+        terms: Option<&Terms>,
+        length: Duration,
+    ) -> Result<(), Denied> {
+        begin(key).await?;
+        if length > CENTURY {
+            return Err(Denied::new(Reason::BeyondHorizon, None));
+        }
+        if length.is_zero() {
+            return Ok(());
+        }
+        let (terms, call) =
+            (terms.filter(|terms| terms.keeps_count()), ScriptCall::Pause { length });
+        let reply = self.keyspace.change(key, terms, call, self.start_deadline()).await;
+        self.spend_batch(key, u64::MAX);
+        let Some(reply) = self.count(reply) else {
+            self.stand_in.pause(key, length);
+            return Err(unavailable());
+        };
+        self.lines.note_pause(key);
+        reply.outcome.map(drop)
     }
 
     pub(super) async fn available(&self, key: &[u8], terms: &Terms) -> Result<u64, Denied> {
@@ -152,30 +265,28 @@ impl Store {
         if !terms.keeps_count() {
             return Ok(u64::MAX);
         }
-        let look = Request::new(Verb::Look, 0);
-        let Some(reply) = self.ask(key, terms, look, self.start_deadline()).await else {
-            return self.fall_back().available(key);
+        let Some(state) = self.look(key, terms).await? else { return self.stand_in.available(key) };
+        let held =
+            self.keyspace.cached(key).map_or(0, |cached| cached.spare_permits(Instant::now()));
+        Ok((state.remaining() + held).min(terms.least_burst()))
+    }
+
+    pub(super) async fn balances(&self, key: &[u8], terms: &Terms) -> Result<Balances, Denied> {
+        begin(key).await?;
+        let state = match terms.keeps_count() {
+            true => self.look(key, terms).await?.ok_or_else(unavailable)?,
+            false => KeyState::default(),
         };
-        reply.outcome?;
-        let held = self.cached(key).map_or(0, |cached| cached.spare_permits(Instant::now()));
-        Ok((reply.standing().map_or(0, |(left, _)| left) + held).min(terms.least_burst()))
+        Ok(state.balances(terms))
     }
 
     pub(super) async fn reset(&self, key: &[u8]) -> Result<(), Denied> {
         begin(key).await?;
         self.stand_in.reset(key);
-        let (name, mut command) = (self.name_of(key), redis::cmd("DEL"));
-        command.arg(&name);
-        let message =
-            Message { command: &command, may_repeat: true, deadline: self.start_deadline() };
-        if self.note(self.link.send(&name, message).await).is_none() {
-            self.fall_back();
-            return Err(unavailable());
-        }
-        if let Some(cached) = self.cached(key) {
-            cached.forget_refusal();
-            cached.spend_spare(u64::MAX, Instant::now());
-        }
+        self.count(self.keyspace.delete(key, self.start_deadline()).await)
+            .ok_or_else(unavailable)?;
+        self.spend_batch(key, u64::MAX);
+        self.lines.note_reset(key);
         Ok(())
     }
 
@@ -184,82 +295,7 @@ impl Store {
     }
 
     pub(super) fn last_failure(&self) -> Option<String> {
-        lock(&self.last_failure).as_ref().map(ToString::to_string)
-    }
-
-    pub(super) fn start_deadline(&self) -> Deadline {
-        Deadline::from_now(self.deadline)
-    }
-
-    /// Asks the server for permits, and remembers a refusal. `None` if it does not answer.
-    pub(super) async fn take(
-        &self,
-        key: &[u8],
-        terms: &Terms,
-        request: Request,
-        deadline: Deadline,
-    ) -> Option<Reply> {
-        let reply = self.ask(key, terms, request, deadline).await?;
-        let cached = match reply.outcome {
-            Err(denied) if denied.retry_after().is_some() => {
-                lock(&self.key_cache).get_or_add(key, Instant::now())
-            }
-            _ => self.cached(key),
-        };
-        if let Some(cached) = cached {
-            cached.remember(terms, request.permits, &reply, Instant::now());
-        }
-        Some(reply)
-    }
-
-    /// Sends a charge or a refund, after which a remembered wait is wrong.
-    async fn change(&self, key: &[u8], terms: &Terms, request: Request) -> Option<Reply> {
-        let forget_refusal = || self.cached(key).inspect(|cached| cached.forget_refusal());
-        // Also before: the layer does not wait for a refund, and the key's next try must follow it.
-        forget_refusal();
-        let reply = self.ask(key, terms, request, self.start_deadline()).await;
-        forget_refusal();
-        reply
-    }
-
-    async fn ask(
-        &self,
-        key: &[u8],
-        terms: &Terms,
-        request: Request,
-        deadline: Deadline,
-    ) -> Option<Reply> {
-        self.note(request.send(&self.link, &self.name_of(key), terms, deadline).await)
-    }
-
-    fn note<T>(&self, reply: RedisResult<T>) -> Option<T> {
-        match reply {
-            Ok(reply) => {
-                self.stand_in.server_answered();
-                Some(reply)
-            }
-            Err(error) => {
-                *lock(&self.last_failure) = Some(error);
-                None
-            }
-        }
-    }
-
-    /// Counts a call that the server did not answer.
-    fn fall_back(&self) -> &StandIn {
-        self.failures.fetch_add(1, Relaxed);
-        &self.stand_in
-    }
-
-    fn cached(&self, key: &[u8]) -> Option<Arc<CachedKey>> {
-        lock(&self.key_cache).get(key)
-    }
-
-    fn name_of(&self, key: &[u8]) -> String {
-        let mut name = String::with_capacity(self.prefix.len() + key.len());
-        name.push_str(&self.prefix);
-        name.extend(percent_encode(key, ESCAPED_IN_KEY));
-        name
+        self.keyspace.last_failure()
     }
 
     /// A limiter's `Debug` form so far. It leaves the URL out, since that may hold a password.
@@ -269,10 +305,70 @@ impl Store {
         type_name: &str,
     ) -> fmt::DebugStruct<'a, 'b> {
         let mut form = f.debug_struct(type_name);
-        form.field("prefix", &self.prefix).field("deadline", &self.deadline);
+        form.field("prefix", &self.keyspace.prefix).field("deadline", &self.deadline);
         form.field("failures", &self.failures());
         form
     }
+
+    fn start_deadline(&self) -> Deadline {
+        Deadline::from_now(self.deadline)
+    }
+
+    fn answer_from_memory(
+        &self,
+        key: &[u8],
+        terms: &Terms,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Option<Reply> {
+        self.keyspace.cached(key)?.answer(terms, permits, max_wait, Instant::now(), None)
+    }
+
+    /// Takes as many of `permits` as the key's batch can spare, and says how many that is.
+    fn spend_batch(&self, key: &[u8], permits: u64) -> u64 {
+        self.keyspace.cached(key).map_or(0, |cached| cached.spend_spare(permits, Instant::now()))
+    }
+
+    /// `Ok(None)` if the server does not answer.
+    async fn look(&self, key: &[u8], terms: &Terms) -> Result<Option<KeyState>, Denied> {
+        let reply = self.count(self.keyspace.look(key, terms, self.start_deadline()).await);
+        reply.map_or(Ok(None), |reply| reply.outcome.map(|_| reply.state))
+    }
+
+    /// `None` if the server does not answer.
+    async fn change(
+        &self,
+        key: &[u8],
+        terms: &Terms,
+        call: ScriptCall,
+    ) -> Option<Result<(), Denied>> {
+        let reply = self.keyspace.change(key, Some(terms), call, self.start_deadline()).await;
+        Some(self.note(key, terms, reply)?.outcome.map(drop))
+    }
+
+    /// [`count`](Self::count)s a reply, and tells the key's line of waiters if the call changed the key.
+    fn note(&self, key: &[u8], terms: &Terms, reply: Option<Reply>) -> Option<Reply> {
+        if let Some(Reply { outcome: Ok(_), state: Some(state), .. }) = &reply {
+            self.lines.note_state(key, terms, state);
+        }
+        self.count(reply)
+    }
+
+    /// Counts a call that the server did not answer, or tells the fallback that the server is back.
+    fn count<T>(&self, reply: Option<T>) -> Option<T> {
+        match reply {
+            Some(_) => self.stand_in.server_answered(),
+            None => _ = self.failures.fetch_add(1, Relaxed),
+        }
+        reply
+    }
+}
+
+/// The answer to a request that does not depend on what the key has used.
+async fn answer_without_counting(key: &[u8], terms: &Terms, permits: u64) -> Option<Reply> {
+    let admitted = begin(key).await.and_then(|()| terms.admit(permits));
+    (admitted.is_err() || permits == 0 || !terms.keeps_count())
+        .then(|| Reply::new(admitted.map(|()| Duration::ZERO)))
 }
 
 /// What every verb starts with.

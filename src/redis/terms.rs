@@ -5,35 +5,43 @@ use std::time::Duration;
 use crate::arithmetic::Rules;
 use crate::error::{Denied, Reason};
 use crate::plan::Plan;
-use crate::quota::{CENTURY, Policy, Quota, QuotaError};
+use crate::quota::{CENTURY, Meter, Period, Policy, Quota, QuotaError};
 
 /// Lua's numbers have 53 bits. With this many spent on the burst, a call rounds by less than a
 /// millionth of a permit.
 const MAX_LONE_BURST: f64 = (1_u64 << 32) as f64;
-/// A byte for the policy, and five doubles.
+/// A byte for the policy and the flags, and five doubles.
 const PACKED_QUOTA_BYTES: usize = 41;
+const COUNTS_CALLS_FLAG: u8 = 4;
+const CALENDAR_FLAG: u8 = 8;
+const MONTHS_FLAG: u8 = 16;
 
 /// A plan's quotas, or the lone quota of a [`RedisLimiter`](super::RedisLimiter).
+#[derive(Clone)]
 pub(super) struct Terms {
     /// A lone quota is kept as a plan of one.
     pub(super) plan: Plan,
     pub(super) is_plan: bool,
     /// The quotas that keep a count, for `plan.lua`.
     pub(super) packed: Vec<u8>,
-    /// The first five arguments of `decide.lua`, if it can decide.
+    /// The first five arguments of `decide.lua`, if that script can decide.
     pub(super) decide_arguments: Option<[String; 5]>,
 }
 
-/// A quota in the scripts' units.
-struct Units {
-    cost: f64,
-    per_microsecond: f64,
-    burst: f64,
-    horizon: f64,
+/// A quota in the scripts' units. Under `10/s` a permit costs 1,000,000 units, and 10 are earned each
+/// microsecond. Under a fixed window a permit costs one unit.
+#[derive(Clone, Copy)]
+pub(super) struct Units {
+    pub(super) cost: f64,
+    pub(super) per_microsecond: f64,
+    pub(super) burst: f64,
+    /// The largest deficit that a request may leave.
+    pub(super) horizon: f64,
 }
 
 impl Terms {
     pub(super) fn lone(quota: Quota) -> Result<Self, QuotaError> {
+        quota.check_alone()?;
         let mut terms = Self::new(Plan::new([quota])?, false);
         let span_permits = queue_permits(&quota).unwrap_or(quota.burst());
         let most = MAX_LONE_BURST.min(century_permits(&quota).floor());
@@ -42,9 +50,9 @@ impl Terms {
             return Err(QuotaError::out_of_range("burst or queue", span_permits, range));
         }
         if quota.policy != Policy::FixedWindow {
-            let Units { cost, per_microsecond, burst, horizon } = Units::of(&quota);
+            let units @ Units { cost, per_microsecond, horizon, .. } = Units::of(&quota);
             let upfront = if quota.policy == Policy::PayFirst { cost } else { 0.0 };
-            let arguments = [cost, per_microsecond, burst, upfront, horizon];
+            let arguments = [cost, per_microsecond, units.capacity(), upfront, horizon];
             terms.decide_arguments = Some(arguments.map(|number| number.to_string()));
         }
         Ok(terms)
@@ -56,16 +64,8 @@ impl Terms {
 
     fn new(plan: Plan, is_plan: bool) -> Self {
         let mut packed = Vec::with_capacity(plan.quotas().len() * PACKED_QUOTA_BYTES);
-        for quota in counted(&plan).map(|index| &plan.quotas()[index]) {
-            let Units { cost, per_microsecond, burst, horizon } = Units::of(quota);
-            packed.push(match quota.policy {
-                Policy::PayFirst => 0,
-                Policy::FixedWindow => 2,
-                _ => 1,
-            });
-            for number in [micros(quota.nominal_period()), cost, per_microsecond, burst, horizon] {
-                packed.extend(number.to_le_bytes());
-            }
+        for prepared in counted(&plan).map(|index| &plan.prepared()[index]) {
+            pack(&prepared.quota, prepared.meter, &mut packed);
         }
         Self { plan, is_plan, packed, decide_arguments: None }
     }
@@ -85,27 +85,25 @@ impl Terms {
         !self.packed.is_empty()
     }
 
-    /// The indexes of the quotas that the server is told of.
+    /// The indexes of the quotas that the server is told of: all but the unlimited and the zero rates.
     pub(super) fn counted(&self) -> impl Iterator<Item = usize> {
         counted(&self.plan)
     }
 
     /// Refuses a request that no amount of waiting would allow.
-    pub(super) fn admit(&self, permits: u64) -> Result<(), Denied> {
+    pub(super) fn admit(&self, cost: u64) -> Result<(), Denied> {
         self.check_each(|quota, rules| {
-            rules.admit(permits)?;
-            within_century(quota, rules, permits)
+            rules.admit(quota.permits_for(cost))?;
+            within_century(quota, rules, quota.permits_for(cost))
         })
     }
 
     /// Refuses a charge whose debt could never be held.
     pub(super) fn admit_charge(&self, permits: u64) -> Result<(), Denied> {
-        self.check_each(|quota, rules| {
-            if rules.keeps_count() {
-                within_century(quota, rules, permits)
-            } else {
-                rules.admit(permits)
-            }
+        self.check_each(|quota, rules| match rules.keeps_count() {
+            _ if quota.counts_calls => Ok(()),
+            true => within_century(quota, rules, permits),
+            false => rules.admit(permits),
         })
     }
 
@@ -119,20 +117,19 @@ impl Terms {
         if self.is_plan { denied.in_quota(index) } else { denied }
     }
 
-    /// The time that `permits` take to earn, unless that depends on more than their number.
+    /// The time that a lone quota takes to earn `permits`. `None` for a fixed window.
     pub(super) fn earning_time(&self, permits: u64) -> Option<Duration> {
         let seconds = permits as f64 / self.quota().rate();
-        (self.plan.quotas().len() == 1 && self.quota().policy != Policy::FixedWindow)
+        (self.quota().policy != Policy::FixedWindow)
             .then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
     }
 
-    /// How much longer a request waits for being `permits` larger, if that is known.
-    pub(super) fn upfront_time(&self, permits: u64) -> Option<Duration> {
-        match self.earning_time(permits) {
-            _ if permits == 0 => Some(Duration::ZERO),
-            Some(_) if self.quota().policy != Policy::PayFirst => Some(Duration::ZERO),
-            time => time,
-        }
+    /// Whether permits that were reserved for one request may be shared among several. They may not
+    /// if a quota counts calls, or pays later and so would have spaced the requests out.
+    pub(super) fn may_split_reservations(&self) -> bool {
+        self.plan.quotas().iter().all(|quota| {
+            !quota.counts_calls && matches!(quota.policy, Policy::PayFirst | Policy::FixedWindow)
+        })
     }
 
     fn check_each(
@@ -147,7 +144,7 @@ impl Terms {
 
 impl Units {
     /// For whole permits in whole microseconds, every amount that a script adds up is whole.
-    fn of(quota: &Quota) -> Self {
+    pub(super) fn of(quota: &Quota) -> Self {
         let (period, permits) = (micros(quota.period), quota.earned_permits());
         let (cost, per_microsecond) = if quota.policy == Policy::FixedWindow {
             (1.0, permits / period)
@@ -160,6 +157,61 @@ impl Units {
         };
         Self { cost, per_microsecond, burst: quota.burst() * cost, horizon }
     }
+
+    /// The deficit up to which a request passes: the burst, plus an allowance for rounding.
+    pub(super) fn capacity(&self) -> f64 {
+        self.burst + self.rounding_allowance()
+    }
+
+    /// Sums of a cost that has a fraction are rounded. Under `at most 25/h burst 4` a permit costs
+    /// 3,600,003,600.002 units, and three such permits seem to leave just under one. The allowance
+    /// covers that. It is under a millionth of a permit, and is not earned again, so it cannot add up.
+    pub(super) fn rounding_allowance(&self) -> f64 {
+        match self.cost.fract() {
+            0.0 => 0.0,
+            _ => (self.burst / (1_u64 << 40) as f64).min(self.cost / (1_u64 << 20) as f64),
+        }
+    }
+}
+
+/// Appends a quota's terms, as `bucket_of` in `plan.lua` reads them.
+fn pack(quota: &Quota, meter: Meter, packed: &mut Vec<u8>) {
+    let Units { cost, per_microsecond, burst, mut horizon } = Units::of(quota);
+    let mut kind = match quota.policy {
+        Policy::PayFirst => 0,
+        Policy::FixedWindow => 2,
+        _ => 1,
+    };
+    if meter.counts_calls {
+        kind += COUNTS_CALLS_FLAG;
+    }
+    if quota.calendar().is_some() {
+        // The script works a window's horizon out for itself, which frees this field.
+        (kind, horizon) = (kind + CALENDAR_FLAG, calendar_fingerprint(quota));
+    }
+    let period = match meter.period {
+        Period::Span(span) => span,
+        #[cfg(feature = "calendar")]
+        Period::Months(_) => quota.period,
+    };
+    if meter.period != Period::Span(period) {
+        kind += MONTHS_FLAG;
+    }
+    packed.push(kind);
+    for number in [micros(period), cost, per_microsecond, burst, horizon] {
+        packed.extend(number.to_le_bytes());
+    }
+}
+
+/// A number that tells calendars apart, and is the same in every process: the top 52 bits of the
+/// FNV-1a hash of the quota's text after its allowance, such as `day fixed in Europe/Berlin`.
+fn calendar_fingerprint(quota: &Quota) -> f64 {
+    let text = quota.to_string();
+    let calendar = text.split_once('/').map_or(&*text, |(_, calendar)| calendar);
+    let hash = calendar.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    });
+    (hash >> 12) as f64
 }
 
 fn counted(plan: &Plan) -> impl Iterator<Item = usize> {

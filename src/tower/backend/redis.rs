@@ -2,47 +2,20 @@
 
 use std::any::Any;
 use std::fmt::Display;
-use std::future::poll_fn;
 use std::time::Duration;
 
 use super::{Backend, Decide};
-use crate::clock::{Clock, Ticks, TokioClock};
 use crate::error::Denied;
-use crate::plan::Plan;
-use crate::redis::{Grant, RedisLimiter, RedisPlanLimiter};
+use crate::plan::{Plan, Receipt};
+use crate::redis::{RedisLimiter, RedisPlanLimiter};
 use crate::tower::policy::{Policies, PolicyRef};
-use crate::tower::verdict::{Standing, Verdict};
-use crate::waiting::Timer;
+use crate::tower::verdict::Verdict;
 
-fn verdict(
-    answer: Result<Grant, Denied>,
-    standings: impl IntoIterator<Item = Option<Standing>>,
-) -> Verdict {
-    let is_fallback = answer.is_ok_and(|grant| grant.is_fallback());
-    Verdict { is_fallback, ..Verdict::new(answer.map(|grant| grant.waited()), standings) }
-}
-
-/// Sleeps until each refusal's `retry_after` and tries again, for as long as that is within `max_wait`.
-async fn retry_within<F: Future<Output = Verdict>>(
-    clock: &impl Clock,
-    max_wait: Duration,
-    attempt: impl Fn() -> F,
-) -> Verdict {
-    let (tick_length, start_tick) = (clock.tick_length(), clock.ticks());
-    let (mut waited, mut timer) = (Duration::ZERO, Timer::default());
-    loop {
-        let verdict = attempt().await;
-        let Some(wait) = verdict.wait_within(max_wait.saturating_sub(waited)) else {
-            return Verdict { answer: verdict.answer.map(|_| waited), ..verdict };
-        };
-        let tick = clock.ticks();
-        let wake_tick = tick.saturating_add(tick_length.ticks(wait));
-        let slept = poll_fn(|context| timer.poll_until(context, clock, tick, wake_tick)).await;
-        if let Err(denied) = slept {
-            return Verdict { answer: Err(denied), ..verdict };
-        }
-        waited = tick_length.between(start_tick, clock.ticks());
-    }
+fn verdict((receipt, waited): (Receipt, Duration)) -> Verdict {
+    let standings =
+        receipt.balances().iter().map(|balance| Some((balance.remaining(), balance.next_after())));
+    let answer = receipt.result().map(|()| waited);
+    Verdict { is_fallback: receipt.is_fallback(), ..Verdict::new(answer, standings) }
 }
 
 impl<K: Display> Backend<K> for RedisLimiter {}
@@ -61,10 +34,7 @@ impl<K: Display> Decide<K> for RedisLimiter {
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send {
         let key = key.to_string();
-        async move {
-            let answer = self.acquire_async_within(key, permits, max_wait).await;
-            verdict(answer, [answer.ok().and_then(|grant| grant.standing)])
-        }
+        async move { verdict(self.spend_within(key, permits, max_wait).await) }
     }
 
     fn charge(&self, key: &K, permits: u64) -> impl Future<Output = Result<(), Denied>> + Send {
@@ -99,14 +69,7 @@ impl<K: Display + 'static> Decide<(K, Plan)> for RedisPlanLimiter {
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send {
         let key = key.to_string();
-        async move {
-            let attempt = || async {
-                let (answer, standings) =
-                    self.try_acquire_with_standings(key.as_bytes(), plan, permits).await;
-                verdict(answer, standings)
-            };
-            retry_within(&TokioClock::new(), max_wait, attempt).await
-        }
+        async move { verdict(self.spend_within(key, plan, permits, max_wait).await) }
     }
 
     fn charge(
