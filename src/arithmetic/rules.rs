@@ -127,7 +127,7 @@ impl Rules {
             }
             Policy::PayFirst | Policy::PayLater => {
                 let (permit_units, scale) = scaled(MAX_SPAN_UNITS as f64 / quota.burst());
-                let slack = quota.slack.unwrap_or(default_slack);
+                let slack = quota.slack.get().unwrap_or(default_slack);
                 (
                     Algorithm::Bucket(BucketRules::storing(
                         quota,
@@ -160,6 +160,14 @@ impl Rules {
     /// These rules for a clock whose timestamp at tick zero is `origin_nanos`.
     pub(crate) fn with_origin(self, origin_nanos: u64) -> Self {
         Self { window: self.window.map(|window| Window { origin_nanos, ..window }), ..self }
+    }
+
+    /// Whether [`Self::moment`] and [`Self::wait`] have to call into a calendar. The mere chance of a
+    /// call makes a check save its registers, so a check that is inlined asks this first, and leaves
+    /// calendars to a function of their own.
+    #[inline]
+    pub(crate) fn has_calendar(&self) -> bool {
+        self.window.is_some_and(|window| window.boundaries.period_nanos().is_none())
     }
 
     /// `tick` in units.

@@ -49,7 +49,7 @@ impl Window {
 ///
 /// It holds the period in nanoseconds, or else a calendar's bits with the sign bit set. Dividing by
 /// the period needs a test for zero anyway, and a test for "above zero" costs the same. So a plain
-/// window pays nothing for calendars, in time or in size. No value makes a method panic.
+/// window pays nothing for calendars, in time or in size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Boundaries(pub(crate) u64);
 
@@ -104,8 +104,12 @@ impl Boundaries {
     }
 
     #[inline]
-    fn period_nanos(self) -> Option<u64> {
-        (self.0 as i64 > 0).then_some(self.0)
+    pub(super) fn period_nanos(self) -> Option<u64> {
+        // Without the feature this is always `Some`, and the calendar's branches are compiled out.
+        match cfg!(feature = "calendar") {
+            true => (self.0 as i64 > 0).then_some(self.0),
+            false => Some(self.0),
+        }
     }
 
     /// Out of line, to keep the calendar's code away from plain checks. Bits that hold neither a

@@ -1,7 +1,7 @@
 use super::PreparedQuota;
 use crate::arithmetic::{Algorithm, BucketCosts, Quote, Reading, State};
 use crate::error::Denied;
-use crate::units::Timestamp;
+use crate::units::{Moment, Timestamp, WaitInUnits};
 
 /// The one value that is no time. Zeroed memory is therefore a full bucket.
 const FULL: u64 = 0;
@@ -68,11 +68,23 @@ impl Bucket {
         now: Timestamp,
     ) -> Result<(), Denied> {
         let rules = &quota.rules;
+        let not_yet = |units, passed| {
+            let (scale, tick_length) = (rules.scale, rules.tick_length);
+            Denied::not_yet(WaitInUnits { units, passed, scale, tick_length })
+        };
         if permits.wrapping_sub(1) < quota.max_steady_request {
-            return self.take(quota, permits, now, rules.scale.at(now.as_nanos()).units);
+            let Moment { units: now_units, fraction } = rules.scale.at(now.as_nanos());
+            return self.take(quota, permits, now_units).map_err(|units| not_yet(units, fraction));
         }
         match rules.bucket_for(permits) {
-            Some(_) => self.take(quota, permits, now, rules.moment(now.as_nanos()).units),
+            Some(_) if rules.has_calendar() => {
+                let wait_nanos;
+                (*self, wait_nanos) = self.take_by_calendar(quota, permits, now);
+                if wait_nanos == 0 { Ok(()) } else { Err(not_yet(wait_nanos, 0)) }
+            }
+            Some(_) => self
+                .take(quota, permits, rules.moment(now.as_nanos()).units)
+                .map_err(|units| Denied::not_yet(rules.wait(now.as_nanos(), units))),
             // What is left is a request for nothing, an unlimited quota, or a refusal for good.
             None => rules.admit(permits),
         }
@@ -143,22 +155,32 @@ impl Bucket {
         };
     }
 
+    /// Takes `permits`, or returns the units that they would have to wait.
     #[inline(always)]
-    fn take(
-        &mut self,
-        quota: &PreparedQuota,
-        permits: u64,
-        now: Timestamp,
-        now_units: u128,
-    ) -> Result<(), Denied> {
+    fn take(&mut self, quota: &PreparedQuota, permits: u64, now_units: u128) -> Result<(), u64> {
         let costs = BucketCosts { floor_units: 0, ..quota.costs };
         let Quote { wait_units, deficit_units } =
             costs.decide(costs.settle(self.ahead_units(now_units), None), permits);
         if wait_units > 0 {
-            return Err(Denied::not_yet(quota.rules.wait(now.as_nanos(), wait_units)));
+            return Err(wait_units);
         }
         *self = Self::full_after(now_units, deficit_units);
         Ok(())
+    }
+
+    /// The bucket after a try, and the wait in nanoseconds, which is 0 for a grant. Both come back in
+    /// registers: a `&mut self` or a `Denied` here would send the common answers through memory too.
+    #[cold]
+    #[inline(never)]
+    fn take_by_calendar(
+        mut self,
+        quota: &PreparedQuota,
+        permits: u64,
+        now: Timestamp,
+    ) -> (Self, u64) {
+        let (rules, nanos) = (&quota.rules, now.as_nanos());
+        let refused = self.take(quota, permits, rules.moment(nanos).units).err();
+        (self, refused.map_or(0, |units| rules.wait(nanos, units).units))
     }
 
     /// How far short of full it is, in units of which a permit is `permit_units`. Rounds up.

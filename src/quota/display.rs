@@ -63,7 +63,7 @@ impl fmt::Display for Quota {
         if let Some(permits) = self.initial {
             write!(f, " initial {permits}")?;
         }
-        if let Some(slack) = self.slack {
+        if let Some(slack) = self.slack.get() {
             write!(f, " slack {}", Span::of(slack))?;
         }
         if self.counts_calls {

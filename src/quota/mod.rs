@@ -22,7 +22,7 @@ use limits::{check_period, check_span};
 pub(crate) use parse::{is_space, starts_with_setting};
 use period::Step;
 pub(crate) use period::{Meter, Period};
-pub(crate) use policy::{Burst, Policy, Real};
+pub(crate) use policy::{Burst, Policy, Real, Slack};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// The longest period, window, slack or pause.
@@ -65,7 +65,7 @@ pub struct Quota {
     pub(crate) policy: Policy,
     pub(crate) burst: Burst,
     pub(crate) initial: Option<u32>,
-    pub(crate) slack: Option<Duration>,
+    pub(crate) slack: Slack,
     /// Whether a plan charges it 1 for each request, whatever the request costs.
     pub(crate) counts_calls: bool,
     /// Only a fixed window has one.
@@ -266,7 +266,7 @@ impl Quota {
     /// The default is 100 µs on the real clocks, and zero, which is exact, on the test clocks.
     /// More than a century counts as a century.
     pub const fn with_slack(mut self, slack: Duration) -> Self {
-        self.slack = Some(if slack.as_secs() < CENTURY.as_secs() { slack } else { CENTURY });
+        self.slack = Slack::of(slack);
         self
     }
 
@@ -401,7 +401,7 @@ impl Quota {
             policy: Policy::PayFirst,
             burst: Burst::Window(period),
             initial: None,
-            slack: None,
+            slack: Slack::UNSET,
             counts_calls: false,
             calendar: None,
         }

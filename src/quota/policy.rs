@@ -3,7 +3,7 @@
 use core::hash::{Hash, Hasher};
 use core::time::Duration;
 
-use super::QuotaError;
+use super::{CENTURY, QuotaError};
 
 pub(super) const DEFAULT_COLD_FACTOR: f64 = 3.0;
 
@@ -21,6 +21,28 @@ pub(crate) enum Burst {
     Permits(u64),
     /// As many permits as the rate earns in this time.
     Window(Duration),
+}
+
+/// An `Option<Duration>` of at most a century, in half the room. The 8 bytes that this saves hold a
+/// quota's calendar, so that the `calendar` feature makes no limiter or plan larger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slack {
+    nanos: u64,
+}
+
+impl Slack {
+    /// Leaves the choice to the clock.
+    pub(super) const UNSET: Self = Self { nanos: u64::MAX };
+
+    /// More than a century counts as a century.
+    pub(super) const fn of(slack: Duration) -> Self {
+        let slack = if slack.as_secs() < CENTURY.as_secs() { slack } else { CENTURY };
+        Self { nanos: slack.as_nanos() as u64 }
+    }
+
+    pub(crate) fn get(self) -> Option<Duration> {
+        (self != Self::UNSET).then(|| Duration::from_nanos(self.nanos))
+    }
 }
 
 /// A float that is neither NaN nor negative zero, so that equal values have equal bits.

@@ -153,10 +153,12 @@ impl Calendar {
             Step::Months(count) => {
                 let to_anchor =
                     i64::from(anchor.year() - epoch.year()) * 12 + i64::from(anchor.month() - 1);
-                let months = jiff::Span::new().try_months(since_epoch(to_anchor, count)).ok()?;
-                // January has every day that an anchor can have, and jiff moves a day that a
-                // shorter month lacks to that month's last.
-                Date::new(epoch.year(), 1, anchor.day()).ok()?.checked_add(months).ok()
+                // Adding a `jiff::Span` gives the same date, in far more instructions.
+                let months = since_epoch(to_anchor, count);
+                let year = i16::try_from(i64::from(epoch.year()) + months.div_euclid(12)).ok()?;
+                let month = months.rem_euclid(12) as i8 + 1;
+                let last_day = Date::new(year, month, 1).ok()?.days_in_month();
+                Date::new(year, month, anchor.day().min(last_day)).ok()
             }
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::reader::{Reader, is_space};
 use super::time::WrittenPeriod;
-use crate::quota::{Calendar, Policy, Quota, QuotaError};
+use crate::quota::{Calendar, Policy, Quota, QuotaError, Slack};
 
 /// The words that may follow a rate.
 const SETTINGS: &[&str] = &[
@@ -99,7 +99,7 @@ impl QuotaSettings {
         }
         Ok(Quota {
             initial: self.initial,
-            slack: self.slack,
+            slack: self.slack.map_or(Slack::UNSET, Slack::of),
             counts_calls: self.counts_calls.is_some(),
             calendar: self.calendar(period)?,
             ..quota
