@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
       - run: rustup default 1.95
@@ -23,8 +23,21 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup default 1.95
-      - run: rustup target add aarch64-unknown-linux-gnu aarch64-unknown-none thumbv7em-none-eabihf wasm32-unknown-unknown
+      - run: >
+          rustup target add aarch64-unknown-linux-gnu aarch64-unknown-none powerpc-unknown-linux-gnu
+          riscv32imac-unknown-none-elf thumbv6m-none-eabi thumbv7em-none-eabihf wasm32-unknown-unknown wasm32-wasip1
       - run: .ci/cross
+
+  semver:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # The last release is a commit in the history.
+          fetch-depth: 0
+      - run: rustup default 1.95
+      - run: .ci/semver
 
   oldest-rust:
     runs-on: ubuntu-latest
@@ -32,4 +45,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup default 1.88
-      - run: cargo check --all-features
+      - run: cargo check --package tickbucket --all-features
