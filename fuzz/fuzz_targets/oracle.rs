@@ -1,0 +1,48 @@
+//! The oracle on the limiters that need no server, with the fuzzer's bytes making the script.
+
+#![no_main]
+
+#[path = "../../tests/oracle/bounds.rs"]
+mod bounds;
+#[path = "../../tests/oracle/fault.rs"]
+mod fault;
+#[path = "../../tests/oracle/history.rs"]
+mod history;
+#[path = "../../tests/oracle/layers.rs"]
+mod layers;
+#[path = "../../tests/oracle/limit.rs"]
+mod limit;
+#[path = "../../tests/oracle/local.rs"]
+mod local;
+#[path = "../../tests/oracle/run.rs"]
+mod run;
+#[path = "../../tests/oracle/script.rs"]
+#[allow(dead_code, reason = "nothing here is on Redis")]
+mod script;
+#[path = "../../tests/oracle/service.rs"]
+mod service;
+#[path = "../../tests/oracle/shrink.rs"]
+mod shrink;
+#[path = "../../tests/oracle/subject.rs"]
+#[allow(dead_code, reason = "nothing here is on Redis")]
+mod subject;
+
+use libfuzzer_sys::arbitrary::Unstructured;
+use libfuzzer_sys::fuzz_target;
+use script::{Choices, Front, Kind, Script};
+
+impl Choices for Unstructured<'_> {
+    fn below(&mut self, end: u64) -> u64 {
+        self.int_in_range(0..=end - 1).expect("gives the least value once the bytes run out")
+    }
+}
+
+fuzz_target!(|bytes: &[u8]| {
+    let choices = &mut Unstructured::new(bytes);
+    let kind = choices.pick(&[Kind::Single, Kind::Keyed, Kind::Plans]);
+    let front = choices.pick(&[Front::Direct, Front::RateLimitLayer, Front::WaitLayer]);
+    let script = Script::choose(choices, kind, front, (bytes.len() / 10).min(80));
+    if let Err(fault) = run::check(&script, &local::subject, None) {
+        panic!("{}", shrink::report(script, &fault, &local::subject));
+    }
+});

@@ -1,0 +1,170 @@
+//! Never early: rules 1, 7 and 8 of the contract, and pauses.
+
+use super::fault::ensure;
+use super::history::{Event, History, Manner, Moment, What};
+use super::limit::{Limit, Policy};
+use super::script::Kind;
+use super::subject::START_MS;
+
+/// A waiter that a timer serves may be charged as of this long before its release.
+pub const BACKDATING_MS: u64 = 3;
+
+pub fn check(history: &History<'_>) {
+    let History { script, plans, events } = history;
+    let is_used = |plan: &usize| *plan == 0 || events.iter().any(|event| event.plan == *plan);
+    let used_plans: Vec<usize> = (0..plans.len()).filter(is_used).collect();
+    let used: Vec<&Limit> = used_plans.iter().flat_map(|&plan| &plans[plan]).collect();
+    let is_reset = |event: &Event| event.what == What::Reset;
+
+    // Rule 1: each quota holds for as long as the key stays on it.
+    for &plan in &used_plans {
+        let leaves = |event: &Event| match script.kind {
+            Kind::Single | Kind::Keyed => event.what == What::SetQuota,
+            _ => event.names_plan() && event.plan != plan,
+        };
+        for limit in &plans[plan] {
+            let excess = excess(
+                history,
+                &[limit],
+                |of| of == plan,
+                |event| is_reset(event) || leaves(event),
+            );
+            ensure!(excess.is_none(), "rule 1: never early", "{}: {}", limit.text, excess.unwrap());
+        }
+    }
+
+    // Rule 7: quotas between which use carries over have one bound, through any changes.
+    let are_buckets = used.iter().all(|limit| limit.policy == Policy::TokenBucket);
+    let is_shared = |a: &Limit, b: &Limit| match script.kind {
+        // `set_quota` keeps the share of the burst, and on Redis the permits.
+        Kind::Single | Kind::Keyed => {
+            are_buckets && used.iter().all(|limit| limit.burst == a.burst)
+        }
+        Kind::Redis => are_buckets,
+        _ => a.shares_use_with(b),
+    };
+    for (index, limit) in used.iter().enumerate() {
+        let group: Vec<&Limit> =
+            used.iter().copied().filter(|other| is_shared(limit, other)).collect();
+        let is_first = !used[..index].iter().any(|other| is_shared(limit, other));
+        if is_first && !group.is_empty() && used_plans.len() > 1 {
+            let counts = |plan: usize| plans[plan].iter().any(|other| is_shared(limit, other));
+            let excess = excess(history, &group, counts, is_reset);
+            ensure!(
+                excess.is_none(),
+                "rule 7: a change mints nothing",
+                "with {}: {}",
+                limit.text,
+                excess.unwrap()
+            );
+        }
+    }
+
+    for pause in events {
+        let What::Pause { until_ms } = pause.what else { continue };
+        let later = events.iter().filter(|event| event.ended > pause.ended);
+        for event in later.take_while(|event| event.ended.ms < until_ms && !is_reset(event)) {
+            // Its permits may have been taken before the pause began.
+            let may_be_older = history.is_reserved(event)
+                || event.polled_wait().is_none()
+                || event.ended.ms == pause.ended.ms;
+            let stands = event.began < pause.began && may_be_older;
+            let at_ms = event.ended.ms - START_MS;
+            ensure!(event.granted().is_none() || stands, "a pause holds", "a grant at {at_ms} ms");
+        }
+    }
+}
+
+/// Looks for a stretch of time in which the plans that `count` released more than `limits` allow.
+/// No stretch runs through an event that `breaks` it.
+///
+/// Nothing is allowed for a dropped waiter, or for a give-back to a later window. That is rule 8.
+fn excess(
+    history: &History<'_>,
+    limits: &[&Limit],
+    counts: impl Fn(usize) -> bool,
+    breaks: impl Fn(&Event) -> bool,
+) -> Option<String> {
+    if limits.iter().any(|limit| limit.policy == Policy::Unlimited) {
+        return None;
+    }
+    let (fixed, steady): (Vec<&Limit>, Vec<&Limit>) =
+        limits.iter().partition(|limit| limit.policy == Policy::Fixed);
+    let most = |limits: &[&Limit], of: fn(&Limit) -> f64| {
+        limits.iter().map(|limit| of(limit)).fold(0.0, f64::max)
+    };
+    let (burst, per_ms) = (most(&steady, |limit| limit.burst), most(&steady, |limit| limit.per_ms));
+    let allowance = most(&fixed, |limit| limit.burst);
+    let pays_later = steady.iter().any(|limit| limit.pays_later());
+
+    // The first moment at which a grant's permits can count. The last is its end.
+    let earliest = |event: &Event| {
+        let back_ms = match event.manner() {
+            Some(Manner::Wait { was_neglected: true, .. }) => return event.began,
+            Some(Manner::Wait { .. }) if !steady.is_empty() => BACKDATING_MS,
+            // Its due time was rounded up.
+            Some(Manner::Reserve) if !steady.is_empty() => 1,
+            _ => return event.ended,
+        };
+        event.began.max(Moment { ms: event.ended.ms - back_ms, order: 0 })
+    };
+    let given_back = |event: &Event| match event.what {
+        What::Refund(permits) => permits,
+        What::GiveBack { permits, paid_ms } => {
+            let is_same_window = |limit: &&Limit| event.ended.ms < limit.window_end_ms(paid_ms);
+            if !steady.is_empty() || fixed.iter().any(is_same_window) { permits } else { 0 }
+        }
+        _ => 0,
+    };
+
+    let events = &history.events;
+    let breaks: Vec<&Event> = events.iter().filter(|event| breaks(event)).collect();
+    let is_counted = |event: &Event| event.granted().is_some() && counts(event.plan);
+    for start in events.iter().filter(|event| is_counted(event)).map(earliest) {
+        let (before, after) = events.split_at(events.partition_point(|event| event.ended < start));
+        let last_break =
+            breaks.iter().map(|event| event.ended).filter(|ended| *ended < start).max();
+        let next_break =
+            breaks.iter().filter(|event| event.ended >= start).map(|event| event.began).min();
+        // A refund may pay off the debt of a reservation that is still to be released.
+        let oldest_reservation =
+            after.iter().filter(|event| history.is_reserved(event)).map(|event| event.began).min();
+        let is_after_it =
+            |event: &&Event| oldest_reservation.is_some_and(|began| began < event.ended);
+        let mut refunded: u64 = before.iter().filter(is_after_it).map(given_back).sum();
+        let (mut released, mut largest, mut windows) = (0, 0, 1);
+        let mut window_end_ms = fixed.iter().map(|limit| limit.window_end_ms(start.ms)).min();
+
+        for event in
+            after.iter().take_while(|event| next_break.is_none_or(|began| event.ended < began))
+        {
+            refunded += given_back(event);
+            let is_from_before = history.is_reserved(event) && Some(event.began) < last_break;
+            if !is_counted(event) || earliest(event) < start || is_from_before {
+                continue;
+            }
+            while let Some(end_ms) = window_end_ms.filter(|end_ms| *end_ms <= event.ended.ms) {
+                // Past this many windows, any script is within the bound.
+                windows += 1;
+                window_end_ms = fixed
+                    .iter()
+                    .map(|limit| limit.window_end_ms(end_ms))
+                    .min()
+                    .filter(|_| windows < 1000);
+            }
+            let permits = event.granted().unwrap().permits;
+            (released, largest) = (released + permits, largest.max(permits));
+            let bound = burst
+                + per_ms * (event.ended.ms - start.ms) as f64
+                + allowance * f64::from(windows)
+                + (refunded + if pays_later { largest } else { 0 }) as f64;
+            if released as f64 > bound + 1e-4 {
+                let (from_ms, to_ms) = (start.ms - START_MS, event.ended.ms - START_MS);
+                return Some(format!(
+                    "{released} from {from_ms} to {to_ms} ms, where {bound} may pass"
+                ));
+            }
+        }
+    }
+    None
+}

@@ -1,0 +1,125 @@
+//! The record of what happened to one key, which is all that the checks see.
+
+use tickbucket::Denied;
+
+use super::limit::Limit;
+use super::script::{Door, Script, Wait};
+
+/// A time, with a count that orders what happens within one millisecond.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment {
+    pub ms: u64,
+    pub order: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    pub key: u8,
+    pub plan: usize,
+    pub began: Moment,
+    /// For a reservation, when it is due.
+    pub ended: Moment,
+    pub what: What,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum What {
+    Request(Request),
+    Charge(u64),
+    Refund(u64),
+    /// What a receipt gave back, of permits that were paid at `paid_ms`.
+    GiveBack {
+        permits: u64,
+        paid_ms: u64,
+    },
+    Pause {
+        until_ms: u64,
+    },
+    SetQuota,
+    Reset,
+    Restore,
+    Restart,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Request {
+    pub permits: u64,
+    pub manner: Manner,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Manner {
+    /// A try through a handle began when the handle was made, since its batch may be that old.
+    Try(Door),
+    Reserve,
+    Wait {
+        wait: Wait,
+        was_neglected: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Granted,
+    Refused(Denied),
+    Dropped,
+}
+
+impl Event {
+    pub fn request(&self) -> Option<Request> {
+        if let What::Request(request) = self.what { Some(request) } else { None }
+    }
+
+    pub fn granted(&self) -> Option<Request> {
+        self.request().filter(|request| request.outcome == Outcome::Granted)
+    }
+
+    pub fn manner(&self) -> Option<Manner> {
+        self.request().map(|request| request.manner)
+    }
+
+    pub fn wait(&self) -> Option<Wait> {
+        if let Manner::Wait { wait, .. } = self.manner()? { Some(wait) } else { None }
+    }
+
+    /// The wait, if it was polled whenever it was woken.
+    pub fn polled_wait(&self) -> Option<Wait> {
+        if let Manner::Wait { wait, was_neglected: false } = self.manner()? {
+            Some(wait)
+        } else {
+            None
+        }
+    }
+
+    /// Whether it says which plan the key is on.
+    pub fn names_plan(&self) -> bool {
+        !matches!(self.what, What::Pause { .. } | What::Reset | What::Restart)
+    }
+
+    pub fn overlaps(&self, from: Moment, to: Moment) -> bool {
+        self.began <= to && self.ended >= from
+    }
+}
+
+pub struct History<'a> {
+    pub script: &'a Script,
+    pub plans: &'a [Vec<Limit>],
+    /// In the order in which they ended.
+    pub events: Vec<Event>,
+}
+
+impl History<'_> {
+    pub fn during(&self, from: Moment, to: Moment) -> impl Iterator<Item = &Event> {
+        self.events.iter().filter(move |event| event.overlaps(from, to))
+    }
+
+    /// Whether the request's time was fixed when it began, so that nothing later moves it.
+    pub fn is_reserved(&self, event: &Event) -> bool {
+        match event.manner() {
+            Some(Manner::Reserve | Manner::Try(Door::Handle)) => true,
+            Some(Manner::Wait { .. }) => self.script.kind.is_on_redis(),
+            _ => false,
+        }
+    }
+}

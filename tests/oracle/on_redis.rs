@@ -1,0 +1,138 @@
+//! The limiters on Redis as subjects, on a real server whose scripts see paused time.
+
+#[path = "../redis/paused.rs"]
+mod paused;
+#[path = "../redis/server.rs"]
+mod server;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use paused::Paused;
+pub use server::Server;
+use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
+use tickbucket::{Denied, Quota};
+
+use super::fault::ensure;
+use super::script::{Kind, Script};
+use super::subject::{Answer, Call, Reply, ScriptClock, Subject, Verb};
+use super::{layers, local};
+
+fn quota(text: &str) -> Quota {
+    text.parse().unwrap()
+}
+
+pub fn subject(
+    server: &Server,
+    script: &Script,
+    clock: &ScriptClock,
+    first: &Call,
+) -> Rc<dyn Subject> {
+    let paused = Paused::new(server);
+    let instance = |_| {
+        if script.kind == Kind::Redis {
+            let limiter = Arc::new(paused.limiter(script.plans[0][0]));
+            layers::wrap(script.front, Rc::new(Arc::clone(&limiter)), limiter, |call| call.key)
+        } else {
+            let limiter = Arc::new(paused.plan_limiter());
+            let key = |call: &Call| (call.key, call.plan.clone());
+            layers::wrap(script.front, Rc::new(Arc::clone(&limiter)), limiter, key)
+        }
+    };
+    let fleet = Rc::new(Fleet((0..script.instances).map(instance).collect()));
+    match script.kind {
+        Kind::Twins => {
+            Rc::new(Twins { in_rust: local::subject(script, first, clock), in_lua: fleet })
+        }
+        _ => fleet,
+    }
+}
+
+/// Instances that share one server.
+struct Fleet(Vec<Rc<dyn Subject>>);
+
+impl Subject for Fleet {
+    fn call(self: Rc<Self>, call: Call) -> Reply {
+        Rc::clone(&self.0[call.instance]).call(call)
+    }
+}
+
+impl Subject for Arc<RedisLimiter> {
+    fn call(self: Rc<Self>, call: Call) -> Reply {
+        Box::pin(async move {
+            let key = &call.key.to_string();
+            match call.verb {
+                Verb::Try(permits, _) => _ = self.try_acquire_n(key, permits).await?,
+                Verb::Wait(wait) => {
+                    _ = self.acquire_async_within(key, wait.permits, wait.max_wait()).await?
+                }
+                Verb::Available => return self.available(key).await.map(Answer::Count),
+                Verb::Charge(permits) => self.charge(key, permits).await?,
+                Verb::Refund(permits) => self.refund(key, permits).await?,
+                Verb::SetQuota => self.set_quota(call.quota).unwrap(),
+                Verb::Reset => self.reset(key).await?,
+                _ => return Ok(Answer::NoSuchVerb),
+            }
+            Ok(Answer::Done)
+        })
+    }
+}
+
+impl Subject for Arc<RedisPlanLimiter> {
+    fn call(self: Rc<Self>, call: Call) -> Reply {
+        Box::pin(async move {
+            let (key, plan) = (&call.key.to_string(), &call.plan);
+            match call.verb {
+                Verb::Try(permits, _) => _ = self.try_acquire_n(key, plan, permits).await?,
+                Verb::Available => return self.available(key, plan).await.map(Answer::Count),
+                Verb::Charge(permits) => self.charge(key, plan, permits).await?,
+                Verb::Refund(permits) => self.refund(key, plan, permits).await?,
+                Verb::Reset => self.reset(key).await?,
+                _ => return Ok(Answer::NoSuchVerb),
+            }
+            Ok(Answer::Done)
+        })
+    }
+}
+
+/// Makes each call on both, and compares the answers.
+struct Twins {
+    in_rust: Rc<dyn Subject>,
+    in_lua: Rc<dyn Subject>,
+}
+
+impl Subject for Twins {
+    fn call(self: Rc<Self>, call: Call) -> Reply {
+        Box::pin(async move {
+            // One queues and the other reserves, so their waiters are not alike.
+            if matches!(call.verb, Verb::Wait(_)) {
+                return Ok(Answer::NoSuchVerb);
+            }
+            let in_lua = Rc::clone(&self.in_lua).call(call.clone()).await;
+            if matches!(in_lua, Ok(Answer::NoSuchVerb)) {
+                return in_lua;
+            }
+            agree(Rc::clone(&self.in_rust).call(call).await, in_lua)
+        })
+    }
+}
+
+fn agree(
+    in_rust: Result<Answer, Denied>,
+    in_lua: Result<Answer, Denied>,
+) -> Result<Answer, Denied> {
+    let is_same = match (&in_rust, &in_lua) {
+        (Ok(Answer::Count(a)), Ok(Answer::Count(b))) => a == b,
+        (Ok(_), Ok(_)) => true,
+        (Err(a), Err(b)) => {
+            // The server counts in microseconds, and may round one up.
+            let waits = a.retry_after().zip(b.retry_after());
+            (a.reason(), a.quota_index()) == (b.reason(), b.quota_index())
+                && waits.is_none_or(|(a, b)| a.abs_diff(b).as_micros() <= 2)
+        }
+        _ => false,
+    };
+    let indexes = [&in_rust, &in_lua].map(|answer| answer.as_ref().err().map(Denied::quota_index));
+    ensure!(is_same, "Rust and Lua agree", "{in_rust:?} and {in_lua:?}, by quotas {indexes:?}");
+    in_lua
+}

@@ -1,0 +1,283 @@
+//! A script is a kind of limiter, a few plans and a list of steps. This file makes random ones.
+
+use std::fmt;
+
+/// Quotas that any key can have. Those of a row share a period, so that use carries over.
+const QUOTAS: [&[&str]; 3] = [
+    &[
+        "10/s",
+        "12/s",
+        "20/s",
+        "20/s burst 5",
+        "50/s burst 20",
+        "7/s burst 40",
+        "2000/s burst 5",
+        "5/s fixed",
+        "8/s fixed",
+        "5/s leaky queue 30",
+        "4/s smooth burst 8 initial 8",
+    ],
+    &[
+        "10/min",
+        "12/min",
+        "100/min",
+        "100/min burst 5",
+        "20/min burst 100",
+        "at most 60/min burst 10",
+        "10/min fixed",
+        "30/min fixed",
+    ],
+    &["5/h", "100/h", "40/h fixed", "5/h fixed", "unlimited"],
+];
+/// Quotas of one burst, so that one bound holds through `set_quota`. The slack gives leases and batches.
+const SAME_BURST: &[&str] =
+    &["100/s burst 200", "100/s burst 200 slack 3000ms", "1000/10s burst 200 slack 50ms"];
+/// Quotas that only a `RateLimiter` can have.
+const NOT_FOR_KEYS: &[&str] =
+    &["50/s smooth", "80/s warmup 1s", "90/s leaky queue 300", "60/s fixed"];
+/// Every quota grants a request of this size in time.
+const SMALL_PERMITS: u64 = 5;
+pub const KEYS: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Single,
+    Keyed,
+    Plans,
+    Redis,
+    RedisPlans,
+    /// A `PlanLimiter` and a `RedisPlanLimiter`, which must give the same answers.
+    Twins,
+}
+
+impl Kind {
+    /// Whether the plan comes with each call. The others have one quota, which `set_quota` changes.
+    pub fn takes_plans(self) -> bool {
+        matches!(self, Self::Plans | Self::RedisPlans | Self::Twins)
+    }
+
+    pub fn is_on_redis(self) -> bool {
+        matches!(self, Self::Redis | Self::RedisPlans | Self::Twins)
+    }
+}
+
+/// What stands between the caller and the limiter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Front {
+    Direct,
+    RateLimitLayer,
+    WaitLayer,
+}
+
+/// The way in which a request is made. Only a `RateLimiter` has any but the first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Door {
+    Plain,
+    Handle,
+    /// Together with a permit of a second limiter.
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Wait {
+    pub permits: u64,
+    pub max_wait_ms: Option<u64>,
+    pub door: Door,
+}
+
+/// A number that picks a waiter or a receipt counts round those that there are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Step {
+    Sleep {
+        ms: u64,
+    },
+    /// Later steps are for this key.
+    Key(u8),
+    /// Later steps come with this plan, or follow a `set_quota` to it.
+    Plan(usize),
+    Try(u64, Door),
+    /// Tries for all that is available.
+    Drain,
+    /// Tries for one permit, again and again.
+    Flood {
+        tries: u64,
+        gap_ms: u64,
+    },
+    /// Goes from each plan to the next, and drains it.
+    Tour {
+        stops: u64,
+        gap_ms: u64,
+    },
+    /// Looks, tries, and after a refusal comes back when it was told to.
+    Probe(u64),
+    /// Tries, and refunds at once.
+    Undo(u64),
+    Wait(Wait),
+    /// Stops polling a waiter, or starts again.
+    Neglect(usize),
+    Drop(usize),
+    Reserve(u64),
+    /// A try that leaves a receipt.
+    Spend(u64),
+    /// Cancels a receipt or a reservation.
+    Cancel(usize),
+    Charge(u64),
+    Refund(u64),
+    Pause {
+        ms: u64,
+    },
+    /// Pauses the second limiter of [`Door::All`].
+    PauseOther {
+        ms: u64,
+    },
+    DropHandle,
+    Reset,
+    /// Restores a usage of this many permits, under the plan's first quota.
+    Restore(u64),
+    /// Exports all usage, and imports it into a new limiter.
+    Restart,
+}
+
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub kind: Kind,
+    pub front: Front,
+    pub plans: Vec<Vec<&'static str>>,
+    /// The quota of the second limiter of [`Door::All`].
+    pub other_quota: &'static str,
+    pub max_keys: Option<usize>,
+    /// On Redis, the plans are dealt out among this many instances.
+    pub instances: usize,
+    pub steps: Vec<Step>,
+}
+
+/// A source of choices: a seeded generator, or a fuzzer's bytes.
+pub trait Choices {
+    /// A number below `end`.
+    fn below(&mut self, end: u64) -> u64;
+
+    fn one_in(&mut self, odds: u64) -> bool {
+        self.below(odds) == odds - 1
+    }
+
+    fn pick<T: Copy>(&mut self, items: &[T]) -> T {
+        items[self.below(items.len() as u64) as usize]
+    }
+}
+
+impl Script {
+    pub fn choose(choices: &mut impl Choices, kind: Kind, front: Front, length: usize) -> Self {
+        let row = choices.pick(&[0, 0, 1, 1, 2]);
+        let main_quotas = match kind {
+            Kind::Single => choices.pick(&[QUOTAS[row], SAME_BURST, NOT_FOR_KEYS]),
+            Kind::Keyed => choices.pick(&[QUOTAS[row], QUOTAS[row], SAME_BURST]),
+            _ => QUOTAS[row],
+        };
+        let most_quotas = if kind.takes_plans() { choices.pick(&[1, 2, 3]) } else { 1 };
+        let mut plans = vec![Vec::new(); choices.pick(&[1, 2, 2, 3, 4])];
+        for plan in &mut plans {
+            for index in 0..=choices.below(most_quotas) {
+                let is_main = index == 0 && !choices.one_in(8);
+                let quotas = if is_main { main_quotas } else { choices.pick(&QUOTAS) };
+                plan.push(choices.pick(quotas));
+            }
+        }
+        let has_cap = matches!(kind, Kind::Keyed | Kind::Plans) && choices.one_in(5);
+        let has_two = matches!(kind, Kind::Redis | Kind::RedisPlans) && choices.one_in(2);
+        let mut script = Self {
+            kind,
+            front,
+            plans,
+            other_quota: choices.pick(&["8/s burst 2", "1000/s"]),
+            max_keys: has_cap.then(|| choices.pick(&[1, 2])),
+            instances: if has_two { 2 } else { 1 },
+            steps: Vec::new(),
+        };
+
+        let period_ms =
+            if main_quotas == QUOTAS[row] { [1000, 60_000, 3_600_000][row] } else { 1000 };
+        // Each script has its own mix of steps, since resets and refunds in all would hide most
+        // faults. Some do little but take all they can, which tests a bound, or build up a queue.
+        let mut mix = vec![SLEEP, SLEEP, PLAN, TRY];
+        for sort in 0..SORTS_OF_STEP {
+            mix.extend(vec![sort; choices.pick(&[0, 0, 1, 2])]);
+        }
+        let (habit, length) =
+            choices.pick(&[(None, length), (Some(TOUR), length / 4), (Some(WAIT), length / 2)]);
+        for _ in 0..length {
+            let sort = habit.filter(|_| !choices.one_in(3)).unwrap_or_else(|| choices.pick(&mix));
+            script.steps.push(script.choose_step(choices, sort, period_ms));
+        }
+        script
+    }
+
+    /// Whether `set_quota` may leave a burst of zero, after which even new keys start empty.
+    pub fn may_empty_new_keys(&self) -> bool {
+        self.kind == Kind::Keyed && self.plans.iter().any(|plan| plan[0].contains("leaky"))
+    }
+
+    fn choose_step(&self, choices: &mut impl Choices, sort: u64, period_ms: u64) -> Step {
+        // Redis answers a request that can never pass without moving the key, so twins would part.
+        let is_large = self.kind != Kind::Twins && choices.one_in(4);
+        let permits = 1 + choices.below(if is_large { 30 } else { SMALL_PERMITS });
+        let ms = match choices.below(4) {
+            0 => period_ms / 10 * choices.below(21),
+            _ => choices.below(2 * period_ms) >> choices.below(8),
+        };
+        let index = choices.below(8) as usize;
+        let has_doors = self.kind == Kind::Single && self.front == Front::Direct;
+        let mut door = |doors| if has_doors { choices.pick(doors) } else { Door::Plain };
+        let wait =
+            Wait { permits, max_wait_ms: None, door: door(&[Door::Plain, Door::Plain, Door::All]) };
+        match sort {
+            SLEEP => Step::Sleep { ms },
+            1 if self.kind != Kind::Single => Step::Key(index as u8 % KEYS),
+            PLAN => Step::Plan(index % self.plans.len()),
+            4 => Step::Drain,
+            5 => Step::Flood { tries: 2 + index as u64, gap_ms: ms / 8 },
+            6 => Step::Probe(permits),
+            7 => Step::Undo(permits),
+            WAIT | 9 | 10 if index < 5 => Step::Wait(wait),
+            WAIT | 9 | 10 => {
+                Step::Wait(Wait { max_wait_ms: Some((4 * ms).max(1)), door: Door::Plain, ..wait })
+            }
+            11 => Step::Neglect(index),
+            12 => Step::Drop(index),
+            13 if has_doors => Step::Reserve(permits),
+            14 => Step::Spend(permits),
+            15 => Step::Cancel(index),
+            16 => Step::Charge(permits),
+            17 => Step::Refund(permits),
+            18 if has_doors && index < 2 => Step::PauseOther { ms },
+            18 => Step::Pause { ms },
+            19 if has_doors => Step::DropHandle,
+            19 => Step::Reset,
+            20 => Step::Restore(permits),
+            21 => Step::Restart,
+            // `set_quota` visits every shard of a `KeyedLimiter`, which is slow in a debug build.
+            TOUR if self.kind == Kind::Keyed => Step::Drain,
+            TOUR => Step::Tour { stops: 2 + 2 * index as u64, gap_ms: ms / 8 },
+            _ => Step::Try(permits, door(&[Door::Plain, Door::Handle, Door::Handle, Door::All])),
+        }
+    }
+}
+
+/// Steps are drawn by number. These are the ones that a mix asks for by name.
+const SLEEP: u64 = 0;
+const PLAN: u64 = 2;
+const TRY: u64 = 3;
+const WAIT: u64 = 8;
+const TOUR: u64 = 22;
+const SORTS_OF_STEP: u64 = 23;
+
+impl fmt::Display for Script {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, front, other_quota, max_keys, instances, .. } = self;
+        writeln!(f, "{kind:?}, {front:?}, max_keys {max_keys:?}, {instances} instance(s)")?;
+        if *kind == Kind::Single {
+            writeln!(f, "other limiter: {other_quota}")?;
+        }
+        (self.plans.iter().enumerate())
+            .try_for_each(|(index, plan)| writeln!(f, "plan {index}: {}", plan.join("; ")))
+    }
+}

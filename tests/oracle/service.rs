@@ -1,0 +1,273 @@
+//! Never too late: what a caller is owed, and the order of waiters.
+//!
+//! These checks are why a limiter that refuses everything does not pass.
+
+use tickbucket::{Denied, Reason};
+
+use super::bounds::BACKDATING_MS;
+use super::fault::ensure;
+use super::history::{Event, History, Manner, Moment, Outcome, Request, What};
+use super::limit::{Limit, Policy};
+use super::run::whole_ms;
+use super::script::{Door, Kind, Wait};
+use super::subject::START_MS;
+
+/// Timers count in milliseconds, so a time may be rounded up, and then its sleep.
+const ROUNDING_MS: u64 = 2;
+
+pub fn check(history: &History<'_>) {
+    for event in &history.events {
+        if let Some(request @ Request { outcome: Outcome::Refused(denied), .. }) = event.request() {
+            check_refusal(history, event, request, denied);
+        }
+        if let Some(wait) = event.polled_wait() {
+            check_order(history, event, wait);
+            check_waiting_time(history, event, wait);
+        }
+    }
+}
+
+fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied: Denied) {
+    let at_ms = event.ended.ms - START_MS;
+    let is_in_force = |plan: &usize| *plan == event.plan || event.wait().is_some();
+    let mut limits =
+        (0..history.plans.len()).filter(is_in_force).flat_map(|plan| &history.plans[plan]);
+    let has_cause = match denied.reason() {
+        Reason::NotYet => match request.manner {
+            Manner::Wait { wait, .. } => wait.max_wait_ms.is_some(),
+            manner => manner != Manner::Reserve,
+        },
+        Reason::ExceedsBurst => limits.any(|limit| request.permits as f64 > limit.burst),
+        Reason::QueueFull => limits.any(|limit| limit.text.contains("leaky")),
+        Reason::TooManyKeys => history.script.max_keys.is_some(),
+        _ => false,
+    };
+    ensure!(has_cause, "a refusal has a cause", "{denied:?} at {at_ms} ms");
+    if denied.reason() != Reason::NotYet {
+        return;
+    }
+
+    if event.ended.ms > event.began.ms && event.polled_wait().is_some() {
+        // Plain waiters on the same plan that come and go cannot make a forecast later.
+        let is_plain = |other: &Event| {
+            other.plan == event.plan && other.wait().is_some_and(|wait| wait.door == Door::Plain)
+        };
+        let is_disturbed = !history.during(event.began, event.ended).all(is_plain);
+        ensure!(is_disturbed, "a waiter that is queued is served", "{denied:?} at {at_ms} ms");
+    } else if event.ended.ms == event.began.ms
+        && history.during(event.began, event.ended).count() == 1
+        && !matches!(request.manner, Manner::Try(Door::All | Door::Handle))
+        && let Some(due_ms) = latest_due_ms(history, event, event.began, |_| false)
+    {
+        let told_ms = event.ended.ms + whole_ms(denied.retry_after().unwrap());
+        ensure!(
+            event.ended.ms < due_ms && told_ms <= due_ms + ROUNDING_MS,
+            "a caller gets what it is owed",
+            "{denied:?} at {at_ms} ms, but it is due by {} ms",
+            due_ms - START_MS
+        );
+    }
+}
+
+/// Whether the two stand in one line.
+fn share_a_line(history: &History<'_>, a: &Event, b: &Event) -> bool {
+    let kind = history.script.kind;
+    a.plan == b.plan || !(kind.takes_plans() || kind.is_on_redis())
+}
+
+fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
+    // Synchronous calls can keep a wait for several limiters from its turn, and others then go first.
+    if wait.door == Door::All {
+        return;
+    }
+    for second in history.during(first.began, first.ended) {
+        let is_behind = second.wait().is_some()
+            && second.began > first.began
+            && share_a_line(history, first, second);
+        // A reservation's time stands, so a refund or another quota lets a later caller pass it.
+        let is_excused = || {
+            let is_a_wait = |other: &Event| other.wait().is_some() && other.plan == first.plan;
+            history.is_reserved(first) && !history.during(first.began, second.ended).all(is_a_wait)
+        };
+        let has_passed =
+            is_behind && second.granted().is_some() && second.ended.ms < first.ended.ms;
+        let [first_ms, second_ms] = [first, second].map(|event| event.began.ms - START_MS);
+        ensure!(
+            !has_passed || is_excused(),
+            "waiters are served in order",
+            "one of {second_ms} ms passed one of {first_ms} ms"
+        );
+    }
+}
+
+fn check_waiting_time(history: &History<'_>, event: &Event, wait: Wait) {
+    let (began_ms, waited_ms) = (event.began.ms - START_MS, event.ended.ms - event.began.ms);
+    let is_in_time = wait.max_wait_ms.is_none_or(|max_ms| waited_ms <= max_ms + BACKDATING_MS);
+    ensure!(is_in_time, "`max_wait` holds", "the waiter of {began_ms} ms waited {waited_ms} ms");
+    if wait.door == Door::All {
+        return;
+    }
+
+    let is_in_line = |other: &Event| {
+        other.plan == event.plan && other.wait().is_some_and(|wait| wait.door == Door::Plain)
+    };
+    let is_behind = |other: &Event| is_in_line(other) && other.began > event.began;
+    let is_a_try = |other: &Event| {
+        other.plan == event.plan && other.manner() == Some(Manner::Try(Door::Plain))
+    };
+    let ahead = history
+        .during(event.began, event.ended)
+        .filter(|other| is_in_line(other) && other.began < event.began);
+    let first_from = ahead.map(|other| other.ended).max().unwrap_or(event.began);
+    let is_harmless = |other: &Event| is_in_line(other) || is_a_try(other);
+    if first_from > event.ended || !history.during(event.began, event.ended).all(is_harmless) {
+        return;
+    }
+    let Some(due_ms) = latest_due_ms(history, event, first_from, is_behind) else { return };
+    let due_ms = due_ms + ROUNDING_MS + BACKDATING_MS;
+    let last_try = history
+        .during(event.began, event.ended)
+        .filter(|other| is_a_try(other) && other.granted().is_some())
+        .max_by_key(|other| other.ended);
+    // Tries may pass the first waiter, but only until the time that it was promised.
+    let late_ms = last_try.unwrap_or(event).ended.ms.saturating_sub(due_ms);
+    ensure!(
+        late_ms == 0,
+        "the first waiter gets its turn",
+        "that of {began_ms} ms is kept over {late_ms} ms"
+    );
+}
+
+/// The time by which the key must have the permits of `request`, going by what happened before `at`.
+/// `None` where the contract names no time.
+///
+/// It plays the history on textbook buckets, and takes the worst wherever a limiter has a choice.
+/// So another plan leaves every bucket empty, and a downgrade shuts a key out for no longer than that.
+fn latest_due_ms(
+    history: &History<'_>,
+    request: &Event,
+    at: Moment,
+    is_ignored: impl Fn(&Event) -> bool,
+) -> Option<u64> {
+    let (script, limits) = (history.script, &history.plans[request.plan]);
+    if script.instances > 1 || limits.iter().any(|limit| limit.policy == Policy::WarmUp) {
+        return None;
+    }
+    let new_buckets = || limits.iter().map(WorstBucket::new).collect::<Vec<_>>();
+    let (mut buckets, mut may_owe, mut is_elsewhere, mut is_known) =
+        (new_buckets(), false, false, true);
+    let earlier =
+        history.events.iter().filter(|event| event.began <= at && event.began != request.began);
+    for event in earlier.filter(|event| !is_ignored(event)) {
+        if event.ended > at || event.manner() == Some(Manner::Try(Door::Handle)) {
+            return None;
+        }
+        let is_here = event.names_plan() && event.plan == request.plan;
+        let is_never = matches!(event.request(), Some(Request { outcome: Outcome::Refused(denied), .. }) if denied.reason() != Reason::NotYet);
+        is_elsewhere |= (event.names_plan() && !is_here)
+            || matches!(event.what, What::SetQuota | What::Restore | What::Restart);
+        if is_elsewhere {
+            // A debt is kept through a change, and `set_quota` on Redis can make one.
+            is_known &= !may_owe && script.kind != Kind::Redis;
+            buckets.iter_mut().for_each(|bucket| bucket.empty_until(event.ended.ms));
+            is_elsewhere = !is_here || is_never || event.request().is_none();
+        }
+        let taken = match event.what {
+            What::Request(Request { permits, outcome, manner }) => {
+                let is_reserved = history.is_reserved(event) && event.ended.ms > event.began.ms;
+                let was_neglected = matches!(manner, Manner::Wait { was_neglected: true, .. });
+                let pays_later = history.plans[event.plan].iter().any(Limit::pays_later);
+                is_known &=
+                    !(is_reserved && limits.iter().any(|limit| limit.policy == Policy::Fixed));
+                may_owe |= is_reserved || pays_later;
+                let is_free = matches!(outcome, Outcome::Refused(_))
+                    || (outcome == Outcome::Dropped && !was_neglected && !may_owe);
+                if is_free { 0 } else { permits }
+            }
+            What::Charge(permits) => {
+                may_owe = true;
+                permits
+            }
+            What::Restore => {
+                (may_owe, is_known) = (true, false);
+                0
+            }
+            What::Pause { until_ms } => {
+                buckets.iter_mut().for_each(|bucket| bucket.pause(event.ended.ms, until_ms));
+                0
+            }
+
+            What::Reset => {
+                (buckets, may_owe, is_known) = (new_buckets(), false, true);
+                is_elsewhere = script.may_empty_new_keys();
+                0
+            }
+            _ => 0,
+        };
+        if is_here {
+            buckets.iter_mut().for_each(|bucket| bucket.take(event.ended.ms, taken));
+        }
+    }
+    if is_elsewhere {
+        is_known &= !may_owe;
+        buckets.iter_mut().for_each(|bucket| bucket.empty_until(at.ms));
+    }
+    let permits = request.request()?.permits;
+    let fits = limits.iter().all(|limit| limit.pays_later() || permits as f64 <= limit.burst);
+    (is_known && fits)
+        .then(|| buckets.into_iter().map(|bucket| bucket.due_ms(at.ms, permits)).max())?
+}
+
+/// The most that a key can be short of full under one quota.
+struct WorstBucket<'a> {
+    limit: &'a Limit,
+    deficit: f64,
+    /// Nothing is earned or released before this.
+    at_ms: u64,
+}
+
+impl<'a> WorstBucket<'a> {
+    fn new(limit: &'a Limit) -> Self {
+        // Pay-later may start empty.
+        Self { limit, deficit: if limit.pays_later() { limit.burst } else { 0.0 }, at_ms: START_MS }
+    }
+
+    fn take(&mut self, now_ms: u64, permits: u64) {
+        let Self { limit, deficit, at_ms } = self;
+        while limit.policy == Policy::Fixed
+            && *deficit > 0.0
+            && limit.window_end_ms(*at_ms) <= now_ms
+        {
+            (*deficit, *at_ms) = (*deficit - limit.burst, limit.window_end_ms(*at_ms));
+        }
+        if limit.policy != Policy::Fixed && now_ms > *at_ms {
+            *deficit -= limit.per_ms * (now_ms - *at_ms) as f64;
+        }
+        (*deficit, *at_ms) = (deficit.max(0.0) + permits as f64, now_ms.max(*at_ms));
+    }
+
+    fn empty_until(&mut self, until_ms: u64) {
+        (self.deficit, self.at_ms) = (self.limit.burst, self.at_ms.max(until_ms));
+    }
+
+    fn pause(&mut self, now_ms: u64, until_ms: u64) {
+        self.take(now_ms, 0);
+        (self.deficit, self.at_ms) = (self.deficit.max(self.limit.burst), self.at_ms.max(until_ms));
+    }
+
+    fn due_ms(mut self, now_ms: u64, permits: u64) -> u64 {
+        self.take(now_ms, if self.limit.pays_later() { 0 } else { permits });
+        let Self { limit, deficit, mut at_ms } = self;
+        let short = deficit - limit.burst;
+        match limit.policy {
+            Policy::Unlimited => {}
+            Policy::Fixed => {
+                (0..(short / limit.burst).ceil() as u64)
+                    .for_each(|_| at_ms = limit.window_end_ms(at_ms));
+            }
+            // A limiter may round a hair against the caller.
+            _ => at_ms += ((short + 1e-6) / limit.per_ms).ceil() as u64 + limit.slack_ms,
+        }
+        at_ms
+    }
+}
