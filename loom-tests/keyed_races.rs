@@ -126,20 +126,21 @@ fn a_key_with_a_waiter_keeps_its_place_and_misses_no_refund() {
 #[cfg(feature = "async")]
 #[test]
 fn permits_that_are_rolled_back_as_their_key_is_reset_do_not_come_back_after_it() {
-    use std::time::Duration;
-
-    use crate::waiting::{Held, Reservation};
+    use crate::queue_races::Task;
 
     explore(Some(3), || {
         let (limiter, _) = keyed("4/s", 1);
+        limiter.try_acquire_n(&1, 4).unwrap();
+        let waiting = Arc::clone(&limiter);
+        let task = Task::start(async move { waiting.acquire_async(&1, 4).await });
+        limiter.refund(&1, 4);
         let resetter = Arc::clone(&limiter);
         let reset = spawn(move || {
             resetter.reset(&1);
-            resetter.try_acquire_n(&1, 4).is_ok()
+            resetter.try_acquire_n(&1, 4).unwrap();
         });
-        let bucket = limiter.bucket(&1);
-        drop(Held::new(&bucket, || Reservation::make(&bucket, 4, Duration::ZERO).ok()));
-        let is_granted = reset.join().unwrap();
-        assert!(!is_granted || limiter.available(&1) == 0);
+        drop(task);
+        reset.join().unwrap();
+        assert_eq!(limiter.available(&1), 0);
     });
 }

@@ -39,7 +39,11 @@ mod sequential;
 mod bare_races;
 mod exact_races;
 #[cfg(feature = "keyed")]
+mod flood_races;
+#[cfg(feature = "keyed")]
 mod keyed_races;
+#[cfg(all(feature = "async", feature = "keyed"))]
+mod plan_queue_races;
 #[cfg(feature = "async")]
 mod queue_races;
 mod slack_races;

@@ -12,12 +12,24 @@ thread_local! {
     /// A bit for each coming weak CAS, lowest first: whether it fails for no reason. Loom never
     /// does that itself. All the threads of a model run on one OS thread, and so share this.
     pub static SPURIOUS_FAILURES: Cell<u32> = const { Cell::new(0) };
+    /// Lets one thread start a flood, which otherwise takes two that meet at a lock.
+    pub static LOCKS_SEEM_CONTENDED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Few enough that keys meet, and that a sweep's look at every shard stays cheap to explore.
 pub const SHARDS: usize = 2;
 /// A model must do the same at each run, so there is no random seed.
-pub type KeyHasher = BuildHasherDefault<DefaultHasher>;
+pub type RandomState = BuildHasherDefault<DefaultHasher>;
+/// The threads of a model share one copy of a flooding key, so they race over that too.
+pub const STRIPES: usize = 1;
+
+pub fn stripe_index() -> usize {
+    0
+}
+
+pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    if LOCKS_SEEM_CONTENDED.get() { None } else { mutex.try_lock().ok() }
+}
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap()

@@ -127,6 +127,8 @@ pub use throttle::Throttled;
 pub use throttle::ThrottledStream;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use waiting::Reservation;
+#[cfg(feature = "async")]
+pub use waiting::WaitOptions;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

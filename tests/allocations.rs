@@ -113,6 +113,38 @@ fn keys_are_found_without_allocating_and_their_memory_comes_back() {
     }
 }
 
+#[cfg(feature = "keyed")]
+fn a_key_under_a_plan_stays_small_through_a_restore_and_a_reload() {
+    use tickbucket::{Plan, PlanLimiter};
+    // As full as the tables of ten million keys are.
+    const KEYS: u64 = 78_000;
+
+    let [two, reloaded, three] =
+        ["10/min; 1000/day fixed", "10/min; 500/12h fixed", "10/min; 99/h; 1000/day fixed"]
+            .map(|text| text.parse::<Plan>().unwrap());
+    let filled = |plans: &[&Plan], rows: &[_]| {
+        let limiter = PlanLimiter::<u64, _>::with_clock(ManualClock::new());
+        let region = Region::new(ALLOCATOR);
+        rows.iter().for_each(|(key, row)| limiter.restore(key, row).unwrap());
+        plans
+            .iter()
+            .for_each(|plan| (0..KEYS).for_each(|key| limiter.try_acquire(&key, plan).unwrap()));
+        (
+            (region.change().bytes_allocated - region.change().bytes_deallocated) as u64 / KEYS,
+            limiter,
+        )
+    };
+    let (bytes, limiter) = filled(&[&two], &[]);
+    assert!(bytes <= 85, "{bytes}");
+    assert_eq!(allocations(|| (0..1000).for_each(|_| _ = limiter.try_acquire(&0, &two))), 0);
+    for (plans, rows) in
+        [(&[][..], limiter.usage()), (&[&two, &reloaded], vec![]), (&[&three], vec![])]
+    {
+        let (bytes, _) = filled(plans, &rows);
+        assert!(bytes < 200, "{bytes} for {plans:?}");
+    }
+}
+
 #[test]
 fn allocations_are_as_documented() {
     // The harness's own thread allocates once more, just after it has started this one.
@@ -125,4 +157,6 @@ fn allocations_are_as_documented() {
     taking_stored_permits_in_a_task_does_not_allocate();
     #[cfg(feature = "keyed")]
     keys_are_found_without_allocating_and_their_memory_comes_back();
+    #[cfg(feature = "keyed")]
+    a_key_under_a_plan_stays_small_through_a_restore_and_a_reload();
 }

@@ -1,9 +1,9 @@
-//! Taking back permits that were charged and never released, without ever adding a grant.
+//! Giving back permits that were charged and never released, without ever adding a grant.
 
 use super::reading::saturate;
 use super::{Algorithm, BucketRules, Reading, State, Version};
 
-/// What a charge did to the state.
+/// What one charge did to the state, kept so that it can be taken back.
 #[derive(Clone, Copy)]
 pub(crate) struct Debit {
     pub(crate) permits: u64,
@@ -23,24 +23,38 @@ impl Reading<'_> {
         Debit { permits, version: self.rules.version, before: self.settled(), after }
     }
 
-    /// The state with as much of `debit` given back as is safe after others have come in between.
+    /// The state from before `debit`, which must be the last thing that changed the bucket.
+    pub(crate) fn undone(&self, debit: &Debit) -> Option<State> {
+        (self.rules.version == debit.version)
+            .then(|| self.rules.read(debit.before, self.tick).settled())
+    }
+
+    /// The one way to give back permits that were never released. The bucket ends up no fuller than
+    /// it would be had they never been taken. `None` if nothing can safely be given back.
+    ///
+    /// At `10/s`, a grant of 5 from a full bucket is rolled back 300 ms later, just after another
+    /// caller has taken 8. Only 2 come back: without the grant, the other 3 would have overflowed.
     pub(crate) fn rolled_back(&self, debit: &Debit) -> Option<State> {
+        if self.found == debit.after
+            && let Some(state) = self.undone(debit)
+        {
+            return Some(state);
+        }
         let Algorithm::Bucket(BucketRules { bucket, .. }) = &self.rules.algorithm else {
             return None;
         };
-        // In debt, someone may hold a due time behind ours, which a newcomer would come to share.
+        // In debt, a reservation may be due after this grant, and a newcomer would share its due time.
         if self.is_in_debt() || self.rules.has_changed_since(debit.version) {
             return None;
         }
-        // Had we never come, the bucket might have filled, and what it earned then been lost. It has
-        // at no time since been nearer to full than our own charge alone leaves it now.
+        // Only the part of the debit that time alone would not have paid off by now can come back.
         let own_deficit_units = saturate(debit.after.time_units.saturating_sub(self.now.units));
         let safe_units = own_deficit_units.saturating_sub(bucket.floor_units);
         Some(self.credited(debit.cost_units().min(safe_units)).settled())
     }
 
-    /// The tick at which a reservation would be due if it came after everything else that is
-    /// charged. A refund or a change of quota can bring that before its own time.
+    /// When the reservation of `debit` would be due if it stood behind everything else that is
+    /// charged. A refund or a change of quota can make that earlier than the time it was given.
     pub(crate) fn due_tick_if_last(&self, debit: &Debit) -> u64 {
         match self.rules.has_changed_since(debit.version) {
             true => self.due_tick(0),
@@ -57,7 +71,8 @@ impl Reading<'_> {
     }
 
     /// [`Self::without`], for only the permits that are still to be earned, and how many those are.
-    /// The rest stay charged, so that nothing is left stored for another caller to take.
+    /// If 4 were reserved and 3 have been earned, 1 comes off. The 3 stay charged, so that no other
+    /// caller can take them.
     pub(crate) fn without_debt_of(&self, debit: &Debit) -> Option<(State, u64)> {
         let whole = self.without(debit)?;
         match &self.rules.algorithm {

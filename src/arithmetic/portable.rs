@@ -1,4 +1,13 @@
 //! What a state keeps across a change of quota or a pause.
+//!
+//! There are four rules for a change of quota. Take a key that has used 500 of `1000/h`:
+//!
+//! | Rule | Used by | Code | Left under `100/h` | Under `2000/day` |
+//! |---|---|---|---|---|
+//! | Keep the share | `set_quota` in process | [`Reading::portable`] | 50 | 1,000 |
+//! | Keep all the permits | `Bucket::convert`, `set_quota` on Redis | [`Reading::deficit_in`] | a debt of 400 | 1,500 |
+//! | Keep the permits, up to empty | `KeyedLimiter::restore` | `Reading::carried_units` | 0 | 1,500 |
+//! | The same, within one period | a change of plan | `carried_units`, in `keyed/plan_change.rs` | 0 | 2,000 |
 
 use super::widths::EMPTY_STORE_HORIZON_UNITS;
 use super::{Algorithm, BucketRules, Reading, Rules, State, WarmUp, Window};

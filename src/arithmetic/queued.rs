@@ -21,6 +21,13 @@ impl Reading<'_> {
         self.charged(saturate(permits).min(MAX_AHEAD_UNITS / self.rules.permit_units().max(1)))
     }
 
+    /// What is left of a fixed window, if `permits` do not fit in it and so give it up.
+    pub(crate) fn forfeited(&self, permits: u64) -> u64 {
+        let start_units =
+            self.rules.window.map(|window| window.start_units(self.deficit_units, permits));
+        start_units.map_or(0, |start_units| start_units - self.deficit_units)
+    }
+
     /// Takes `permits` if they fell due between `since_tick` and now, as of the moment they did.
     /// A caller who has been waiting that long then loses nothing to a late timer.
     pub(crate) fn take_since(&self, permits: u64, since_tick: u64) -> Option<Debit> {

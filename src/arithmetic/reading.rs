@@ -72,6 +72,14 @@ impl Rules {
         }
     }
 
+    /// The most permits that a charge can leave a full bucket short.
+    pub(crate) fn most_owed_permits(&self) -> u64 {
+        match &self.algorithm {
+            Algorithm::Bucket(rule) => rule.most_debt_units() / rule.bucket.permit_units,
+            _ => self.max_request(),
+        }
+    }
+
     /// The largest request if this is a bucket that refills steadily, or else 0. One comparison with it
     /// tells a check that it can take the short way.
     pub(crate) fn max_steady_request(&self) -> u64 {
@@ -149,11 +157,7 @@ impl Reading<'_> {
         if !self.rules.keeps_count() {
             return self.rules.admit(permits).map(|()| self.settled());
         }
-        let most_permits = match &self.rules.algorithm {
-            Algorithm::Bucket(rule) => rule.most_debt_units() / rule.bucket.permit_units,
-            _ => self.rules.max_request(),
-        };
-        if permits > most_permits {
+        if permits > self.rules.most_owed_permits() {
             return Err(Denied::new(Reason::BeyondHorizon, None));
         }
         let after = self.charged(permits);
@@ -201,6 +205,14 @@ impl Reading<'_> {
     #[cfg(feature = "keyed")]
     pub(crate) fn deficit_units(&self) -> u64 {
         self.deficit_units
+    }
+
+    /// The deficit with `permits` more, but no more than that of an empty bucket.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn deficit_up_to_empty(&self, permits: u64) -> u64 {
+        let Algorithm::Bucket(BucketRules { bucket, .. }) = &self.rules.algorithm else { return 0 };
+        let cost_units = permits.saturating_mul(bucket.permit_units);
+        self.deficit_units.saturating_add(cost_units).min(bucket.burst_units)
     }
 
     /// The whole permits that are stored.
@@ -264,9 +276,13 @@ impl Reading<'_> {
     /// The state with `permits` given back that were taken at `paid_tick`. `None` if the fixed window
     /// that paid for them is over, since a later window must not gain by them.
     pub(crate) fn returned(&self, permits: u64, paid_tick: u64) -> Option<State> {
-        let is_same_window = self.rules.window.is_none()
-            || self.rules.moment(paid_tick).units >= self.rules.moment(self.tick).units;
-        is_same_window.then(|| self.refunded(permits))
+        self.is_in_window_of(paid_tick).then(|| self.refunded(permits))
+    }
+
+    /// Whether no fixed window has ended since `earlier_tick`.
+    pub(crate) fn is_in_window_of(&self, earlier_tick: u64) -> bool {
+        self.rules.window.is_none()
+            || self.rules.moment(earlier_tick).units >= self.rules.moment(self.tick).units
     }
 
     /// The state with `permits` given back, as far as the burst can hold them.

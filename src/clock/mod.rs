@@ -9,6 +9,8 @@ pub(crate) mod runtime;
 mod system;
 #[cfg(feature = "tokio")]
 mod tokio;
+#[cfg(feature = "tokio")]
+mod tokio_runtime;
 
 use std::fmt::Debug;
 use std::pin::Pin;
@@ -113,6 +115,13 @@ pub trait Clock: Clone + Debug + Send + Sync + 'static {
     fn raw_timebase(&self, _: Private) -> (TickLength, u64) {
         (TickLength::NANOSECOND, 0)
     }
+}
+
+/// A clock that ticks coarsely may not move in a short sleep. This is how much longer to sleep after
+/// it did not move with `extra` added: 1 ms, then 2 ms, and so on. It is `None` once about a second has
+/// been slept, when the clock has stopped, as at the end of its range.
+pub(crate) fn longer_sleep(extra: Duration) -> Option<Duration> {
+    Some((extra * 2).max(Duration::from_millis(1))).filter(|extra| *extra < Duration::from_secs(1))
 }
 
 /// Keeps a method of [`Clock`] to this crate.

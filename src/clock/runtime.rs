@@ -1,49 +1,47 @@
-//! What waiting needs of an executor: tokio's own where that runs the task, or else what suits any.
+//! What waiting needs of an executor.
+//!
+//! Any crate in a build can turn the `tokio` feature on, so nothing here may come to depend on a
+//! tokio runtime making progress. Code that runs inside one may be under another executor's
+//! `block_on`, and a runtime may have no timer.
 
 use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
 
+#[cfg(feature = "tokio")]
+pub(crate) use super::tokio_runtime::{has_shut_down, spend_tokio_budget};
 use super::{Clock, Sleep};
 use crate::units::Timestamp;
 
 /// JavaScript's timers overflow after 24 days.
 const LONGEST_TIMER: Duration = Duration::from_secs(20 * 86_400);
 
-/// [`Clock::sleep_until_async`] for a clock that runs at about the speed of the executor's timer.
+/// [`Clock::sleep_until_async`] for a clock that runs at about the speed of the OS clock.
 pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sleep> {
-    let (clock, mut pending) = (clock.clone(), None);
-    Some(Box::pin(poll_fn(move |context| {
-        loop {
-            let left = clock.now().until(deadline);
-            if left.is_zero() {
-                return Poll::Ready(());
-            }
-            // A new timer at each poll, since the last one's runtime may be gone by now.
-            if pending.insert(timer(left.min(LONGEST_TIMER))).as_mut().poll(context).is_pending() {
-                return Poll::Pending;
-            }
-        }
-    })))
-}
-
-fn timer(wait: Duration) -> Sleep {
-    #[cfg(feature = "tokio")]
-    if tokio::runtime::Handle::try_current().is_ok() {
-        return Box::pin(tokio::time::sleep(wait));
+    // futures-timer needs a thread, and WASI has none.
+    if cfg!(target_os = "wasi") {
+        #[cfg(feature = "tokio")]
+        return super::tokio_runtime::sleep_until(clock, deadline);
+        #[cfg(not(feature = "tokio"))]
+        return None;
     }
-    // JavaScript's timers drop a fraction of a millisecond, and would end at once.
-    let least =
-        if cfg!(target_family = "wasm") { Duration::from_millis(1) } else { Duration::ZERO };
-    Box::pin(futures_timer::Delay::new(wait.max(least)))
+    let clock = clock.clone();
+    let sleep = async move {
+        while let left = clock.now().until(deadline)
+            && !left.is_zero()
+        {
+            // JavaScript's timers drop a fraction of a millisecond, and would end at once.
+            let least = Duration::from_millis(cfg!(target_family = "wasm").into());
+            futures_timer::Delay::new(left.clamp(least, LONGEST_TIMER)).await;
+        }
+    };
+    #[cfg(feature = "tokio")]
+    let sleep = super::tokio_runtime::until_shutdown(sleep);
+    Some(Box::pin(sleep))
 }
 
 /// Lets the executor's other tasks run.
 pub(crate) async fn yield_now() {
-    #[cfg(feature = "tokio")]
-    if tokio::runtime::Handle::try_current().is_ok() {
-        return tokio::task::yield_now().await;
-    }
     let mut has_yielded = false;
     poll_fn(|context| {
         if std::mem::replace(&mut has_yielded, true) {
@@ -55,15 +53,12 @@ pub(crate) async fn yield_now() {
     .await;
 }
 
-/// Whether this task is polled under a tokio runtime that has shut down, whose timers would panic.
+#[cfg(not(feature = "tokio"))]
 pub(crate) fn has_shut_down() -> bool {
-    #[cfg(feature = "tokio")]
-    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-        // tokio has no way to ask. But such a runtime cancels a new task before `spawn` returns.
-        let probe = runtime.spawn(std::future::pending::<()>());
-        let was_cancelled = probe.is_finished();
-        probe.abort();
-        return was_cancelled;
-    }
     false
+}
+
+#[cfg(not(feature = "tokio"))]
+pub(crate) fn spend_tokio_budget() -> bool {
+    true
 }

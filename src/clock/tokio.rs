@@ -3,12 +3,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Clock, Sleep, runtime};
+use super::{Clock, Sleep, runtime, tokio_runtime};
 use crate::units::Timestamp;
 
 /// tokio's clock, which follows `tokio::time::pause` and `advance`. Use it in async tests.
 ///
-/// Needs the `tokio` feature.
+/// Needs the `tokio` feature. It is the one clock whose waits use the runtime's own timer, so they
+/// panic in a runtime that has none, and never end while the runtime's only thread is blocked.
 ///
 /// ```
 /// use std::time::Duration;
@@ -55,6 +56,6 @@ impl Clock for TokioClock {
     }
 
     fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
-        runtime::sleep_until(self, deadline)
+        tokio_runtime::sleep_until(self, deadline).or_else(|| runtime::sleep_until(self, deadline))
     }
 }

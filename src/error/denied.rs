@@ -27,6 +27,9 @@ pub struct Denied(Refusal);
 enum Refusal {
     /// The common refusal, kept as cheap to make as it can be.
     NotYet(WaitInUnits),
+    /// The same, from the quota of a plan at that index.
+    #[cfg(feature = "keyed")]
+    NotYetInQuota(WaitInUnits, u8),
     Other {
         reason: Reason,
         retry_after: Option<Duration>,
@@ -78,7 +81,11 @@ impl Denied {
 
     /// This refusal as that of a plan's quota.
     #[cfg(feature = "keyed")]
+    #[inline]
     pub(crate) fn in_quota(self, index: usize) -> Self {
+        if let Refusal::NotYet(wait) = self.0 {
+            return Self(Refusal::NotYetInQuota(wait, index as u8));
+        }
         let (reason, retry_after) = (self.reason(), self.retry_after());
         let quota_index = u8::try_from(index).ok();
         Self(Refusal::Other { reason, retry_after, quota_index, is_fallback: false })
@@ -102,8 +109,8 @@ impl Denied {
     #[must_use]
     pub fn reason(&self) -> Reason {
         match self.0 {
-            Refusal::NotYet(_) => Reason::NotYet,
             Refusal::Other { reason, .. } => reason,
+            _ => Reason::NotYet,
         }
     }
 
@@ -114,6 +121,8 @@ impl Denied {
     pub fn retry_after(&self) -> Option<Duration> {
         match self.0 {
             Refusal::NotYet(wait) => Some(wait.duration()),
+            #[cfg(feature = "keyed")]
+            Refusal::NotYetInQuota(wait, _) => Some(wait.duration()),
             Refusal::Other { retry_after, .. } => retry_after,
         }
     }
@@ -124,6 +133,8 @@ impl Denied {
     pub fn quota_index(&self) -> Option<usize> {
         match self.0 {
             Refusal::NotYet(_) => None,
+            #[cfg(feature = "keyed")]
+            Refusal::NotYetInQuota(_, index) => Some(index.into()),
             Refusal::Other { quota_index, .. } => quota_index.map(usize::from),
         }
     }

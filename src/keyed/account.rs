@@ -1,344 +1,294 @@
-//! A key's buckets under a plan, and how they move to another plan.
-//!
-//! A bucket that the next plan cannot take over whole becomes a *leftover*. It refuses nothing, but
-//! is kept until it is full again, so that a key which goes to another plan and back finds what it
-//! had used still there.
+//! A key's buckets under a plan, and what each verb does to them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::shard::Ledger;
+use super::Usage;
 use crate::arithmetic::Reading;
 use crate::bucket::{Bucket, PreparedQuota};
 use crate::error::Denied;
-use crate::plan::{MAX_QUOTAS, Plan};
+use crate::plan::{Balance, Balances, Plan};
 use crate::units::Timestamp;
 
+const DAY_NANOS: u64 = 86_400 * 1_000_000_000;
 /// A bare bucket can be read this far from the time of its last change, at any rate.
-const READABLE_NANOS: u64 = 50 * 86_400 * 1_000_000_000;
-const INLINE_BUCKETS: usize = 2;
-
-/// One bucket for each of a plan's quotas, in their order. Any beyond those mean nothing.
-type Buckets = [Bucket; MAX_QUOTAS];
+pub(super) const READABLE_NANOS: u64 = 50 * DAY_NANOS;
 
 #[derive(Clone, Default)]
 pub(super) struct Account {
-    /// `None` until the key first comes with a plan.
-    plan: Option<Plan>,
-    /// The latest time at which the buckets have been changed.
-    changed_at: Timestamp,
-    store: Store,
+    /// A bucket for each of the plan's quotas, in their order, and then the *remembered* buckets of
+    /// earlier plans. `plan_change.rs` says which are remembered.
+    pub(super) list: Box<[QuotaBucket]>,
+    pub(super) source: Source,
+    /// The latest time at which the key has been looked at.
+    pub(super) seen_at: Timestamp,
+    /// The end of a pause. It is zero once that has passed.
+    pub(super) resume_at: Timestamp,
 }
 
-/// A plan of one or two quotas needs no allocation.
 #[derive(Clone)]
-enum Store {
-    Inline([Bucket; INLINE_BUCKETS]),
-    Boxed(Box<(Buckets, Vec<Leftover>)>),
+pub(super) struct QuotaBucket {
+    pub(super) quota: Arc<PreparedQuota>,
+    pub(super) bucket: Bucket,
 }
 
-type Leftover = (PreparedQuota, Bucket);
-
-/// An account, and the time of the call that has opened it.
-#[derive(Clone)]
-pub(super) struct OpenAccount {
-    account: Account,
-    pub(super) now: Timestamp,
+/// Where an account's list comes from. Unless that is a plan, all of its buckets are remembered.
+#[derive(Clone, Default)]
+pub(super) enum Source {
+    Plan(Plan),
+    /// Only from the rows of the export that was made at that moment.
+    Export(Timestamp),
+    #[default]
+    Other,
 }
 
-/// Its ticks and its idle times are both the nanoseconds of timestamps.
-#[derive(Default)]
-pub(super) struct PlanLedger {
-    /// When the last key to be forgotten became full. No new key is full before that.
-    forgotten_at: Timestamp,
-}
+impl QuotaBucket {
+    pub(super) fn read(&self, now: Timestamp) -> Reading<'_> {
+        self.bucket.read(&self.quota, now)
+    }
 
-impl Default for Store {
-    fn default() -> Self {
-        Self::Inline(Default::default())
+    pub(super) fn is_full(&self, now: Timestamp) -> bool {
+        self.read(now).deficit_units() == 0
+    }
+
+    /// The allowance, if this is a fixed window.
+    pub(super) fn allowance(&self) -> Option<u64> {
+        self.quota.rules.window.map(|window| window.allowance)
+    }
+
+    /// Whether use carries over between this bucket and `other`.
+    pub(super) fn is_alike(&self, other: &PreparedQuota) -> bool {
+        self.quota.meter == other.meter
+            && self.quota.rules.keeps_count()
+            && other.rules.keeps_count()
+    }
+
+    /// Whether this remembered bucket also limits `planned`. A fixed window does, until it ends, so
+    /// that a move to a window with other boundaries hands out no second allowance.
+    fn binds(&self, planned: &Self) -> bool {
+        self.is_alike(&planned.quota) && self.allowance().is_some() && planned.allowance().is_some()
+    }
+
+    /// Leaves it at least `deficit_units` short of full at `now`.
+    pub(super) fn raise_to(&mut self, deficit_units: u64, now: Timestamp) {
+        if deficit_units > self.read(now).deficit_units() {
+            self.bucket = Bucket::with_deficit(&self.quota, deficit_units, now);
+        }
+    }
+
+    /// Leaves it as a pause does at its end.
+    fn resume(&mut self, resume_at: Timestamp) {
+        let (_, state) = self.read(resume_at).paused_until(resume_at.as_nanos());
+        self.raise_to(
+            self.quota.rules.read(state, resume_at.as_nanos()).deficit_units(),
+            resume_at,
+        );
     }
 }
 
 impl Account {
-    /// Answers a try, and shows `look` the buckets after it. `None` leaves it to the full path.
-    #[inline]
-    pub(super) fn check(
-        &mut self,
-        plan: &Plan,
-        permits: u64,
+    pub(super) fn plan(&self) -> Option<&Plan> {
+        if let Source::Plan(plan) = &self.source { Some(plan) } else { None }
+    }
+
+    /// The plan's buckets, and the remembered ones.
+    pub(super) fn split(&self) -> (&[QuotaBucket], &[QuotaBucket]) {
+        self.list.split_at(self.planned_count())
+    }
+
+    pub(super) fn planned_count(&self) -> usize {
+        self.plan().map_or(0, |plan| plan.quotas().len())
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.resume_at > self.seen_at
+    }
+
+    /// Brings the account up to `now`, and returns the time at which to answer. That is `now`, unless
+    /// the clock has stepped back by over 50 days. A refusal's wait is then too short.
+    pub(super) fn advance_to(&mut self, now: Timestamp) -> Timestamp {
+        let (then, planned_count) = (self.seen_at, self.planned_count());
+        if self.is_paused() && self.resume_at <= now {
+            let resume_at = std::mem::take(&mut self.resume_at);
+            self.keep_readable(then, resume_at);
+            self.list[..planned_count].iter_mut().for_each(|held| held.resume(resume_at));
+            self.keep_readable(resume_at, now);
+        } else {
+            self.keep_readable(then, now);
+        }
+        self.seen_at = then.max(now);
+        let seen_at = self.seen_at;
+        if self.split().1.iter().any(|held| held.is_full(seen_at)) {
+            let list = std::mem::take(&mut self.list).into_iter().enumerate();
+            self.list = list
+                .filter(|(index, held)| *index < planned_count || !held.is_full(seen_at))
+                .map(|(_, held)| held)
+                .collect();
+        }
+        now.max(Timestamp::from_nanos(then.as_nanos().saturating_sub(READABLE_NANOS)))
+    }
+
+    /// Once a day, moves the time of each long-full bucket up to a day ago. Any nearer, and a late
+    /// waiter could not be charged as of its due time.
+    fn keep_readable(&mut self, then: Timestamp, now: Timestamp) {
+        if now.as_nanos() / DAY_NANOS > then.as_nanos() / DAY_NANOS {
+            let rested_at = Timestamp::from_nanos(now.as_nanos() - DAY_NANOS);
+            for held in &mut self.list {
+                held.bucket = held.bucket.aged(&held.quota, then.min(rested_at), rested_at);
+            }
+        }
+    }
+
+    /// Shows `look` the bucket as it reads at `now`, with the key's pause.
+    fn read<T>(
+        &self,
+        held: &QuotaBucket,
         now: Timestamp,
-        look: &mut impl FnMut(&[Bucket], Timestamp),
-    ) -> Option<Result<(), Denied>> {
-        let is_readable = now.as_nanos().abs_diff(self.changed_at.as_nanos()) <= READABLE_NANOS;
-        if !(is_readable && self.plan.as_ref()?.is_clone_of(plan) && self.leftovers().is_empty()) {
-            return None;
+        look: impl FnOnce(&Reading<'_>) -> T,
+    ) -> T {
+        if !self.is_paused() {
+            return look(&held.read(now));
         }
-        let answer = self.change_all(
-            plan,
-            #[inline(always)]
-            move |bucket, quota| bucket.try_acquire_n(quota, permits, now),
-        );
-        if answer.is_ok() {
-            self.changed_at = self.changed_at.max(now);
-        }
-        look(self.buckets(), now);
-        Some(answer)
+        let (rules, state) = held.read(now).paused_until(self.resume_at.as_nanos());
+        look(&rules.read(state, now.as_nanos()))
     }
 
-    /// Makes `change` to the bucket of each of the plan's quotas, or to none if any refuses.
-    #[inline(always)]
-    fn change_all(
-        &mut self,
-        plan: &Plan,
-        change: impl Fn(&mut Bucket, &PreparedQuota) -> Result<(), Denied>,
-    ) -> Result<(), Denied> {
-        match &mut self.store {
-            Store::Inline(buckets) => change_each(buckets, plan.prepared(), change),
-            Store::Boxed(boxed) => change_each(&mut boxed.0, plan.prepared(), change),
-        }
-    }
-
-    #[inline]
-    fn buckets(&self) -> &[Bucket] {
-        match &self.store {
-            Store::Inline(buckets) => buckets,
-            Store::Boxed(boxed) => &boxed.0,
-        }
-    }
-
-    #[inline]
-    fn leftovers(&self) -> &[Leftover] {
-        match &self.store {
-            Store::Inline(_) => &[],
-            Store::Boxed(boxed) => &boxed.1,
-        }
-    }
-
-    /// Every bucket with its quota, leftovers included.
-    fn all(&self) -> impl Iterator<Item = (&PreparedQuota, Bucket)> {
-        let current = self.plan.iter().flat_map(Plan::prepared).zip(self.buckets().iter().copied());
-        current.chain(self.leftovers().iter().map(|(quota, bucket)| (quota, *bucket)))
-    }
-
-    /// Every bucket as it reads at `now`, or at its last change if the clock has stepped back.
-    pub(super) fn readings(
+    /// Shows `look` each limit that a request must pass, with the index of its quota: the quota's own
+    /// bucket, and then each remembered window that binds it, cut down to the quota's allowance.
+    pub(super) fn for_each_limit(
         &self,
         now: Timestamp,
-    ) -> impl Iterator<Item = (&PreparedQuota, Reading<'_>)> {
-        self.all().map(move |(quota, bucket)| {
-            let state = bucket.read(quota, self.changed_at).found;
-            (quota, quota.rules.read(state, now.max(self.changed_at).as_nanos()))
-        })
-    }
-
-    fn set(&mut self, plan: Option<Plan>, buckets: Buckets, mut leftovers: Vec<Leftover>) {
-        leftovers.retain(|(quota, bucket)| bucket.read(quota, self.changed_at).deficit_in(1) > 0);
-        let fits = leftovers.is_empty()
-            && plan.as_ref().is_none_or(|plan| plan.quotas().len() <= INLINE_BUCKETS);
-        self.store = match fits {
-            true => Store::Inline(std::array::from_fn(|index| buckets[index])),
-            false => Store::Boxed(Box::new((buckets, leftovers))),
-        };
-        self.plan = plan;
-    }
-
-    /// Replaces every bucket with what `change` makes of it, given whether it is a leftover.
-    fn map_all(&mut self, change: impl Fn(&PreparedQuota, Bucket, bool) -> Bucket) {
-        let current = self.plan.iter().flat_map(Plan::prepared);
-        let (buckets, leftovers) = match &mut self.store {
-            Store::Inline(buckets) => (&mut buckets[..], &mut [][..]),
-            Store::Boxed(boxed) => (&mut boxed.0[..], &mut boxed.1[..]),
-        };
-        buckets
-            .iter_mut()
-            .zip(current)
-            .for_each(|(bucket, quota)| *bucket = change(quota, *bucket, false));
-        leftovers.iter_mut().for_each(|(quota, bucket)| *bucket = change(quota, *bucket, true));
-    }
-}
-
-#[inline(always)]
-fn change_each<const N: usize>(
-    buckets: &mut [Bucket; N],
-    quotas: &[PreparedQuota],
-    change: impl Fn(&mut Bucket, &PreparedQuota) -> Result<(), Denied>,
-) -> Result<(), Denied> {
-    let mut next = *buckets;
-    for (bucket, quota) in next.iter_mut().zip(quotas) {
-        if change(bucket, quota).is_err() {
-            return longest_refusal(buckets, quotas, change);
+        mut look: impl FnMut(usize, &QuotaBucket, &Reading<'_>),
+    ) {
+        let (planned, remembered) = self.split();
+        for (index, own) in planned.iter().enumerate() {
+            self.read(own, now, |reading| look(index, own, reading));
+            for window in remembered.iter().filter(|window| window.binds(own)) {
+                let excess =
+                    window.allowance().unwrap_or(0).saturating_sub(own.allowance().unwrap_or(0));
+                self.read(window, now, |reading| {
+                    look(index, window, &reading.behind(excess.into()))
+                });
+            }
         }
     }
-    *buckets = next;
-    Ok(())
-}
 
-#[inline(never)]
-fn longest_refusal(
-    buckets: &[Bucket],
-    quotas: &[PreparedQuota],
-    change: impl Fn(&mut Bucket, &PreparedQuota) -> Result<(), Denied>,
-) -> Result<(), Denied> {
-    let refusals = buckets.iter().zip(quotas).enumerate().filter_map(|(index, (bucket, quota))| {
-        Some(change(&mut { *bucket }, quota).err()?.in_quota(index))
-    });
-    refusals.reduce(Denied::longer).map_or(Ok(()), Err)
-}
-
-impl OpenAccount {
-    pub(super) fn buckets(&self) -> &[Bucket] {
-        self.account.buckets()
+    /// The longest of the refusals that `decide` gives, for the permits that `cost` is to each limit.
+    pub(super) fn longest_refusal(
+        &self,
+        cost: u64,
+        now: Timestamp,
+        mut decide: impl FnMut(&QuotaBucket, &Reading<'_>, u64) -> Result<(), Denied>,
+    ) -> Result<(), Denied> {
+        let mut longest = None::<Denied>;
+        self.for_each_limit(now, |index, held, reading| {
+            if let Err(denied) = decide(held, reading, held.quota.quota.permits_for(cost)) {
+                let denied = denied.in_quota(index);
+                longest = Some(longest.map_or(denied, |longest| longest.longer(denied)));
+            }
+        });
+        longest.map_or(Ok(()), Err)
     }
 
-    /// Puts the key on `plan`. A quota that it had before keeps its bucket. Any other takes over the
-    /// most that was used under a quota of the same period.
-    pub(super) fn move_to(&mut self, plan: &Plan) {
-        let (account, at) = (&self.account, self.account.changed_at);
-        if account.plan.as_ref() == Some(plan) && account.leftovers().is_empty() {
-            return self.account.plan = Some(plan.clone());
-        }
-        let mut buckets = Buckets::default();
-        for (bucket, to) in buckets.iter_mut().zip(plan.prepared()) {
-            let kept = account.all().find(|(from, _)| from.quota == to.quota).map(|(_, kept)| kept);
-            *bucket = kept.unwrap_or_else(|| {
-                let alike = account.all().filter(|(from, _)| are_alike(from, to));
-                let used_units =
-                    alike.map(|(from, old)| old.read(from, at).carried_units(&to.rules));
-                Bucket::with_deficit(to, used_units.max().unwrap_or(0), at)
-            });
-        }
-        let is_taken_over = |from: &PreparedQuota, old: Bucket| {
-            plan.prepared().iter().zip(buckets).any(|(to, new)| {
-                let in_new_units = |bucket: Bucket, quota| {
-                    bucket.read(quota, at).deficit_in(to.rules.permit_units())
-                };
-                let is_new_to_the_key = || account.all().all(|(had, _)| had.quota != to.quota);
-                // A steady quota would earn back what a window must not have until it ends.
-                let refills_sooner = from.rules.window.is_some() && to.rules.window.is_none();
-                from.quota == to.quota
-                    || (are_alike(from, to)
-                        && is_new_to_the_key()
-                        && !refills_sooner
-                        && in_new_units(old, from) <= in_new_units(new, to))
-            })
-        };
-        let leftovers = account.all().filter(|(from, old)| !is_taken_over(from, *old));
-        let leftovers = leftovers.map(|(quota, bucket)| (quota.clone(), bucket)).collect();
-        self.account.set(Some(plan.clone()), buckets, leftovers);
-    }
-
-    /// Takes `permits` from each of the quotas of `plan`, which the key is on, by `take`.
+    /// Takes a `cost` above 0 from every quota if it is due within `max_wait`, and returns the wait.
     pub(super) fn take(
         &mut self,
-        plan: &Plan,
-        permits: u64,
-        take: impl Fn(&mut Bucket, &PreparedQuota, u64, Timestamp) -> Result<(), Denied>,
-    ) -> Result<(), Denied> {
-        let now = self.now;
-        self.account.change_all(plan, |bucket, quota| take(bucket, quota, permits, now))?;
-        // A leftover is never put into debt by use under another plan.
-        self.change_alike_leftovers(plan, |bucket, quota| {
-            let _stored = bucket.charge(quota, permits.min(bucket.available(quota, now)), now);
+        cost: u64,
+        max_wait: Duration,
+        now: Timestamp,
+    ) -> Result<Duration, Denied> {
+        let mut wait = Duration::ZERO;
+        self.longest_refusal(cost, now, |_, reading, permits| {
+            reading.take(permits, max_wait).map(|taken| wait = wait.max(taken.wait))
+        })?;
+        self.add_use(now, |held| {
+            let permits = held.quota.quota.permits_for(cost);
+            permits + if wait.is_zero() { 0 } else { held.read(now).forfeited(permits) }
         });
+        Ok(wait)
+    }
+
+    /// Records work that is done against every quota of cost, or against none.
+    pub(super) fn charge(&mut self, cost: u64, now: Timestamp) -> Result<(), Denied> {
+        let permits = |held: &QuotaBucket| if held.quota.meter.counts_calls { 0 } else { cost };
+        let refusals = self.split().0.iter().enumerate().filter_map(|(index, held)| {
+            Some({ held.bucket }.charge(&held.quota, permits(held), now).err()?.in_quota(index))
+        });
+        refusals.reduce(Denied::longer).map_or(Ok(()), Err)?;
+        self.add_use(now, permits);
         Ok(())
     }
 
-    pub(super) fn refund(&mut self, plan: &Plan, permits: u64) {
-        let now = self.now;
-        let refund =
-            |bucket: &mut Bucket, quota: &PreparedQuota| bucket.refund(quota, permits, now);
-        let _never_refused = self.account.change_all(plan, |bucket, quota| {
-            refund(bucket, quota);
-            Ok(())
-        });
-        self.change_alike_leftovers(plan, refund);
-    }
-
-    /// Adds a bucket from another process. What it has used carries over to the key's quotas of the
-    /// same period, unless they have used more.
-    pub(super) fn restore(&mut self, restored: impl FnOnce(Timestamp) -> Option<Leftover>) {
-        let at = self.account.changed_at;
-        let Some((from, restored)) = restored(at) else { return };
-        let raised = |(quota, bucket): (&PreparedQuota, Bucket)| {
-            let carried_units = if are_alike(&from, quota) {
-                restored.read(&from, at).carried_units(&quota.rules)
-            } else {
-                0
-            };
-            let used_units = bucket.read(quota, at).deficit_units().max(carried_units);
-            (quota.clone(), Bucket::with_deficit(quota, used_units, at))
-        };
-        let mut all: Vec<Leftover> = self.account.all().map(raised).collect();
-        if all.iter().all(|(had, _)| had.quota != from.quota) {
-            all.push((from, restored));
+    /// Charges the plan's buckets, which can hold it. The remembered ones of the same meters are
+    /// charged along, up to exactly empty: use under one plan never leaves a debt under another.
+    fn add_use(&mut self, now: Timestamp, permits: impl Fn(&QuotaBucket) -> u64) {
+        let (planned_count, seen_at) = (self.planned_count(), self.seen_at);
+        let (planned, remembered) = self.list.split_at_mut(planned_count);
+        for held in
+            remembered.iter_mut().filter(|held| planned.iter().any(|own| held.is_alike(&own.quota)))
+        {
+            held.raise_to(held.read(seen_at).deficit_up_to_empty(permits(held)), seen_at);
         }
-        self.account.set(None, Buckets::default(), all);
+        for held in planned {
+            let permits = permits(held);
+            let _checked_by_the_caller = held.bucket.charge(&held.quota, permits, now);
+        }
     }
 
-    /// Use under the current plan also counts for the leftovers of its periods.
-    fn change_alike_leftovers(
-        &mut self,
-        plan: &Plan,
-        change: impl Fn(&mut Bucket, &PreparedQuota),
-    ) {
-        self.account.map_all(|quota, mut bucket, is_leftover| {
-            if is_leftover && plan.prepared().iter().any(|current| are_alike(quota, current)) {
-                change(&mut bucket, quota);
+    /// Gives back `cost`, and `calls` to the quotas that count calls. Only the plan's buckets and the
+    /// windows that bind them gain, and no fixed window that began after `paid_at`.
+    pub(super) fn give_back(&mut self, cost: u64, calls: u64, paid_at: Timestamp, now: Timestamp) {
+        let planned_count = self.planned_count();
+        let (planned, remembered) = self.list.split_at_mut(planned_count);
+        let give_back = |held: &mut QuotaBucket| {
+            if held.read(now).is_in_window_of(paid_at.as_nanos()) {
+                let permits = if held.quota.meter.counts_calls { calls } else { cost };
+                held.bucket.refund(&held.quota, permits, now);
             }
-            bucket
+        };
+        remembered
+            .iter_mut()
+            .filter(|held| planned.iter().any(|own| held.binds(own)))
+            .for_each(give_back);
+        planned.iter_mut().for_each(give_back);
+    }
+
+    pub(super) fn balances(&self, now: Timestamp) -> Balances {
+        let own = self.split().0.iter().map(|held| self.read(held, now, Balance::of));
+        let mut balances: Balances = own.collect();
+        self.for_each_limit(now, |index, held, reading| {
+            balances.tighten(
+                index,
+                Balance::of(reading),
+                self.read(held, now, |own| own.until_full()),
+            );
         });
-    }
-}
-
-/// Whether use carries over from one quota to the other.
-fn are_alike(a: &PreparedQuota, b: &PreparedQuota) -> bool {
-    a.rules.keeps_count()
-        && b.rules.keeps_count()
-        && a.quota.nominal_period() == b.quota.nominal_period()
-}
-
-impl Ledger for PlanLedger {
-    type Entry = Account;
-    type Open = OpenAccount;
-
-    fn open(&mut self, entry: Option<&mut Account>, now_nanos: u64) -> OpenAccount {
-        let mut account = entry.map_or_else(
-            || Account { changed_at: self.forgotten_at, ..Account::default() },
-            std::mem::take,
-        );
-        let (then, now) = (account.changed_at, Timestamp::from_nanos(now_nanos));
-        if now > then {
-            account.map_all(|quota, bucket, _| bucket.aged(quota, then, now));
-            account.changed_at = now;
-        }
-        // After a longer step back than this, a refusal's wait is too short. It is still a refusal.
-        let earliest = Timestamp::from_nanos(then.as_nanos().saturating_sub(READABLE_NANOS));
-        OpenAccount { account, now: now.max(earliest) }
+        balances
     }
 
-    fn close(&mut self, open: OpenAccount) -> Account {
-        open.account
+    /// When every bucket will be full and any pause over, so that the key can be forgotten.
+    pub(super) fn idle_at(&self) -> Timestamp {
+        let ((planned, remembered), now) = (self.split(), self.seen_at);
+        let planned =
+            planned.iter().map(|held| self.read(held, now, |reading| reading.until_full()));
+        let until_full = planned.chain(remembered.iter().map(|held| held.read(now).until_full()));
+        now.after(until_full.max().unwrap_or_default()).max(self.resume_at)
     }
 
-    fn is_blank(&self, open: &OpenAccount) -> bool {
-        open.account.readings(open.now).all(|(_, reading)| reading.deficit_units() == 0)
-    }
-
-    fn idle_time(&self, account: &Account) -> u64 {
-        let until_full = account
-            .readings(account.changed_at)
-            .map(|(_, reading)| reading.duration_until(reading.deficit_units()));
-        account.changed_at.after(until_full.max().unwrap_or(Duration::ZERO)).as_nanos()
-    }
-
-    fn time_at(&self, now_nanos: u64) -> Option<u64> {
-        Some(now_nanos)
-    }
-
-    fn first_tick_at(&self, nanos: u64) -> u64 {
-        nanos
-    }
-
-    fn forget(&mut self, _: &Account, idle_nanos: u64) {
-        self.forgotten_at = self.forgotten_at.max(Timestamp::from_nanos(idle_nanos));
+    /// A row for each bucket that is short of full, and one for a pause. A bucket's row holds the
+    /// pause as a debt, so the key comes back from it with at most one permit there too.
+    pub(super) fn usage(&self, now: Timestamp) -> impl Iterator<Item = Usage> {
+        let rows = self.list.iter().enumerate().filter_map(move |(index, held)| {
+            let is_held_back = self.is_paused() && index < self.planned_count();
+            let mut reading = held.read(self.seen_at);
+            if is_held_back {
+                reading = held
+                    .quota
+                    .rules
+                    .read(reading.paused_until(self.resume_at.as_nanos()).1, reading.tick);
+            }
+            Usage::of(held.quota.quota, &reading, now)
+        });
+        rows.chain(Usage::of_pause(now.until(self.resume_at), now))
     }
 }

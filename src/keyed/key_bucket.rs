@@ -1,35 +1,32 @@
 //! One key of a keyed limiter, as a bucket with a queue in front of it.
 
 use std::borrow::Borrow;
-use std::hash::Hash;
-use std::sync::atomic::Ordering::Relaxed;
+use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
-use super::key_ledger::{KeyLedger, LockedBucket, OpenKey};
+use super::key_ledger::{KeyLedger, OpenKey};
 use super::map::Map;
 use crate::arithmetic::{Reading, State};
 use crate::clock::Clock;
 use crate::error::Denied;
-use crate::sync::AtomicU64;
-use crate::waiting::{Queue, QueuedBucket, SharedBucket};
+use crate::waiting::{BucketClaim, Limit, Queue, QueuedBucket, QueuedLimit, SharedBucket};
 
-pub(crate) struct KeyBucket<'a, K, C, Q: ?Sized> {
-    map: &'a Map<K, KeyLedger, C>,
-    /// Counts the pauses and resets of all keys. Relaxed: each is counted under its key's lock.
-    restarts: &'a AtomicU64,
+pub(crate) struct KeyBucket<'a, K, C, S, Q: ?Sized> {
+    map: &'a Map<K, KeyLedger, C, S>,
     key: &'a Q,
     hash: u64,
 }
 
-impl<'a, K, C, Q> KeyBucket<'a, K, C, Q>
+impl<'a, K, C, S, Q> KeyBucket<'a, K, C, S, Q>
 where
     K: Hash + Eq + Borrow<Q>,
     C: Clock,
+    S: BuildHasher,
     Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
 {
     #[inline]
-    pub(super) fn new(map: &'a Map<K, KeyLedger, C>, restarts: &'a AtomicU64, key: &'a Q) -> Self {
-        Self { map, restarts, key, hash: map.hash(key) }
+    pub(super) fn new(map: &'a Map<K, KeyLedger, C, S>, key: &'a Q) -> Self {
+        Self { map, key, hash: map.hash(key) }
     }
 
     #[inline]
@@ -37,55 +34,60 @@ where
         self.check(permits).unwrap_or_else(|| self.transact(|reading| take_now(reading, permits)))
     }
 
-    /// The common try, and what `look` makes of the bucket after it. `None` leaves it to the full path.
+    /// The common try, which also shows `look` its answer and the bucket after it. `look` may run twice,
+    /// and then only the second time counts. `None` leaves the try to the full path.
     #[cfg(feature = "tower")]
     #[inline]
-    pub(crate) fn check_and_look<T>(
+    pub(crate) fn check_and_look(
         &self,
         permits: u64,
-        look: impl FnOnce(Result<(), Denied>, &Reading<'_>) -> T,
-    ) -> Option<T> {
-        self.map.update_in_place(self.key, self.hash, |ledger, offset, tick| {
-            let answer = ledger.check(offset, permits, tick)?;
-            Some(look(answer, &ledger.read(*offset, tick)))
+        mut look: impl FnMut(&Result<(), Denied>, &Reading<'_>),
+    ) -> Option<Result<(), Denied>> {
+        self.map.check(self.key, self.hash, |timeline, offset, tick| {
+            timeline
+                .check(offset, permits, tick)
+                .inspect(|answer| look(answer, &timeline.read(*offset, tick)))
         })
     }
 
-    pub(super) fn pause(&self, pause_ticks: u64) -> Result<(), Denied> {
-        self.restart(|key| key.pause(pause_ticks))
-    }
-
-    pub(super) fn reset(&self) {
-        let is_gone = self.map.remove(self.key, self.hash, |ledger, entry| {
-            self.restarts.fetch_add(1, Relaxed);
-            !ledger.is_awaited(*entry)
-        });
-        if !is_gone {
-            // If the waiters have gone meanwhile and the key with them, it is reset either way.
-            let _at_cap = self.restart(OpenKey::reset);
+    /// The whole permits stored. A new key that the cap shuts out has none.
+    pub(super) fn available(&self) -> u64 {
+        match self.look(|reading| Ok((reading.available(), reading.rules.keeps_count()))) {
+            Ok((stored, needs_place))
+                if !needs_place || self.map.find_place(self.key, self.hash).is_ok() =>
+            {
+                stored
+            }
+            _ => 0,
         }
     }
 
-    fn restart(&self, change: impl Fn(&mut OpenKey)) -> Result<(), Denied> {
-        self.with_key(|key| {
-            self.restarts.fetch_add(1, Relaxed);
-            change(key);
-        })
+    pub(super) fn pause(&self, pause_ticks: u64) -> Result<(), Denied> {
+        self.with_key(|key| key.pause(pause_ticks))
+    }
+
+    pub(super) fn reset(&self) {
+        self.map.reset(self.key, self.hash, |key, wakers| {
+            key.reset();
+            wakers.add(key.queue.take_wakers());
+            key.queue.is_unused()
+        });
     }
 
     /// Runs `work` under the shard's lock, and then wakes the tasks that the key's queue chose.
     fn with_key<T>(&self, mut work: impl FnMut(&mut OpenKey) -> T) -> Result<T, Denied> {
-        let (outcome, wakers) =
-            self.map.update(self.key, self.hash, |key| (work(key), key.queue.take_wakers()))?;
-        wakers.wake();
-        Ok(outcome)
+        self.map.update_and_wake(self.key, self.hash, |key, wakers| {
+            let outcome = work(key);
+            wakers.add(key.queue.take_wakers());
+            outcome
+        })
     }
 
     /// The common try. It passes no waiter, since it leaves a key that has any to the full path.
     #[inline]
     fn check(&self, permits: u64) -> Option<Result<(), Denied>> {
-        self.map.update_in_place(self.key, self.hash, |ledger, offset, tick| {
-            ledger.check(offset, permits, tick)
+        self.map.check(self.key, self.hash, |timeline, offset, tick| {
+            timeline.check(offset, permits, tick)
         })
     }
 }
@@ -97,10 +99,11 @@ fn take_now(reading: &Reading<'_>, permits: u64) -> Result<(Option<State>, ()), 
     }
 }
 
-impl<K, C, Q> SharedBucket for KeyBucket<'_, K, C, Q>
+impl<K, C, S, Q> SharedBucket for KeyBucket<'_, K, C, S, Q>
 where
     K: Hash + Eq + Borrow<Q>,
     C: Clock,
+    S: BuildHasher,
     Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
 {
     fn transact<T>(
@@ -111,14 +114,15 @@ where
     }
 }
 
-impl<K, C, Q> QueuedBucket for KeyBucket<'_, K, C, Q>
+impl<K, C, S, Q> QueuedLimit for KeyBucket<'_, K, C, S, Q>
 where
     K: Hash + Eq + Borrow<Q>,
     C: Clock,
+    S: BuildHasher,
     Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
 {
     type Clock = C;
-    type Locked = LockedBucket;
+    type Claim = BucketClaim;
 
     fn clock(&self) -> &C {
         &self.map.clock
@@ -126,40 +130,38 @@ where
 
     fn with_queue<T>(
         &self,
-        mut work: impl FnMut(&mut Queue, &LockedBucket) -> T,
+        mut work: impl FnMut(&mut Queue<BucketClaim>, &dyn Limit<BucketClaim>) -> T,
     ) -> Result<T, Denied> {
         self.with_key(|key| work(&mut key.queue, &key.bucket))
     }
 
-    fn has_waiters(&self) -> bool {
-        self.with_queue(|queue, _| queue.has_waiters()) == Ok(true)
-    }
-
     #[inline]
     fn try_acquire_unqueued(&self, permits: u64) -> bool {
-        let Some(answer) = self.check(permits) else {
-            return self.with_queue(|queue, bucket| {
-                !queue.has_waiters()
-                    && bucket.transact(|reading| take_now(reading, permits)).is_ok()
-            }) == Ok(true);
+        let take = |key: &mut OpenKey| {
+            !key.queue.has_waiters()
+                && key.bucket.transact(|reading| take_now(reading, permits)).is_ok()
         };
-        answer.is_ok()
+        self.check(permits).map_or_else(|| self.with_key(take) == Ok(true), |answer| answer.is_ok())
+    }
+}
+
+impl<K, C, S, Q> QueuedBucket for KeyBucket<'_, K, C, S, Q>
+where
+    K: Hash + Eq + Borrow<Q>,
+    C: Clock,
+    S: BuildHasher,
+    Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+{
+    fn has_waiters(&self) -> bool {
+        self.with_key(|key| key.queue.has_waiters()) == Ok(true)
     }
 
-    fn serve_waiters(&self) {
-        let _adds_no_key = self.with_queue(|queue, bucket| queue.follow_gain(bucket));
-    }
-
-    fn restarts(&self) -> u64 {
-        self.restarts.load(Relaxed)
-    }
-
-    fn give_back(&self, permits: u64) {
-        if permits > 0 {
-            let _at_cap = self.with_queue(|queue, bucket| {
-                bucket.store(|reading| Some(reading.refunded(permits)));
-                queue.follow_gain(bucket);
-            });
-        }
+    fn store_gain(&self, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool {
+        let is_stored = self.with_key(|key| {
+            let is_stored = key.bucket.store(&gain);
+            key.queue.follow(&key.bucket);
+            is_stored
+        });
+        is_stored == Ok(true)
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::shard::{Ledger, NEVER};
 use crate::arithmetic::{Quote, Reading, Rules, State};
 use crate::error::Denied;
-use crate::waiting::{Queue, SharedBucket, Wakers};
+use crate::waiting::{BucketClaim, Queue, SharedBucket, Wakers};
 
 /// An entry below this is an *offset*: when the key's bucket is full, in units since the ledger's
 /// origin. From here up it names one of the ledger's large keys.
@@ -22,9 +22,15 @@ pub(super) struct SharedRules {
     pub(super) sleep_moves_time: bool,
 }
 
-pub(super) struct KeyLedger {
+/// What turns an offset into a bucket.
+#[derive(Clone)]
+pub(super) struct Timeline {
     origin_units: u128,
-    terms: Arc<SharedRules>,
+    shared: Arc<SharedRules>,
+}
+
+pub(super) struct KeyLedger {
+    timeline: Timeline,
     /// The time of every key that is not held. It is no earlier than that of any key forgotten, so
     /// a clock that steps back cannot give such a key its burst twice.
     absent_offset: u64,
@@ -37,7 +43,7 @@ struct LargeKeys(BTreeMap<u64, OpenKey>);
 
 pub(crate) struct OpenKey {
     pub(super) bucket: LockedBucket,
-    pub(super) queue: Queue,
+    pub(super) queue: Queue<BucketClaim>,
 }
 
 /// A key's bucket, at the tick at which its shard was locked.
@@ -48,11 +54,7 @@ pub(crate) struct LockedBucket {
     tick: u64,
 }
 
-impl KeyLedger {
-    pub(super) fn new(terms: Arc<SharedRules>) -> Self {
-        Self { origin_units: 0, terms, absent_offset: 0, large_keys: None }
-    }
-
+impl Timeline {
     /// Answers a try in 64 bits. `None` leaves it to the full path.
     #[inline]
     pub(super) fn check(
@@ -61,7 +63,7 @@ impl KeyLedger {
         permits: u64,
         tick: u64,
     ) -> Option<Result<(), Denied>> {
-        let rules = &self.terms.rules;
+        let rules = &self.shared.rules;
         let costs = rules.bucket_for(permits)?;
         let now_offset = rules.moment(tick).units.wrapping_sub(self.origin_units);
         if now_offset >= MAX_NOW_OFFSET.into() || *offset >= FIRST_LARGE {
@@ -76,30 +78,40 @@ impl KeyLedger {
         Some(Ok(()))
     }
 
-    /// The key's bucket, with any pause of its own read as a debt that lasts as long.
-    pub(super) fn read(&self, entry: u64, tick: u64) -> Reading<'_> {
-        let state =
-            self.large_key(entry).map_or(self.state_at(entry), |key| key.bucket.state.get());
-        self.terms.rules.read(state, tick)
+    #[inline]
+    pub(super) fn read(&self, offset: u64, tick: u64) -> Reading<'_> {
+        self.shared.rules.read(State::at(self.origin_units + u128::from(offset)), tick)
+    }
+}
+
+impl KeyLedger {
+    pub(super) fn new(shared: Arc<SharedRules>) -> Self {
+        Self { timeline: Timeline { origin_units: 0, shared }, absent_offset: 0, large_keys: None }
     }
 
-    /// Whether a waiter is still to come back to this key.
-    pub(super) fn is_awaited(&self, entry: u64) -> bool {
-        self.large_key(entry).is_some_and(|key| !key.queue.is_unused())
+    /// The key's bucket, with any pause of its own read as a debt, and the ticks left of that pause.
+    pub(super) fn read(&self, entry: u64, tick: u64) -> (Reading<'_>, u64) {
+        match self.large_key(entry) {
+            Some(OpenKey { bucket, .. }) => (
+                self.timeline.shared.rules.read(bucket.state.get(), tick),
+                bucket.rules.resume_tick.saturating_sub(tick),
+            ),
+            None => (self.timeline.read(entry, tick), 0),
+        }
     }
 
-    /// Carries every key over to `terms` at `tick`, and has its waiters follow.
-    pub(super) fn change_terms<'a>(
+    /// Carries every key over to `shared` at `tick`, and has its waiters follow.
+    pub(super) fn change_rules<'a>(
         &mut self,
-        terms: &Arc<SharedRules>,
+        shared: &Arc<SharedRules>,
         entries: impl Iterator<Item = &'a mut u64>,
         tick: u64,
         wakers: &mut Wakers,
     ) {
-        self.rewrite(Arc::clone(terms), entries, tick, |key| {
+        self.rewrite(Arc::clone(shared), entries, tick, |key| {
             key.queue.before_change(&key.bucket);
-            key.bucket.change_rules(&terms.rules);
-            key.queue.after_change(&key.bucket);
+            key.bucket.change_rules(&shared.rules);
+            key.queue.follow(&key.bucket);
             wakers.add(key.queue.take_wakers());
         });
     }
@@ -107,13 +119,14 @@ impl KeyLedger {
     /// Moves every key to a ledger that counts from `tick`.
     fn rewrite<'a>(
         &mut self,
-        terms: Arc<SharedRules>,
+        shared: Arc<SharedRules>,
         entries: impl Iterator<Item = &'a mut u64>,
         tick: u64,
         mut convert: impl FnMut(&mut OpenKey),
     ) {
-        let origin_units = terms.rules.moment(tick).units;
-        let mut old = std::mem::replace(self, Self { origin_units, ..Self::new(terms) });
+        let origin_units = shared.rules.moment(tick).units;
+        let timeline = Timeline { origin_units, shared: Arc::clone(&shared) };
+        let mut old = std::mem::replace(self, Self { timeline, ..Self::new(shared) });
         let mut converted = |entry: Option<&mut u64>| {
             let mut key = old.open(entry, tick);
             convert(&mut key);
@@ -137,17 +150,27 @@ impl KeyLedger {
     }
 
     fn state_at(&self, offset: u64) -> State {
-        State::at(self.origin_units + u128::from(offset))
+        State::at(self.timeline.origin_units + u128::from(offset))
     }
 
     fn offset_of(&self, time_units: u128) -> u64 {
-        time_units.saturating_sub(self.origin_units).min(u128::from(NEVER - 1)) as u64
+        time_units.saturating_sub(self.timeline.origin_units).min(u128::from(NEVER - 1)) as u64
     }
 }
 
 impl Ledger for KeyLedger {
     type Entry = u64;
     type Open = OpenKey;
+    type View = Timeline;
+
+    #[inline]
+    fn view(&self) -> &Timeline {
+        &self.timeline
+    }
+
+    fn copy(offset: &u64) -> u64 {
+        *offset
+    }
 
     fn open(&mut self, entry: Option<&mut u64>, tick: u64) -> OpenKey {
         let entry =
@@ -158,7 +181,7 @@ impl Ledger for KeyLedger {
             key.bucket.tick = tick;
             return key;
         }
-        let SharedRules { rules, sleep_moves_time } = *self.terms;
+        let SharedRules { rules, sleep_moves_time } = *self.timeline.shared;
         OpenKey {
             bucket: LockedBucket { rules, state: Cell::new(self.state_at(entry)), tick },
             queue: Queue::new(rules.tick_length, sleep_moves_time),
@@ -196,12 +219,12 @@ impl Ledger for KeyLedger {
     }
 
     fn time_at(&self, tick: u64) -> Option<u64> {
-        let now_units = self.terms.rules.moment(tick).units;
-        (now_units >= self.origin_units).then(|| self.offset_of(now_units))
+        let now_units = self.timeline.shared.rules.moment(tick).units;
+        (now_units >= self.timeline.origin_units).then(|| self.offset_of(now_units))
     }
 
     fn first_tick_at(&self, offset: u64) -> u64 {
-        self.terms.rules.first_tick_at(self.state_at(offset).time_units)
+        self.timeline.shared.rules.first_tick_at(self.state_at(offset).time_units)
     }
 
     fn forget(&mut self, entry: &u64, idle_offset: u64) {
@@ -212,7 +235,7 @@ impl Ledger for KeyLedger {
     fn make_current<'a>(&mut self, entries: impl Iterator<Item = &'a mut u64>, tick: u64) -> bool {
         let is_far = self.time_at(tick).is_some_and(|now_offset| now_offset >= MAX_NOW_OFFSET);
         if is_far {
-            self.rewrite(Arc::clone(&self.terms), entries, tick, |_| ());
+            self.rewrite(Arc::clone(&self.timeline.shared), entries, tick, |_| ());
         }
         is_far
     }
@@ -220,20 +243,20 @@ impl Ledger for KeyLedger {
 
 impl OpenKey {
     pub(super) fn pause(&mut self, pause_ticks: u64) {
-        self.queue.before_pause(&self.bucket);
+        self.queue.before_restart(&self.bucket);
         let (rules, state) =
             self.bucket.read().paused_until(self.bucket.tick.saturating_add(pause_ticks));
         self.bucket.set_state(state);
         self.bucket.rules = rules;
-        self.queue.after_change(&self.bucket);
+        self.queue.follow(&self.bucket);
     }
 
-    /// Fills the bucket and ends any pause, for the waiters that keep the key from being forgotten.
+    /// Fills the bucket and ends any pause.
     pub(super) fn reset(&mut self) {
         self.queue.before_reset(&self.bucket);
         self.bucket.rules.resume_tick = 0;
         self.bucket.state.set(State::at(self.bucket.rules.moment(self.bucket.tick).units));
-        self.queue.after_change(&self.bucket);
+        self.queue.follow(&self.bucket);
     }
 
     /// Whether its bucket's time is all there is to it.

@@ -1,10 +1,8 @@
 use std::borrow::Borrow;
 use std::fmt;
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
-
-use crossbeam_utils::CachePadded;
 
 use super::Usage;
 use super::key_bucket::KeyBucket;
@@ -14,7 +12,7 @@ use crate::arithmetic::{Rules, Version};
 use crate::clock::{Clock, DefaultClock, Ticks};
 use crate::error::Denied;
 use crate::quota::{Quota, QuotaError};
-use crate::sync::{AtomicU64, Mutex, lock};
+use crate::sync::{Mutex, RandomState, lock};
 use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 
 /// One quota for each key, such as a user or an address. Needs the `keyed` feature.
@@ -31,10 +29,11 @@ use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
 ///
-/// - **It is not lock-free.** Each call briefly locks one of 256 shards. Keys are hashed with a
-///   secret seed, so clients may choose them, and a `&str` finds a `String` without allocating.
+/// - **It is not lock-free.** A call briefly locks one of 256 shards, but a key that floods the limiter
+///   is refused without that lock. Keys are hashed with a secret seed,
+///   so clients may choose them, and a `&str` finds a `String` without allocating.
 /// - **A key is held only until its bucket is full again.** Ordinary calls forget such keys, a few
-///   at a time, and give the memory back. There is no thread, and nothing to call.
+///   at a time, and give the memory back. There is no thread.
 /// - **There is a cap**, of 1,048,576 keys unless [`with_max_keys`](Self::with_max_keys) sets it.
 ///   At the cap no key that owes anything is dropped, and such keys go on as usual. A new key
 ///   takes the place of a full one, or else is refused with [`Reason::TooManyKeys`]. A key that is
@@ -46,9 +45,8 @@ use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 ///
 /// [`RateLimiter`]: crate::RateLimiter
 /// [`Reason::TooManyKeys`]: crate::Reason::TooManyKeys
-pub struct KeyedLimiter<K, C = DefaultClock> {
-    map: Map<K, KeyLedger, C>,
-    restarts: CachePadded<AtomicU64>,
+pub struct KeyedLimiter<K, C = DefaultClock, S = RandomState> {
+    map: Map<K, KeyLedger, C, S>,
     quota: Mutex<Quota>,
     /// Held through each change of quota. Reading the quota does not wait for it.
     version: Mutex<Version>,
@@ -70,21 +68,32 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     /// # Errors
     /// As for [`new`](KeyedLimiter::new).
     pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
-        let terms = terms(&clock, &quota, Version::default())?;
-        let map = Map::new(|| KeyLedger::new(Arc::clone(&terms)), clock);
-        Ok(Self {
-            map,
-            restarts: CachePadded::default(),
-            quota: Mutex::new(quota),
-            version: Mutex::new(Version::default()),
-        })
+        let shared = shared_rules(&clock, &quota, Version::default())?;
+        let map = Map::new(|| KeyLedger::new(Arc::clone(&shared)), clock, RandomState::default());
+        Ok(Self { map, quota: Mutex::new(quota), version: Mutex::new(Version::default()) })
     }
+}
 
+impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// Holds at most `max_keys` keys. `usize::MAX` lifts the cap.
     #[must_use]
     pub fn with_max_keys(mut self, max_keys: usize) -> Self {
         self.map.max_keys = max_keys;
         self
+    }
+
+    /// Finds keys by `hasher`, and rehashes any that are held. A quicker hasher than the default, such
+    /// as foldhash's, suits keys that clients cannot choose. Clients that can choose them could make
+    /// such a hasher's keys collide, which slows the limiter but changes no answer.
+    #[must_use]
+    pub fn with_hasher<T: BuildHasher>(self, hasher: T) -> KeyedLimiter<K, C, T> {
+        KeyedLimiter { map: self.map.with_hasher(hasher), quota: self.quota, version: self.version }
+    }
+
+    /// Forgets every key that is full now, and says how many that was. Ordinary calls do this a little
+    /// at a time, so it is needed only to free memory when the calls have stopped.
+    pub fn sweep(&self) -> usize {
+        self.map.sweep()
     }
 
     /// Takes one of `key`'s permits if that needs no wait.
@@ -156,7 +165,8 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         Reservation::make_and_block(&self.bucket(key), permits, max_wait)
     }
 
-    /// The whole permits stored for `key`. It takes none, and does not add the key.
+    /// The whole permits stored for `key`. It takes none, and does not add the key. A new key
+    /// that the cap shuts out has none.
     ///
     /// ```
     /// # use tickbucket::{KeyedLimiter, Quota};
@@ -173,7 +183,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        self.bucket(key).look(|reading| Ok(reading.available())).unwrap_or(0)
+        self.bucket(key).available()
     }
 
     /// Gives back permits that `key` took and did not use, as far as its burst can hold them.
@@ -182,7 +192,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        self.bucket(key).give_back(permits);
+        self.bucket(key).refund_permits(permits);
     }
 
     /// [`RateLimiter::charge`](crate::RateLimiter::charge) for `key`: records work that is already
@@ -234,7 +244,7 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     }
 
     /// Every key that is short of full, with what it has used, for [`restore`](Self::restore) to
-    /// put back in another process. A pause is listed as a debt. It locks one shard at a time.
+    /// put back in another process. A pause is a row of its own. It locks one shard at a time.
     #[must_use]
     pub fn usage(&self) -> Vec<(K, Usage)>
     where
@@ -244,9 +254,11 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         let _no_change = lock(&self.version);
         let (quota, mut usage) = (self.quota(), Vec::new());
         self.map.for_each(|key, ledger, entry, tick| {
-            let used =
-                Usage::of(quota, &ledger.read(*entry, tick), self.map.clock.timestamp_at(tick));
-            usage.extend(used.map(|used| (key.clone(), used)));
+            let ((reading, paused_ticks), now) =
+                (ledger.read(*entry, tick), self.map.clock.timestamp_at(tick));
+            let pause = Usage::of_pause(self.map.clock.tick_length().between(0, paused_ticks), now);
+            let rows = Usage::of(quota, &reading, now).into_iter().chain(pause);
+            usage.extend(rows.map(|row| (key.clone(), row)));
         });
         usage
     }
@@ -262,10 +274,18 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         let now = self.map.clock.now();
+        if let Some(pause) = usage.pause_left(now) {
+            return self.pause_for(key, pause);
+        }
         let permits = self.quota().prepare().map_or(0, |quota| usage.permits_under(&quota, now));
-        self.bucket(key).transact(|reading| match permits.saturating_sub(reading.deficit_in(1)) {
-            0 => Ok((None, ())),
-            missing => Ok((Some(reading.charge(missing)?), ())),
+        self.bucket(key).transact(|reading| {
+            // A row holds any pause as a debt, so the key's own pause is read as one too.
+            let rules = Rules { resume_tick: 0, ..*reading.rules };
+            let reading = rules.read(reading.found, reading.tick);
+            match permits.saturating_sub(reading.deficit_in(1)) {
+                0 => Ok((None, ())),
+                missing => Ok((Some(reading.charge(missing)?), ())),
+            }
         })
     }
 
@@ -296,12 +316,12 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     ) -> Result<(), QuotaError> {
         let mut version = lock(&self.version);
         let quota = change(self.quota())?;
-        let (terms, mut wakers) =
-            (terms(&self.map.clock, &quota, version.next())?, Wakers::default());
+        let (shared, mut wakers) =
+            (shared_rules(&self.map.clock, &quota, version.next())?, Wakers::default());
         // First, so that whoever has met the new version in a shard then reads the new quota.
         *lock(&self.quota) = quota;
         self.map.rewrite(|ledger, entries, tick| {
-            ledger.change_terms(&terms, entries, tick, &mut wakers)
+            ledger.change_rules(&shared, entries, tick, &mut wakers)
         });
         *version = version.next();
         drop(version);
@@ -310,16 +330,16 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     }
 
     #[inline]
-    pub(crate) fn bucket<'a, Q>(&'a self, key: &'a Q) -> KeyBucket<'a, K, C, Q>
+    pub(crate) fn bucket<'a, Q>(&'a self, key: &'a Q) -> KeyBucket<'a, K, C, S, Q>
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyBucket::new(&self.map, &self.restarts, key)
+        KeyBucket::new(&self.map, key)
     }
 }
 
-impl<K, C> KeyedLimiter<K, C> {
+impl<K, C, S> KeyedLimiter<K, C, S> {
     /// The quota that each key has.
     pub fn quota(&self) -> Quota {
         *lock(&self.quota)
@@ -338,7 +358,7 @@ impl<K, C> KeyedLimiter<K, C> {
     }
 }
 
-fn terms<C: Clock>(
+fn shared_rules<C: Clock>(
     clock: &C,
     quota: &Quota,
     version: Version,
@@ -350,7 +370,7 @@ fn terms<C: Clock>(
     }))
 }
 
-impl<K, C: Clock> fmt::Debug for KeyedLimiter<K, C> {
+impl<K, C: Clock, S> fmt::Debug for KeyedLimiter<K, C, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KeyedLimiter")
             .field("quota", &self.quota())

@@ -1,63 +1,59 @@
-//! The shards together: finding a key's state, the cap, and forgetting keys that are idle.
+//! The shards together: finding a key's state, and adding keys up to the cap.
 //!
-//! A key is read, changed and removed only under its shard's lock, so no debit can be lost.
+//! A key is changed and removed only under its shard's lock, so no debit can be lost.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::shard::{Ledger, Shard, Swept};
+use super::flood::{Floods, KeyCopy};
+use super::shard::{Ledger, Shard};
 use crate::clock::{Clock, Ticks};
-use crate::error::{Denied, Reason};
-use crate::sync::{AtomicU64, KeyHasher, Mutex, MutexGuard, SHARDS, lock};
+use crate::error::Denied;
+use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, lock, try_lock};
+use crate::waiting::Wakers;
 
 const DEFAULT_MAX_KEYS: usize = 1 << 20;
 /// Clear of the low bits and the top seven, which the tables use.
 const SHARD_HASH_SHIFT: u32 = 40;
-const CALLS_BETWEEN_SWEEPS: u32 = 63;
-/// How many shards an ordinary call considers for a step of sweeping.
-const SHARDS_CONSIDERED: usize = SHARDS.div_ceil(8);
-/// A step that forgets a key for this many slots has paid for itself, and the next call goes on.
-const SLOTS_PER_WORTHWHILE_KEY: usize = 16;
-/// The most steps of sweeping that a newcomer at the cap makes to find a place.
-const MAX_STEPS_FOR_A_PLACE: usize = 64;
-const LEAST_RETRY_AT_CAP: Duration = Duration::from_millis(1);
+/// An odd number with no pattern in its bits: 2⁶⁴ over the golden ratio.
+const HASH_SPREADER: u128 = 0x9e37_79b9_7f4a_7c15;
 
 type LockableShard<K, L> = CachePadded<Mutex<Shard<K, L>>>;
 
 /// The atomics are all Relaxed: they are counts and hints, and the locks order the keys.
-pub(super) struct Map<K, L: Ledger, C> {
+pub(super) struct Map<K, L: Ledger, C, S> {
     shards: Box<[LockableShard<K, L>; SHARDS]>,
     /// Each shard's `earliest_tick`, kept apart from the locks because it is seldom written.
-    earliest_ticks: Box<[AtomicU64; SHARDS]>,
+    pub(super) earliest_ticks: Box<[AtomicU64; SHARDS]>,
     keys: CachePadded<AtomicU64>,
     pub(super) max_keys: usize,
-    grace_ticks: u64,
-    hasher: KeyHasher,
+    pub(super) grace_ticks: u64,
+    pub(super) floods: Floods<K, L>,
+    hasher: S,
     pub(super) clock: C,
 }
 
 /// A shard whose keys may come and go. On drop it brings the map's count and hint up to date, so
 /// that no place is lost if a key's `Hash` or `Drop` panics meanwhile.
-struct Changing<'a, K, L: Ledger> {
-    shard: &'a mut Shard<K, L>,
+pub(super) struct Changing<'a, K, L: Ledger> {
+    pub(super) shard: &'a mut Shard<K, L>,
     /// How many of the map's count are this shard's.
     counted_keys: usize,
     keys: &'a AtomicU64,
     earliest_tick: &'a AtomicU64,
 }
 
-impl<K, L: Ledger, C> Map<K, L, C> {
+impl<K, L: Ledger, C, S> Map<K, L, C, S> {
     pub(super) fn len(&self) -> usize {
         self.keys.load(Relaxed) as usize
     }
 }
 
-impl<K: Hash + Eq, L: Ledger, C: Clock> Map<K, L, C> {
-    pub(super) fn new(ledger: impl Fn() -> L, clock: C) -> Self {
+impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
+    pub(super) fn new(ledger: impl Fn() -> L, clock: C, hasher: S) -> Self {
         let shard = |index| CachePadded::new(Mutex::new(Shard::new(ledger(), index)));
         Self {
             shards: Box::new(std::array::from_fn(shard)),
@@ -65,37 +61,136 @@ impl<K: Hash + Eq, L: Ledger, C: Clock> Map<K, L, C> {
             keys: CachePadded::default(),
             max_keys: DEFAULT_MAX_KEYS,
             grace_ticks: clock.tick_length().ticks(C::KEY_GRACE),
-            hasher: KeyHasher::default(),
+            floods: Floods::new(),
+            hasher,
             clock,
         }
     }
 
-    #[inline]
-    pub(super) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> u64 {
-        self.hasher.hash_one(key)
+    /// The same keys, found by another hasher.
+    pub(super) fn with_hasher<T: BuildHasher>(self, hasher: T) -> Map<K, L, C, T> {
+        let (mut held, tick) = (Vec::with_capacity(self.len()), self.clock.ticks());
+        for index in 0..SHARDS {
+            self.lock(index).rearrange(|table, ledger| {
+                held.extend(
+                    std::mem::take(table)
+                        .into_iter()
+                        .map(|(key, mut entry)| (key, ledger.open(Some(&mut entry), tick))),
+                );
+            });
+        }
+        let Self { shards, earliest_ticks, keys, max_keys, grace_ticks, clock, .. } = self;
+        let map = Map {
+            shards,
+            earliest_ticks,
+            keys,
+            max_keys,
+            grace_ticks,
+            floods: Floods::new(),
+            hasher,
+            clock,
+        };
+        for (key, open) in held {
+            let hash = map.hash(&key);
+            let mut shard = map.lock(shard_index(hash));
+            map.changing(&mut shard, shard_index(hash))
+                .shard
+                .insert(hash, key, open, |key| map.hash(key));
+        }
+        map
     }
 
-    /// The common case of [`Self::update`], for a key that is held and a change that makes it idle no
-    /// sooner. `None`, from here or from `change`, leaves the call to `update`.
+    /// The key's hash, spread over all 64 bits even if the hasher fills only some.
     #[inline]
-    pub(super) fn update_in_place<Q, T>(
+    pub(super) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> u64 {
+        let spread = u128::from(self.hasher.hash_one(key)) * HASH_SPREADER;
+        (spread >> u64::BITS) as u64 ^ spread as u64
+    }
+
+    /// The common case of [`Self::update`]: a try on a key that is held. `decide` may be run first on
+    /// a copy of the key. `None`, from here or from `decide`, leaves the call to `update`.
+    #[inline]
+    pub(super) fn check<Q>(
         &self,
         key: &Q,
         hash: u64,
-        change: impl FnOnce(&L, &mut L::Entry, u64) -> Option<T>,
-    ) -> Option<T>
+        mut decide: impl FnMut(&L::View, &mut L::Entry, u64) -> Option<Result<(), Denied>>,
+    ) -> Option<Result<(), Denied>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        let index = shard_index(hash);
+        let mark = self.floods.mark_of(index, hash);
+        if let Some(mark) = mark
+            && let Some(denied) = self.refuse_from_copy(key, index, mark, &mut decide)
+        {
+            return Some(Err(denied));
+        }
+        let (mut shard, is_suspect) = match try_lock(&self.shards[index]) {
+            Some(shard) => (shard, mark.is_some()),
+            None => (self.lock_contended(index), true),
+        };
+        // The clock first: the CPU can then go on past a miss in the table.
+        let tick = self.clock.ticks();
+        let Shard { table, ledger, .. } = &mut *shard;
+        let (_, entry) = table.find_mut(hash, |(held, _)| held.borrow() == key)?;
+        let answer = decide(ledger.view(), entry, tick)?;
+        if answer.is_ok() {
+            self.floods.unmark(index, hash);
+        } else if is_suspect {
+            self.copy_if_flooding(shard, key, hash);
+            return Some(answer);
+        }
+        self.count_call(shard, index, tick);
+        Some(answer)
+    }
+
+    #[inline(never)]
+    fn refuse_from_copy<Q>(
+        &self,
+        key: &Q,
+        index: usize,
+        mark: u64,
+        decide: &mut impl FnMut(&L::View, &mut L::Entry, u64) -> Option<Result<(), Denied>>,
+    ) -> Option<Denied>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let shard = &mut *self.lock(shard_index(hash));
-        let calls_until_sweep = shard.calls_until_sweep.checked_sub(1)?;
-        // The clock first: the CPU can then go on past a miss in the table.
-        let tick = self.clock.ticks();
-        let (_, entry) = shard.table.find_mut(hash, |(held, _)| held.borrow() == key)?;
-        let outcome = change(&shard.ledger, entry, tick)?;
-        shard.calls_until_sweep = calls_until_sweep;
-        Some(outcome)
+        let (mut stripe, tick) = (self.floods.stripe(), self.clock.ticks());
+        let place = stripe.place(index);
+        let copy = place.as_mut().filter(|copy| copy.is_of(key, mark))?;
+        let Some(Err(denied)) = decide(&copy.view, &mut copy.entry, tick) else {
+            // Only the key itself can grant. The copy has now been charged, and is of no more use.
+            *place = None;
+            return None;
+        };
+        if let Some(due) = self.next_to_sweep(&mut stripe.sweep_cursor, tick) {
+            drop(stripe);
+            if self.sweep_in_passing(due, tick) {
+                self.floods.stripe().sweep_cursor.calls_until_sweep = 0;
+            }
+        }
+        Some(denied)
+    }
+
+    /// Gives this thread a copy of a key that has just been refused, if the key is flooding.
+    #[cold]
+    fn copy_if_flooding<Q>(&self, mut shard: MutexGuard<'_, Shard<K, L>>, key: &Q, hash: u64)
+    where
+        K: Borrow<Q>,
+        Q: Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        let index = shard_index(hash);
+        if let Some(mark) = self.floods.suspect(&mut shard.flood_watch, index, hash)
+            && let Some((_, entry)) = shard.table.find(hash, |(held, _)| held.borrow() == key)
+        {
+            let (view, entry) = (shard.ledger.view().clone(), L::copy(entry));
+            drop(shard);
+            let copy = KeyCopy { mark, key: key.to_owned(), view, entry };
+            *self.floods.stripe().place(index) = Some(copy);
+        }
     }
 
     /// Runs `work` on the state of `key`. If that makes a new key need a place and none is free, it
@@ -112,24 +207,49 @@ impl<K: Hash + Eq, L: Ledger, C: Clock> Map<K, L, C> {
         Q: Eq + ToOwned<Owned = K> + ?Sized,
     {
         let index = shard_index(hash);
-        let mut steps_left = MAX_STEPS_FOR_A_PLACE;
         loop {
             let mut shard = self.lock(index);
             // Read under the lock, so that a key never meets a time older than its last one.
             let tick = self.clock.ticks();
-            match self.try_update(&mut shard, (key, hash), tick, &mut work) {
-                Some(outcome) => {
-                    match shard.calls_until_sweep.checked_sub(1) {
-                        Some(calls) => shard.calls_until_sweep = calls,
-                        None => self.sweep_after_call(shard, index, tick),
-                    }
-                    return Ok(outcome);
-                }
-                None => {
-                    drop(shard);
-                    self.free_a_place(index, tick, &mut steps_left)?;
-                }
+            if let Some(outcome) = self.try_update(&mut shard, (key, hash), tick, &mut work) {
+                self.count_call(shard, index, tick);
+                return Ok(outcome);
             }
+            drop(shard);
+            self.free_a_place(index, tick)?;
+        }
+    }
+
+    /// [`Self::update`], which then wakes the tasks that `work` chose.
+    pub(super) fn update_and_wake<Q, T>(
+        &self,
+        key: &Q,
+        hash: u64,
+        mut work: impl FnMut(&mut L::Open, &mut Wakers) -> T,
+    ) -> Result<T, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        let mut wakers = Wakers::default();
+        let outcome = self.update(key, hash, |open| work(open, &mut wakers));
+        wakers.wake();
+        outcome
+    }
+
+    /// Fails as a try would, if `key` is new and the cap leaves no place for it.
+    pub(super) fn find_place<Q>(&self, key: &Q, hash: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        let index = shard_index(hash);
+        let is_held =
+            || self.lock(index).table.find(hash, |(held, _)| held.borrow() == key).is_some();
+        if self.len() < self.max_keys || is_held() {
+            Ok(())
+        } else {
+            self.free_a_place(index, self.clock.ticks())
         }
     }
 
@@ -156,6 +276,7 @@ impl<K: Hash + Eq, L: Ledger, C: Clock> Map<K, L, C> {
                 shard.ledger.is_blank(&open) || self.insert(shard, hash, || key.to_owned(), open);
             return is_placed.then_some(outcome);
         };
+        self.floods.unmark(index, hash);
         let mut open = shard.ledger.open(Some(&mut held.get_mut().1), tick);
         let outcome = work(&mut open);
         held.get_mut().1 = shard.ledger.close(open);
@@ -180,35 +301,33 @@ impl<K: Hash + Eq, L: Ledger, C: Clock> Map<K, L, C> {
         }
         let mut changing = self.changing(shard, shard_index(hash));
         changing.counted_keys += 1;
-        let (key, entry) = (key(), changing.shard.ledger.close(open));
-        let slot = changing.shard.insert(hash, key, entry, |key| self.hash(key));
-        changing.shard.record_idle_time(slot);
+        changing.shard.insert(hash, key(), open, |key| self.hash(key));
         true
     }
 
-    /// Forgets `key` if it is held and `may_go`. Returns whether it is gone.
-    pub(super) fn remove<Q>(
+    /// Runs `reset` on `key` if it is held, and forgets the key if that says that no waiter needs it.
+    pub(super) fn reset<Q>(
         &self,
         key: &Q,
         hash: u64,
-        may_go: impl FnOnce(&L, &L::Entry) -> bool,
-    ) -> bool
-    where
+        reset: impl FnOnce(&mut L::Open, &mut Wakers) -> bool,
+    ) where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let mut shard = self.lock(shard_index(hash));
-        let changing = self.changing(&mut shard, shard_index(hash));
+        let (mut shard, mut wakers) = (self.lock(shard_index(hash)), Wakers::default());
+        let (changing, tick) = (self.changing(&mut shard, shard_index(hash)), self.clock.ticks());
         let Shard { table, ledger, .. } = &mut *changing.shard;
-        let Ok(held) = table.find_entry(hash, |(held, _)| held.borrow() == key) else {
-            return true;
-        };
-        let is_going = may_go(ledger, &held.get().1);
-        if is_going {
-            ledger.forget(&held.get().1, 0);
-            held.remove();
+        if let Ok(mut held) = table.find_entry(hash, |(held, _)| held.borrow() == key) {
+            let mut open = ledger.open(Some(&mut held.get_mut().1), tick);
+            match reset(&mut open, &mut wakers) {
+                true => drop(held.remove()),
+                false => held.get_mut().1 = ledger.close(open),
+            }
         }
-        is_going
+        drop(changing);
+        drop(shard);
+        wakers.wake();
     }
 
     /// Has `rewrite` change every entry and the ledger, one shard at a time.
@@ -234,58 +353,12 @@ impl<K: Hash + Eq, L: Ledger, C: Clock> Map<K, L, C> {
         }
     }
 
-    /// Each shard's calls sweep all shards, one after another, so one busy key is enough to clear them.
-    #[cold]
-    fn sweep_after_call(&self, mut shard: MutexGuard<'_, Shard<K, L>>, index: usize, tick: u64) {
-        let (first, idle_tick) =
-            (shard.next_to_sweep as usize, tick.saturating_sub(self.grace_ticks));
-        let due = self.first_due(first, SHARDS_CONSIDERED, idle_tick);
-        shard.next_to_sweep =
-            (due.map_or(first + SHARDS_CONSIDERED, |due| due + 1) % SHARDS) as u32;
-        shard.calls_until_sweep = CALLS_BETWEEN_SWEEPS;
-        drop(shard);
-        if let Some(Swept { slots, forgotten }) = due.map(|due| self.sweep(due, idle_tick))
-            && forgotten * SLOTS_PER_WORTHWHILE_KEY > slots
-        {
-            self.lock(index).calls_until_sweep = 0;
-        }
-    }
-
-    /// Sweeps with no grace until a key has gone, or refuses.
-    #[cold]
-    fn free_a_place(&self, first: usize, tick: u64, steps_left: &mut usize) -> Result<(), Denied> {
-        while *steps_left > 0 {
-            *steps_left -= 1;
-            let Some(due) = self.first_due(first, SHARDS, tick) else { break };
-            if self.sweep(due, tick).forgotten > 0 {
-                return Ok(());
-            }
-        }
-        // Another thread may have freed a place while this one found nothing to forget.
-        if *steps_left > 0 && self.len() < self.max_keys {
-            return Ok(());
-        }
-        let earliest_tick = self.earliest_ticks.iter().map(|tick| tick.load(Relaxed)).min();
-        let until_a_place = earliest_tick.filter(|_| self.max_keys > 0).map(|earliest_tick| {
-            let ticks =
-                if earliest_tick == u64::MAX { 0 } else { earliest_tick.saturating_sub(tick) };
-            self.clock.tick_length().duration(ticks.into()).max(LEAST_RETRY_AT_CAP)
-        });
-        Err(Denied::new(Reason::TooManyKeys, until_a_place))
-    }
-
-    /// The first of `count` shards from `first` on that may have a key that was idle at `tick`.
-    fn first_due(&self, first: usize, count: usize, tick: u64) -> Option<usize> {
-        (first..first + count)
-            .map(|index| index % SHARDS)
-            .find(|index| self.earliest_ticks[*index].load(Relaxed) <= tick)
-    }
-
-    fn sweep(&self, index: usize, idle_tick: u64) -> Swept {
-        self.changing(&mut self.lock(index), index).shard.sweep(idle_tick, |key| self.hash(key))
-    }
-
-    fn changing<'a>(&'a self, shard: &'a mut Shard<K, L>, index: usize) -> Changing<'a, K, L> {
+    pub(super) fn changing<'a>(
+        &'a self,
+        shard: &'a mut Shard<K, L>,
+        index: usize,
+    ) -> Changing<'a, K, L> {
+        self.floods.unmark_any(index);
         Changing {
             counted_keys: shard.table.len(),
             shard,
@@ -295,8 +368,13 @@ impl<K: Hash + Eq, L: Ledger, C: Clock> Map<K, L, C> {
     }
 
     #[inline]
-    fn lock(&self, index: usize) -> MutexGuard<'_, Shard<K, L>> {
+    pub(super) fn lock(&self, index: usize) -> MutexGuard<'_, Shard<K, L>> {
         lock(&self.shards[index])
+    }
+
+    #[cold]
+    fn lock_contended(&self, index: usize) -> MutexGuard<'_, Shard<K, L>> {
+        self.lock(index)
     }
 }
 

@@ -1,16 +1,24 @@
 use std::borrow::Borrow;
 use std::fmt;
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Usage;
-use super::account::{OpenAccount, PlanLedger};
+use super::account::{Account, QuotaBucket};
 use super::map::Map;
-use crate::bucket::Bucket;
-use crate::clock::{Clock, DefaultClock};
+use super::plan_key::PlanKey;
+use super::plan_ledger::{PlanEntry, PlanLedger};
+use crate::bucket::PreparedQuota;
+use crate::clock::{Clock, DefaultClock, Sleep, Ticks};
 use crate::error::Denied;
-use crate::plan::Plan;
+use crate::plan::{Balance, Plan};
+use crate::quota::Quota;
+use crate::sync::{Mutex, RandomState, lock};
 use crate::units::Timestamp;
+
+/// How many quotas of restored rows are kept prepared, so that the keys can share them.
+const MAX_RESTORED_QUOTAS: usize = 256;
 
 /// Several quotas for each key, all or nothing, by a [`Plan`] that comes with each call. Needs the
 /// `keyed` feature.
@@ -35,13 +43,14 @@ use crate::units::Timestamp;
 /// the same period. If that is more than the new burst, the key starts from an empty bucket, so a
 /// downgrade shuts it out for at most one period. What it used under the old plan is remembered
 /// until that would be earned back, so going to and fro mints nothing.
-pub struct PlanLimiter<K, C = DefaultClock> {
-    map: Map<K, PlanLedger, InNanos<C>>,
+pub struct PlanLimiter<K, C = DefaultClock, S = RandomState> {
+    map: Map<K, PlanLedger, InNanos<C>, S>,
+    restored_quotas: Mutex<Vec<Arc<PreparedQuota>>>,
 }
 
 /// A clock whose ticks are its timestamps, which is what bare buckets take.
 #[derive(Clone, Debug)]
-struct InNanos<C>(C);
+pub(crate) struct InNanos<C>(C);
 
 impl<C: Clock> Clock for InNanos<C> {
     const KEY_GRACE: Duration = C::KEY_GRACE;
@@ -49,6 +58,10 @@ impl<C: Clock> Clock for InNanos<C> {
     #[inline]
     fn now(&self) -> Timestamp {
         self.0.now()
+    }
+
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
+        self.0.sleep_until_async(deadline)
     }
 }
 
@@ -70,14 +83,31 @@ impl<K: Hash + Eq, C: Clock> PlanLimiter<K, C> {
     /// A plan limiter on `clock`, as in `PlanLimiter::<String, _>::with_clock(clock)`.
     #[must_use]
     pub fn with_clock(clock: C) -> Self {
-        Self { map: Map::new(PlanLedger::default, InNanos(clock)) }
+        let map = Map::new(PlanLedger::default, InNanos(clock), RandomState::default());
+        Self { map, restored_quotas: Mutex::default() }
     }
+}
 
+impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     /// Holds at most `max_keys` keys, in place of 1,048,576. `usize::MAX` lifts the cap.
     #[must_use]
     pub fn with_max_keys(mut self, max_keys: usize) -> Self {
         self.map.max_keys = max_keys;
         self
+    }
+
+    /// Finds keys by `hasher`, and rehashes any that are held. A quicker hasher than the default, such
+    /// as foldhash's, suits keys that clients cannot choose. Clients that can choose them could make
+    /// such a hasher's keys collide, which slows the limiter but changes no answer.
+    #[must_use]
+    pub fn with_hasher<T: BuildHasher>(self, hasher: T) -> PlanLimiter<K, C, T> {
+        PlanLimiter { map: self.map.with_hasher(hasher), restored_quotas: self.restored_quotas }
+    }
+
+    /// Forgets every key that is full now, and says how many that was. Ordinary calls do this a little
+    /// at a time, so it is needed only to free memory when the calls have stopped.
+    pub fn sweep(&self) -> usize {
+        self.map.sweep()
     }
 
     /// Takes one of `key`'s permits from every quota of `plan` if none needs a wait.
@@ -107,28 +137,22 @@ impl<K: Hash + Eq, C: Clock> PlanLimiter<K, C> {
         if permits == 0 {
             return Ok(());
         }
-        self.try_acquire_and_look(key, plan, permits, |_, _| ())
+        self.key(key, plan).try_acquire(permits)
     }
 
     /// The least that any quota of `plan` has stored for `key`. It changes nothing, not even the
-    /// plan that the key is on.
+    /// plan that the key is on. A new key that the cap shuts out has nothing stored.
     #[must_use]
     pub fn available<Q>(&self, key: &Q, plan: &Plan) -> u64
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        let least = self.map.update(key, self.map.hash(key), |account| {
-            let mut moved = account.clone();
-            moved.move_to(plan);
-            let stored = moved.buckets().iter().zip(plan.prepared());
-            stored.map(|(bucket, quota)| bucket.available(quota, moved.now)).min()
-        });
-        least.ok().flatten().unwrap_or(0)
+        self.read_balances(key, plan).iter().map(Balance::remaining).min().unwrap_or(0)
     }
 
     /// Records work that is already done against every quota of `plan`. It may go past their bursts,
-    /// into debt that `key` then waits out.
+    /// into debt that `key` then waits out. A quota that counts calls is left alone.
     ///
     /// # Errors
     /// A quota cannot hold the debt or has a rate of zero, or there is no place for a new key.
@@ -141,50 +165,72 @@ impl<K: Hash + Eq, C: Clock> PlanLimiter<K, C> {
         if permits == 0 {
             return Ok(());
         }
-        self.map.update(key, self.map.hash(key), |account| {
-            let mut charged = account.clone();
-            charged.move_to(plan);
-            charged.take(plan, permits, Bucket::charge).map(|()| *account = charged)
-        })?
+        self.key(key, plan).charge(permits)
     }
 
-    /// Gives back permits that `key` took and did not use, as far as each burst can hold them.
+    /// Gives back permits that `key` took and did not use, as far as each burst can hold them. A quota
+    /// that counts calls is left alone.
     pub fn refund<Q>(&self, key: &Q, plan: &Plan, permits: u64)
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         if permits > 0 {
-            let _adds_no_key = self.map.update(key, self.map.hash(key), |account| {
-                account.move_to(plan);
-                account.refund(plan, permits);
-            });
+            self.key(key, plan).give_back(permits, 0, Timestamp::from_nanos(u64::MAX));
         }
     }
 
-    /// Forgets what `key` has used, under every plan, so that it starts again as a new key.
+    /// Releases nothing to `key` for `pause`, whatever plan it comes with. Pauses overlap rather than
+    /// add up, and only [`reset`](Self::reset) ends one early.
+    ///
+    /// As after [`RateLimiter::pause_for`](crate::RateLimiter::pause_for), each steady quota of the
+    /// key's plan comes back with at most one permit, and a fixed window keeps what is left. A key that
+    /// is on no plan, and makes no call during the pause, comes back full.
+    ///
+    /// # Errors
+    /// The pause is over a century, or there is no place for a new key. Nothing changes then.
+    pub fn pause_for<Q>(&self, key: &Q, pause: Duration) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        if self.map.clock.pause_ticks(pause)?.is_none() {
+            return Ok(());
+        }
+        self.map.update_and_wake(key, self.map.hash(key), |key, wakers| {
+            key.restart(wakers, |account| {
+                account.resume_at = account.resume_at.max(account.seen_at.after(pause))
+            });
+        })
+    }
+
+    /// Forgets what `key` has used, under every plan, and any pause, so that it starts again as a new
+    /// key. Its waiters keep their places, and are served from the full buckets.
     pub fn reset<Q>(&self, key: &Q)
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
     {
-        self.map.remove(key, self.map.hash(key), |_, _| true);
+        self.map.reset(key, self.map.hash(key), |key, wakers| {
+            let seen_at = key.now;
+            key.restart(wakers, |account| *account = Account { seen_at, ..Account::default() });
+            key.state.queues.is_unused()
+        });
     }
 
     /// What every key has used, for [`restore`](Self::restore) to put back in another process. A key
-    /// is listed once for each quota under which it is short of full. It locks one shard at a time.
+    /// has a row for each quota under which it is short of full, and one for a pause. It locks one
+    /// shard at a time.
     #[must_use]
     pub fn usage(&self) -> Vec<(K, Usage)>
     where
         K: Clone,
     {
         let mut usage = Vec::new();
-        self.map.for_each(|key, _, account, now_nanos| {
-            let now = Timestamp::from_nanos(now_nanos);
-            let used = account
-                .readings(now)
-                .filter_map(|(quota, reading)| Usage::of(quota.quota, &reading, now));
-            usage.extend(used.map(|used| (key.clone(), used)));
+        self.map.for_each(|key, _, entry: &PlanEntry, now_nanos| {
+            let (mut account, now) = (entry.to_account(), Timestamp::from_nanos(now_nanos));
+            account.advance_to(now);
+            usage.extend(account.usage(now).map(|row| (key.clone(), row)));
         });
         usage
     }
@@ -199,45 +245,41 @@ impl<K: Hash + Eq, C: Clock> PlanLimiter<K, C> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        self.map.update(key, self.map.hash(key), |account| account.restore(|now| usage.bucket(now)))
-    }
-
-    /// [`Self::try_acquire_n`], which also shows `look` the buckets of the plan's quotas as it leaves
-    /// them, and the time. `look` runs under a lock, perhaps more than once.
-    #[inline]
-    pub(crate) fn try_acquire_and_look<Q>(
-        &self,
-        key: &Q,
-        plan: &Plan,
-        permits: u64,
-        mut look: impl FnMut(&[Bucket], Timestamp),
-    ) -> Result<(), Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        let hash = self.map.hash(key);
-        let answer = self.map.update_in_place(key, hash, |_, account, now_nanos| {
-            account.check(plan, permits, Timestamp::from_nanos(now_nanos), &mut look)
-        });
-        if let Some(answer) = answer {
-            return answer;
+        if let Some(pause) = usage.pause_left(self.map.clock.now()) {
+            return self.pause_for(key, pause);
         }
-        self.map.update(key, hash, |account: &mut OpenAccount| {
-            account.move_to(plan);
-            let answer = account.take(plan, permits, Bucket::try_acquire_n);
-            look(account.buckets(), account.now);
-            answer
-        })?
+        let Some(quota) = self.prepared(usage.quota()) else { return Ok(()) };
+        self.map.update_and_wake(key, self.map.hash(key), |key, wakers| {
+            key.restart(wakers, |account| {
+                let bucket = usage.bucket(&quota, account.seen_at);
+                account.restore(QuotaBucket { quota: Arc::clone(&quota), bucket }, usage.at());
+            });
+        })
     }
 
-    #[cfg(feature = "tower")]
-    pub(crate) fn clock(&self) -> &C {
-        &self.map.clock.0
+    fn prepared(&self, quota: Quota) -> Option<Arc<PreparedQuota>> {
+        let mut known = lock(&self.restored_quotas);
+        let found = known.iter().position(|prepared| prepared.quota == quota);
+        let prepared = match found {
+            Some(index) => known.remove(index),
+            None => Arc::new(quota.prepare_for_plan().ok()?),
+        };
+        known.truncate(MAX_RESTORED_QUOTAS - 1);
+        known.insert(0, Arc::clone(&prepared));
+        Some(prepared)
+    }
+
+    #[inline]
+    pub(crate) fn key<'a, Q: Hash + ?Sized>(
+        &'a self,
+        key: &'a Q,
+        plan: &'a Plan,
+    ) -> PlanKey<'a, K, C, S, Q> {
+        PlanKey { map: &self.map, key, hash: self.map.hash(key), plan }
     }
 }
 
-impl<K, C> PlanLimiter<K, C> {
+impl<K, C, S> PlanLimiter<K, C, S> {
     /// The keys held now, with any that are full again and not yet forgotten.
     #[must_use]
     pub fn len(&self) -> usize {
@@ -251,7 +293,7 @@ impl<K, C> PlanLimiter<K, C> {
     }
 }
 
-impl<K, C: Clock> fmt::Debug for PlanLimiter<K, C> {
+impl<K, C: Clock, S> fmt::Debug for PlanLimiter<K, C, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PlanLimiter")
             .field("len", &self.len())

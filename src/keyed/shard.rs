@@ -2,6 +2,8 @@
 
 use hashbrown::HashTable;
 
+use super::flood::FloodWatch;
+
 /// The table's slots are grouped in blocks of this many, each with the earliest of its idle times.
 /// Finding the one key that can go then takes a look at one block, however large the table.
 const BLOCK_SLOTS: usize = 64;
@@ -21,6 +23,12 @@ pub(super) trait Ledger {
     type Entry;
     /// A key's state as it is worked on.
     type Open;
+    /// What a try needs of the ledger, beside the key's entry.
+    type View: Clone;
+
+    fn view(&self) -> &Self::View;
+    /// A copy of an entry that has just refused a try, which will answer tries as the entry does.
+    fn copy(entry: &Self::Entry) -> Self::Entry;
 
     /// Takes the state out of `entry`, or makes that of a key which is not held.
     fn open(&mut self, entry: Option<&mut Self::Entry>, tick: u64) -> Self::Open;
@@ -51,15 +59,26 @@ pub(super) trait Ledger {
 /// In the order of use, so that a check writes only the cache line that holds the lock.
 #[repr(C)]
 pub(super) struct Shard<K, L: Ledger> {
-    /// Calls on this shard until one of them sweeps.
-    pub(super) calls_until_sweep: u32,
-    /// The shard where this one's next sweep starts to look.
-    pub(super) next_to_sweep: u32,
+    pub(super) sweep_cursor: SweepCursor,
     pub(super) table: HashTable<(K, L::Entry)>,
     /// No key is idle before this, or before its block's time. Both may err on the early side.
     earliest_time: u64,
     block_times: Box<[u64]>,
     pub(super) ledger: L,
+    pub(super) flood_watch: FloodWatch,
+}
+
+/// When a run of calls next makes a step of sweeping, and where.
+pub(super) struct SweepCursor {
+    pub(super) calls_until_sweep: u32,
+    /// The shard where that step starts to look.
+    pub(super) next_shard: u32,
+}
+
+impl SweepCursor {
+    pub(super) fn new(first_shard: usize) -> Self {
+        Self { calls_until_sweep: 0, next_shard: first_shard as u32 }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -71,27 +90,23 @@ pub(super) struct Swept {
 impl<K, L: Ledger> Shard<K, L> {
     pub(super) fn new(ledger: L, index: usize) -> Self {
         Self {
-            calls_until_sweep: 0,
-            next_to_sweep: index as u32,
+            sweep_cursor: SweepCursor::new(index),
             table: HashTable::new(),
             earliest_time: NEVER,
             block_times: Box::default(),
             ledger,
+            flood_watch: FloodWatch::default(),
         }
     }
 
-    /// Adds a key, and returns its slot.
-    pub(super) fn insert(
-        &mut self,
-        hash: u64,
-        key: K,
-        entry: L::Entry,
-        rehash: impl Fn(&K) -> u64,
-    ) -> usize {
+    pub(super) fn insert(&mut self, hash: u64, key: K, open: L::Open, rehash: impl Fn(&K) -> u64) {
         if self.table.len() == self.table.capacity() {
             self.rearrange(|table, _| table.reserve(1, |(key, _)| rehash(key)));
         }
-        self.table.insert_unique(hash, (key, entry), |(key, _)| rehash(key)).bucket_index()
+        let entry = self.ledger.close(open);
+        let slot =
+            self.table.insert_unique(hash, (key, entry), |(key, _)| rehash(key)).bucket_index();
+        self.record_idle_time(slot);
     }
 
     /// Records the idle time of the key in `slot`, and says whether that is the shard's earliest.

@@ -1,7 +1,12 @@
+use std::time::Duration;
+
 use crate::arithmetic::Reading;
 use crate::bucket::{Bucket, PreparedQuota};
-use crate::quota::{Quota, QuotaError};
+use crate::quota::{CENTURY, Quota, QuotaError};
 use crate::units::Timestamp;
+
+/// How far this process's clock may be behind that of the process which made a row.
+const MAX_SKEW: Duration = Duration::from_secs(60);
 
 /// What a key had used of one quota at one moment. It is three plain values, to store in any way.
 ///
@@ -24,7 +29,10 @@ use crate::units::Timestamp;
 /// ```
 ///
 /// The real clocks count from the Unix epoch, so the time between two processes is earned, and a
-/// fixed window that ended meanwhile starts afresh. A moment in the future counts as now.
+/// fixed window that ended meanwhile starts afresh. A moment in the future counts as now, except that
+/// a fixed window or a pause allows for a clock that is up to a minute behind.
+///
+/// A key's pause is a row of its own, whose quota is `0/ns` and whose permits are the nanoseconds left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
     quota: Quota,
@@ -64,18 +72,39 @@ impl Usage {
         (permits > 0).then_some(Self { quota, permits, at })
     }
 
-    /// The bucket that this has become by `now`, with its quota.
-    pub(super) fn bucket(&self, now: Timestamp) -> Option<(PreparedQuota, Bucket)> {
-        let (quota, at) = (self.quota.prepare().ok()?, self.at.min(now));
+    /// `None` if the pause is over.
+    pub(super) fn of_pause(left: Duration, at: Timestamp) -> Option<Self> {
+        let permits = Timestamp::from(left).as_nanos();
+        Some(Self { quota: pause_mark().filter(|_| permits > 0)?, permits, at })
+    }
+
+    /// What is left of the pause by `now`, if this row is one.
+    pub(super) fn pause_left(&self, now: Timestamp) -> Option<Duration> {
+        let resume_at = self.made_at(now, true).after(Duration::from_nanos(self.permits));
+        (Some(self.quota) == pause_mark()).then(|| now.until(resume_at).min(CENTURY))
+    }
+
+    /// The bucket that this has become by `now`. `quota` is this row's own.
+    pub(super) fn bucket(&self, quota: &PreparedQuota, now: Timestamp) -> Bucket {
+        let at = self.made_at(now, quota.rules.window.is_some());
         let deficit_units = self.permits.saturating_mul(quota.rules.permit_units());
-        let bucket = Bucket::with_deficit(&quota, deficit_units, at).aged(&quota, at, now);
-        Some((quota, bucket))
+        Bucket::with_deficit(quota, deficit_units, at).aged(quota, at, now.max(at))
     }
 
     /// The whole permits that are left of this by `now`, for a key under the quota `to`.
     pub(super) fn permits_under(&self, to: &PreparedQuota, now: Timestamp) -> u64 {
-        let carried =
-            self.bucket(now).map(|(from, bucket)| bucket.read(&from, now).carried_units(&to.rules));
-        carried.unwrap_or(0).div_ceil(to.rules.permit_units().max(1))
+        let Ok(own) = self.quota.prepare_for_plan() else { return 0 };
+        let carried_units = self.bucket(&own, now).read(&own, now).carried_units(&to.rules);
+        let permits = carried_units.div_ceil(to.rules.permit_units().max(1));
+        permits.min(to.rules.most_owed_permits())
     }
+
+    fn made_at(&self, now: Timestamp, allows_skew: bool) -> Timestamp {
+        if allows_skew && self.at <= now.after(MAX_SKEW) { self.at } else { self.at.min(now) }
+    }
+}
+
+/// The quota of a row that is a pause. No key uses anything under a rate of zero, so no other row has it.
+fn pause_mark() -> Option<Quota> {
+    Quota::new(0, Duration::from_nanos(1)).ok()
 }

@@ -1,7 +1,7 @@
 //! Several limits at once.
 
+use std::ptr;
 use std::time::Duration;
-use std::{array, ptr};
 
 use super::RateLimiter;
 use crate::clock::Clock;
@@ -39,28 +39,47 @@ use crate::waiting::Reservation;
 pub fn try_acquire_all<C: Clock, const N: usize>(
     costs: [(&RateLimiter<C>, u64); N],
 ) -> Result<(), Denied> {
-    reserve_all(&merge_repeats(costs)).map(drop)
+    take_all(merge_repeats(costs)).map(Unreleased::release)
 }
 
-/// The reservations, each of which is due at once, in the order of `costs`.
-pub(super) fn reserve_all<C: Clock, const N: usize>(
-    costs: &[(&RateLimiter<C>, u64); N],
-) -> Result<[Option<Reservation>; N], Denied> {
-    longest_refusal(costs).map_or(Ok(()), Err)?;
+/// Permits that have been taken and not yet handed to the caller. They are rolled back on drop.
+pub(super) struct Unreleased<'a, C: Clock, const N: usize>(
+    [(&'a RateLimiter<C>, Option<Reservation>); N],
+);
 
-    let mut taken: [Option<Reservation>; N] = array::from_fn(|_| None);
-    for (index, (limiter, permits)) in costs.iter().copied().enumerate() {
+/// Takes each cost if none needs a wait.
+pub(super) fn take_all<C: Clock, const N: usize>(
+    costs: [(&RateLimiter<C>, u64); N],
+) -> Result<Unreleased<'_, C, N>, Denied> {
+    longest_refusal(&costs).map_or(Ok(()), Err)?;
+
+    let mut taken = Unreleased(costs.map(|(limiter, _)| (limiter, None)));
+    for (index, (limiter, permits)) in costs.into_iter().enumerate() {
         match limiter.reserve_within(permits, Duration::ZERO) {
-            Ok(reservation) => taken[index] = Some(reservation),
+            Ok(reservation) => taken.0[index].1 = Some(reservation),
             Err(denied) => {
-                for ((limiter, _), reservation) in costs.iter().zip(taken.into_iter().flatten()) {
-                    reservation.roll_back(*limiter);
-                }
-                return Err(longest_refusal(costs).unwrap_or(denied));
+                drop(taken);
+                return Err(longest_refusal(&costs).unwrap_or(denied));
             }
         }
     }
     Ok(taken)
+}
+
+impl<C: Clock, const N: usize> Unreleased<'_, C, N> {
+    pub(super) fn release(mut self) {
+        self.0.iter_mut().for_each(|(_, reservation)| *reservation = None);
+    }
+}
+
+impl<C: Clock, const N: usize> Drop for Unreleased<'_, C, N> {
+    fn drop(&mut self) {
+        for (limiter, reservation) in &mut self.0 {
+            if let Some(reservation) = reservation.take() {
+                reservation.roll_back(*limiter);
+            }
+        }
+    }
 }
 
 pub(super) fn merge_repeats<C, const N: usize>(

@@ -1,7 +1,7 @@
 //! Waiting for several limits at once.
 //!
-//! The caller stands in the limiters' queues under one ticket, so all of them agree on who is first,
-//! and no two callers can each wait for the other. It takes its own permits, once it is first in
+//! The call stands in the limiters' queues under one ticket, so all of them agree on who is first,
+//! and no two calls can each wait for the other. It takes its own permits, once it is first in
 //! every queue and all of them are there.
 
 use std::future::poll_fn;
@@ -9,10 +9,10 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::RateLimiter;
-use super::all::{merge_repeats, reserve_all};
+use super::all::{merge_repeats, take_all};
 use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
-use crate::waiting::{Budget, Held, QueuedBucket, Standing, Ticket, Timer};
+use crate::waiting::{Outlook, QueuedBucket, QueuedLimit, Ticket, Timer, give_way, must_yield};
 
 /// Waits until each limiter has its cost, takes them all at that moment, and returns the wait. Needs
 /// the `async` feature.
@@ -30,53 +30,58 @@ use crate::waiting::{Budget, Held, QueuedBucket, Standing, Ticket, Timer};
 /// # }).unwrap();
 /// ```
 ///
-/// - It holds no permits while it waits, so dropping it costs nothing, and a pause of one limiter
-///   stores up no burst from the others. For the same reason the synchronous verbs, which do not
-///   queue, can keep it waiting for as long as they take every permit. Other waiters then go first.
-/// - Callers of the same limiters are served in order. It also keeps its place among a limiter's
-///   other waiters, except that they go first while that should not delay it. So one user's empty bucket
-///   does not hold up a limit that all users share.
-/// - If it is not polled within 20 ms of being due, those behind it go first.
+/// - The call holds no permits while it waits. So dropping it costs nothing, and a pause of one
+///   limiter stores up no burst from the others. But `try_acquire` and the other verbs that do not
+///   queue can keep it waiting for as long as they take every permit. Later waiters then go first.
+/// - Calls on the same limiters are served in order, at priority 0.
+/// - While the call waits for one limiter, later waiters on another may go first, if that limiter can
+///   spare the permits. So one user's empty bucket does not hold up a limit that all users share.
+/// - If the call is not polled within 20 ms of being due, the waiters behind it go first.
 ///
 /// The taking itself is [`try_acquire_all`](crate::try_acquire_all)'s.
 ///
 /// # Errors
 /// One of the limiters refuses, as for [`RateLimiter::acquire_async`]. Nothing is taken then.
-///
-/// # Panics
-/// As for `acquire_async`.
 pub async fn acquire_all_async<C: Clock, const N: usize>(
     costs: [(&RateLimiter<C>, u64); N],
 ) -> Result<Duration, Denied> {
-    let (costs, budget) = (merge_repeats(costs), Budget::spend());
-    let is_queued = costs.iter().any(|(limiter, permits)| *permits > 0 && limiter.has_waiters());
-    if !is_queued && let Ok(reservations) = reserve_all(&costs) {
-        if budget != Budget::Left {
-            let mut limiters = costs.iter().map(|(limiter, _)| *limiter);
-            let held = reservations.map(|reservation| {
-                limiters.next().map(|limiter| Held::new(limiter, || reservation))
-            });
-            budget.give_way().await;
-            held.into_iter().flatten().for_each(Held::keep);
-        }
+    let (costs, must_yield) = (merge_repeats(costs), must_yield());
+    if take_unqueued(costs, must_yield).await {
         return Ok(Duration::ZERO);
     }
-    let mut caller = Caller {
+    let mut caller = GroupWaiter {
         costs,
-        ticket: Ticket::next(),
+        ticket: Ticket::next(0),
         arrival_ticks: None,
         slowest: 0,
         switches: 0,
         timer: Timer::default(),
     };
     let answer = poll_fn(move |context| caller.poll(context)).await;
-    if answer.is_err() {
-        budget.give_way().await;
+    if answer.is_err() && must_yield {
+        give_way().await;
     }
     answer
 }
 
-struct Caller<'a, C: Clock, const N: usize> {
+/// Takes each cost if nobody waits and none needs a wait, and says whether it did. It takes no lock.
+/// The permits are taken before any yield, or later arrivals would pass.
+pub(super) async fn take_unqueued<C: Clock, const N: usize>(
+    costs: [(&RateLimiter<C>, u64); N],
+    must_yield: bool,
+) -> bool {
+    if costs.iter().any(|(limiter, permits)| *permits > 0 && limiter.has_waiters()) {
+        return false;
+    }
+    let Ok(taken) = take_all(costs) else { return false };
+    if must_yield {
+        give_way().await;
+    }
+    taken.release();
+    true
+}
+
+struct GroupWaiter<'a, C: Clock, const N: usize> {
     costs: [(&'a RateLimiter<C>, u64); N],
     ticket: Ticket,
     /// By each limiter's own clock.
@@ -87,37 +92,37 @@ struct Caller<'a, C: Clock, const N: usize> {
     timer: Timer,
 }
 
-impl<C: Clock, const N: usize> Caller<'_, C, N> {
+impl<C: Clock, const N: usize> GroupWaiter<'_, C, N> {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Duration, Denied>> {
         loop {
-            let standings = self.stand_in_all(context)?;
+            let outlooks = self.stand_in_all(context)?;
             let arrival_ticks =
-                *self.arrival_ticks.get_or_insert(standings.map(|standing| standing.tick));
+                *self.arrival_ticks.get_or_insert(outlooks.map(|outlook| outlook.tick));
             let waits: [Duration; N] = std::array::from_fn(|index| {
-                self.between(index, standings[index].tick, standings[index].due_tick)
+                self.between(index, outlooks[index].tick, outlooks[index].due_tick)
             });
             let Some(slowest) =
                 (0..N).filter(|index| !waits[*index].is_zero()).max_by_key(|index| waits[*index])
             else {
-                match reserve_all(&self.costs) {
-                    Ok(_) => {
+                match take_all(self.costs) {
+                    Ok(taken) => {
+                        taken.release();
                         let waited = (0..N).map(|index| {
-                            self.between(index, arrival_ticks[index], standings[index].tick)
+                            self.between(index, arrival_ticks[index], outlooks[index].tick)
                         });
                         return Poll::Ready(Ok(waited.max().unwrap_or_default()));
                     }
                     // A clock at the end of its range says that everything is due, and nothing is.
-                    Err(denied) if standings.iter().any(|standing| standing.tick == u64::MAX) => {
+                    Err(denied) if outlooks.iter().any(|outlook| outlook.tick == u64::MAX) => {
                         return Poll::Ready(Err(denied));
                     }
                     Err(_) => continue,
                 }
             };
             self.switches += u32::from(std::mem::replace(&mut self.slowest, slowest) != slowest);
-            self.keep_needed_places(&standings, waits[slowest]);
+            self.keep_needed_places(&outlooks, waits[slowest]);
 
-            let Standing { tick, wake_tick, .. } = standings[slowest];
-            let Some(wake_tick) = wake_tick else { return Poll::Pending };
+            let Outlook { tick, wake_tick, .. } = outlooks[slowest];
             ready!(self.timer.poll_until(
                 context,
                 &self.costs[slowest].0.state.clock,
@@ -127,29 +132,30 @@ impl<C: Clock, const N: usize> Caller<'_, C, N> {
         }
     }
 
-    fn stand_in_all(&self, context: &Context<'_>) -> Result<[Standing; N], Denied> {
-        let mut standings = [Standing::default(); N];
+    fn stand_in_all(&self, context: &Context<'_>) -> Result<[Outlook; N], Denied> {
+        let mut outlooks = [Outlook::default(); N];
         for (index, (limiter, permits)) in self.charged() {
-            standings[index] = limiter.with_queue(|queue, bucket| {
-                queue.stand(
-                    bucket,
-                    (self.ticket, permits),
-                    self.arrival_ticks.is_none(),
-                    context.waker(),
-                )
+            let earning_ticks = limiter.inspect(|reading| reading.rules.ticks_to_earn(permits));
+            let (is_arrival, waker) = (self.arrival_ticks.is_none(), context.waker());
+            outlooks[index] = limiter.with_queue(|queue, bucket| {
+                queue.stand(bucket, self.ticket, (permits, earning_ticks), is_arrival, waker)
             })??;
         }
-        Ok(standings)
+        Ok(outlooks)
     }
 
-    /// The caller has to `wait` for the slowest limiter, and should not hold up the others meanwhile.
+    /// While the call has to `wait` for its slowest limiter, it should not hold up the others.
     ///
-    /// So it steps out of each queue whose limiter has plenty stored, or could earn its permits again
-    /// in that time. If it comes back and finds them gone all the same, that limiter becomes the
-    /// slowest. Each such switch makes it step out less readily, so it is not sent to and fro for ever.
-    fn keep_needed_places(&self, standings: &[Standing; N], wait: Duration) {
-        for (index, (limiter, _)) in self.charged() {
-            let Standing { tick, due_tick, earning_ticks, has_plenty, .. } = standings[index];
+    /// So it steps out of each queue whose limiter has twice its permits to spare, or could earn them
+    /// again within `wait`. If it comes back and finds them gone all the same, that limiter becomes the
+    /// slowest. Each such switch doubles the margin that it asks for, so it is not sent to and fro for ever.
+    fn keep_needed_places(&self, outlooks: &[Outlook; N], wait: Duration) {
+        for (index, (limiter, permits)) in self.charged() {
+            let Outlook { tick, due_tick, ahead_permits, .. } = outlooks[index];
+            let (earning_ticks, has_plenty) = limiter.inspect(|reading| {
+                let spare_permits = reading.behind(ahead_permits).available();
+                (reading.rules.ticks_to_earn(permits), spare_permits / 2 >= permits)
+            });
             let back_tick = tick.saturating_add(limiter.state.clock.tick_length().ticks(wait));
             let margin_ticks =
                 earning_ticks.saturating_mul(2_u64.saturating_pow(self.switches.saturating_sub(1)));
@@ -175,7 +181,7 @@ impl<C: Clock, const N: usize> Caller<'_, C, N> {
     }
 }
 
-impl<C: Clock, const N: usize> Drop for Caller<'_, C, N> {
+impl<C: Clock, const N: usize> Drop for GroupWaiter<'_, C, N> {
     fn drop(&mut self) {
         for (_, (limiter, _)) in self.charged() {
             let _never_refused =

@@ -1,7 +1,9 @@
 //! Changes of rules. They are made one at a time, under a lock, for which no check ever waits.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ops::DerefMut;
+use std::task::Waker;
 use std::time::Duration;
 
 use super::RateLimiter;
@@ -11,6 +13,7 @@ use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 use crate::quota::{CENTURY, Quota, QuotaError};
 use crate::sync::lock;
+use crate::waiting::Ticket;
 
 /// What the current rules were made from.
 pub(super) struct RulesSource {
@@ -20,11 +23,13 @@ pub(super) struct RulesSource {
     pub(super) lent_permits: u64,
     /// When the waits promised before the last change end. A rate of zero has no state to hold it.
     free_tick: u64,
+    /// The tasks to wake at the next change of quota, although they are in no queue.
+    pub(super) change_watchers: BTreeMap<Ticket, Waker>,
 }
 
 impl RulesSource {
     pub(super) fn new(quota: Quota, writer: RulesWriter) -> Self {
-        Self { quota, writer, lent_permits: 0, free_tick: 0 }
+        Self { quota, writer, lent_permits: 0, free_tick: 0, change_watchers: BTreeMap::new() }
     }
 }
 
@@ -99,14 +104,14 @@ impl<C: Clock> RateLimiter<C> {
         let Some(pause_ticks) = self.state.clock.pause_ticks(pause)? else { return Ok(()) };
         let mut rules_source = self.rules_source();
         let (Ok(()), wakers) = self.lock_queue(|queue| {
-            queue.before_pause(self);
+            queue.before_restart(self);
             let paused =
                 self.state.replace_rules::<Infallible>(&mut rules_source.writer, |reading| {
                     let (rules, state) =
                         reading.paused_until(reading.tick.saturating_add(pause_ticks));
                     Ok((rules.changed_as(rules.version.next()), state))
                 });
-            queue.after_change(self);
+            queue.follow(self);
             paused
         });
         drop(rules_source);
@@ -123,11 +128,13 @@ impl<C: Clock> RateLimiter<C> {
         let (changed, wakers) = self.lock_queue(|queue| {
             queue.before_change(self);
             let changed = self.install(&mut rules_source, quota);
-            queue.after_change(self);
+            queue.follow(self);
             changed
         });
+        let watchers = std::mem::take(&mut rules_source.change_watchers);
         drop(rules_source);
         wakers.wake();
+        watchers.into_values().for_each(Waker::wake);
         changed
     }
 

@@ -15,7 +15,6 @@ use super::change::{RulesSource, rules_on};
 use crate::arithmetic::{Algorithm, Reading, Rules, State, Version};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Denied;
-use crate::waiting::QueuedBucket;
 
 /// How many checks go to the shared word after a failed refill, so that a handle on a saturated
 /// or slow limiter costs little more than the limiter itself.

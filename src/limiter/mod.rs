@@ -4,8 +4,11 @@ mod all;
 #[cfg(feature = "async")]
 mod all_async;
 mod change;
+mod instalment_limit;
 mod local;
 mod queueing;
+#[cfg(feature = "async")]
+mod reopening;
 mod reserving;
 #[cfg(feature = "async")]
 mod waiting;
@@ -20,12 +23,15 @@ use crate::clock::{Clock, DefaultClock, Ticks};
 use crate::error::Denied;
 use crate::quota::Quota;
 use crate::sync::{AtomicU64, Mutex};
-use crate::waiting::{InstalmentLimit, Queue, QueuedBucket, Reservation, SharedBucket};
+use crate::waiting::{BucketClaim, Queue, QueuedBucket, Reservation, SharedBucket};
 pub use all::try_acquire_all;
 #[cfg(feature = "async")]
 pub use all_async::acquire_all_async;
 use change::{RulesSource, rules_on};
+use instalment_limit::InstalmentLimit;
 pub use local::LocalLimiter;
+#[cfg(feature = "async")]
+pub(crate) use reopening::Reopening;
 
 /// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`](std::sync::Arc).
 ///
@@ -56,8 +62,8 @@ pub struct RateLimiter<C = DefaultClock> {
     /// Tells this limiter's reservations from those of others.
     id: u64,
     rules_source: Mutex<RulesSource>,
-    /// Locked after `rules_source`, by whoever needs both.
-    queue: Mutex<Queue>,
+    /// Made when it is first needed. Whoever also needs `rules_source` locks that first.
+    queue: Mutex<Option<Box<Queue<BucketClaim>>>>,
     /// Not zero while the queue has waiters, or its lock is held.
     queue_in_use: AtomicU64,
     pub(crate) instalment_limit: InstalmentLimit,
@@ -78,7 +84,6 @@ impl<C: Clock> RateLimiter<C> {
         static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
         let rules = rules_on(&clock, &quota, 0);
-        let queue = Queue::new(clock.tick_length(), C::SLEEP_MOVES_TIME);
         let (state, writer) =
             AtomicState::new(&rules, &rules.initial_state(&quota, clock.ticks()), clock);
         Self {
@@ -86,7 +91,7 @@ impl<C: Clock> RateLimiter<C> {
             // Relaxed: the ids need only differ.
             id: NEXT_ID.fetch_add(1, Relaxed),
             rules_source: Mutex::new(RulesSource::new(quota, writer)),
-            queue: Mutex::new(queue),
+            queue: Mutex::new(None),
             queue_in_use: AtomicU64::default(),
             instalment_limit: InstalmentLimit::default(),
         }
@@ -204,7 +209,7 @@ impl<C: Clock> RateLimiter<C> {
     /// # Ok::<(), tickbucket::Denied>(())
     /// ```
     pub fn refund(&self, permits: u64) {
-        self.give_back(permits);
+        self.refund_permits(permits);
     }
 
     /// Records work that is already done, such as a cost that is known only from the reply. It never

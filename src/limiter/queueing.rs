@@ -7,22 +7,37 @@ use crate::arithmetic::{Reading, State};
 use crate::clock::Clock;
 use crate::error::Denied;
 use crate::sync::{fence, lock};
-use crate::waiting::{Queue, QueuedBucket, SharedBucket, Wakers};
+use crate::waiting::{BucketClaim, Limit, Queue, QueuedBucket, QueuedLimit, SharedBucket, Wakers};
 
 impl<C: Clock> RateLimiter<C> {
     /// Runs `work` under the queue's lock. The caller wakes the tasks once it holds no lock.
-    pub(super) fn lock_queue<T>(&self, work: impl FnOnce(&mut Queue) -> T) -> (T, Wakers) {
+    pub(super) fn lock_queue<T>(
+        &self,
+        work: impl FnOnce(&mut Queue<BucketClaim>) -> T,
+    ) -> (T, Wakers) {
         let mut queue = lock(&self.queue);
+        let queue = queue.get_or_insert_with(|| {
+            Box::new(Queue::new(self.state.clock.tick_length(), C::SLEEP_MOVES_TIME))
+        });
         if !queue.has_waiters() {
             // Relaxed, and then a SeqCst fence that is paired with `serve_waiters`: either a refund
             // sees this, or `work` sees the refund.
             self.queue_in_use.store(1, Relaxed);
             fence(SeqCst);
         }
-        let outcome = work(&mut queue);
+        let outcome = work(queue);
         // Relaxed: the lock orders the stores, and nobody needs a zero at once.
         self.queue_in_use.store(queue.has_waiters().into(), Relaxed);
         (outcome, queue.take_wakers())
+    }
+
+    /// Has the waiters follow a change that may have brought their permits nearer.
+    pub(super) fn serve_waiters(&self) {
+        // SeqCst, paired with `lock_queue`: either we see the waiter, or it sees our change.
+        fence(SeqCst);
+        if self.has_waiters() {
+            self.lock_queue(|queue| queue.follow(self)).1.wake();
+        }
     }
 }
 
@@ -39,36 +54,41 @@ impl<C: Clock> SharedBucket for RateLimiter<C> {
     }
 }
 
-impl<C: Clock> QueuedBucket for RateLimiter<C> {
+impl<C: Clock> QueuedLimit for RateLimiter<C> {
     type Clock = C;
-    type Locked = Self;
+    type Claim = BucketClaim;
 
     fn clock(&self) -> &C {
         &self.state.clock
     }
 
-    fn with_queue<T>(&self, mut work: impl FnMut(&mut Queue, &Self) -> T) -> Result<T, Denied> {
+    fn with_queue<T>(
+        &self,
+        mut work: impl FnMut(&mut Queue<BucketClaim>, &dyn Limit<BucketClaim>) -> T,
+    ) -> Result<T, Denied> {
         let (outcome, wakers) = self.lock_queue(|queue| work(queue, self));
         wakers.wake();
         Ok(outcome)
     }
 
     #[inline]
+    fn try_acquire_unqueued(&self, permits: u64) -> bool {
+        !self.has_waiters() && self.try_acquire_n(permits).is_ok()
+    }
+}
+
+impl<C: Clock> QueuedBucket for RateLimiter<C> {
+    #[inline]
     fn has_waiters(&self) -> bool {
         // Relaxed: a waiter that this misses is one whose arrival nothing ordered before ours.
         self.queue_in_use.load(Relaxed) != 0
     }
 
-    #[inline]
-    fn try_acquire_unqueued(&self, permits: u64) -> bool {
-        !self.has_waiters() && self.try_acquire_n(permits).is_ok()
-    }
-
-    fn serve_waiters(&self) {
-        // SeqCst, paired with `lock_queue`: either we see the waiter, or it sees our change.
-        fence(SeqCst);
-        if self.has_waiters() {
-            self.lock_queue(|queue| queue.follow_gain(self)).1.wake();
+    fn store_gain(&self, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool {
+        let is_stored = self.store(gain);
+        if is_stored {
+            self.serve_waiters();
         }
+        is_stored
     }
 }

@@ -1,5 +1,6 @@
 //! What a key has left of each quota.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::ops::Deref;
 use std::time::Duration;
@@ -95,6 +96,19 @@ impl fmt::Debug for Balance {
 
 impl Balances {
     pub(crate) const UNKNOWN: Self = Self { balances: [Balance::EMPTY; MAX_QUOTAS], count: 0 };
+
+    /// Makes the balance at `index` no better than `other`, a further limit that is over in `full_after`.
+    pub(crate) fn tighten(&mut self, index: usize, other: Balance, full_after: Duration) {
+        let own = self.balances[index];
+        let rank = |balance: &Balance| (balance.remaining, Reverse(balance.next_after_nanos));
+        let least = std::cmp::min_by_key(own, other, rank);
+        self.balances[index] = Balance::new(
+            least.remaining,
+            own.debt,
+            least.next_after(),
+            full_after.max(own.full_after()),
+        );
+    }
 }
 
 impl FromIterator<Balance> for Balances {

@@ -38,7 +38,8 @@ pub struct Plan(Arc<Quotas>);
 
 struct Quotas {
     written: Box<[Quota]>,
-    prepared: Box<[PreparedQuota]>,
+    /// Each is shared with the keys that remember a bucket under it.
+    prepared: Box<[Arc<PreparedQuota>]>,
 }
 
 impl Plan {
@@ -54,8 +55,9 @@ impl Plan {
                 "a plan must have from 1 to {MAX_QUOTAS} quotas"
             )));
         }
-        let prepare =
-            |quota: &Quota| quota.check_forgettable().and_then(|()| quota.prepare_for_plan());
+        let prepare = |quota: &Quota| {
+            quota.check_forgettable().and_then(|()| quota.prepare_for_plan()).map(Arc::new)
+        };
         let prepared = written.iter().map(prepare).collect::<Result<_, _>>()?;
         Ok(Self(Arc::new(Quotas { written, prepared })))
     }
@@ -66,7 +68,7 @@ impl Plan {
     }
 
     #[inline]
-    pub(crate) fn prepared(&self) -> &[PreparedQuota] {
+    pub(crate) fn prepared(&self) -> &[Arc<PreparedQuota>] {
         &self.0.prepared
     }
 

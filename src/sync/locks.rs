@@ -1,5 +1,5 @@
 #[cfg(feature = "keyed")]
-pub(crate) use std::hash::RandomState as KeyHasher;
+pub(crate) use std::hash::RandomState;
 use std::sync::PoisonError;
 pub(crate) use std::sync::{Mutex, MutexGuard};
 
@@ -13,4 +13,27 @@ pub(crate) const SHARDS: usize = 256;
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `None` if another thread holds `mutex`, or if it is poisoned.
+#[cfg(feature = "keyed")]
+#[inline]
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    mutex.try_lock().ok()
+}
+
+/// How many threads can refuse a flood with no lock in common.
+#[cfg(feature = "keyed")]
+pub(crate) const STRIPES: usize = 64;
+
+/// This thread's number below [`STRIPES`]. Threads are numbered in the order in which they first ask.
+#[cfg(feature = "keyed")]
+#[inline]
+pub(crate) fn stripe_index() -> usize {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    // Relaxed: the numbers need only differ.
+    thread_local!(static INDEX: usize = THREADS.fetch_add(1, Relaxed));
+    INDEX.with(|index| index % STRIPES)
 }

@@ -6,7 +6,6 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::async_credit::Wait;
 use super::{Throttled, quota_exceeded};
 use crate::clock::Clock;
 
@@ -62,7 +61,7 @@ impl<T: AsyncWrite + Unpin, C: Clock> AsyncWrite for Throttled<T, C> {
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        this.write_credit.wait = Wait::None;
+        this.write_credit.waiter = None;
         this.write_credit.give_back();
         Pin::new(&mut this.inner).poll_shutdown(context)
     }

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::clock::{Clock, Ticks};
+use crate::clock::{Clock, Ticks, longer_sleep};
 use crate::error::{Denied, Reason};
 use crate::limiter::RateLimiter;
-use crate::waiting::QueuedBucket;
+#[cfg(feature = "async")]
+use crate::waiting::Waiter;
+use crate::waiting::{QueuedBucket, QueuedLimit};
 
 /// A transfer asks for no more than the rate earns in this time, beyond what is stored. That keeps
 /// it smooth, and quick to follow a change.
@@ -26,11 +28,13 @@ const KEPT_PERMITS_LIFE: Duration = Duration::from_secs(1);
 pub(super) struct Credit<C: Clock> {
     pub(super) limiter: Arc<RateLimiter<C>>,
     permits: u64,
+    /// No later than when the oldest of them was paid. They go back only to that fixed window.
+    paid_tick: u64,
     was_waited_for: bool,
     /// When the permits that the last call left are lost.
     expiry_tick: Option<u64>,
     #[cfg(feature = "async")]
-    pub(super) wait: super::async_credit::Wait<C>,
+    pub(super) waiter: Option<Box<Waiter<Arc<RateLimiter<C>>>>>,
 }
 
 impl<C: Clock> Credit<C> {
@@ -38,10 +42,11 @@ impl<C: Clock> Credit<C> {
         Self {
             limiter,
             permits: 0,
+            paid_tick: 0,
             was_waited_for: false,
             expiry_tick: None,
             #[cfg(feature = "async")]
-            wait: Default::default(),
+            waiter: None,
         }
     }
 
@@ -67,18 +72,24 @@ impl<C: Clock> Credit<C> {
     /// Blocks until it has `needed` permits, and says how many of `wanted` it has.
     pub(super) fn pay(&mut self, needed: u64, wanted: u64) -> Result<u64, Denied> {
         self.expire();
-        let mut is_paid = self.covers(needed);
+        let (mut is_paid, mut extra) = (self.covers(needed), Duration::ZERO);
         while !is_paid {
             let (permits, clock) = (self.next_instalment(wanted), self.limiter.clock());
+            let tick = clock.ticks();
             match self.limiter.acquire_n(permits) {
-                Ok(wait) => is_paid = self.add(permits, !wait.is_zero()) >= needed,
+                Ok(wait) => {
+                    let paid_tick = tick.saturating_add(clock.tick_length().ticks(wait));
+                    is_paid = self.add(permits, paid_tick, !wait.is_zero()) >= needed;
+                }
                 Err(denied) => {
-                    let (tick, wait) = (clock.ticks(), retry_after(denied, permits)?);
-                    clock.block(tick, wait)?;
-                    // A clock that a sleep does not move, as at the end of its range, would have us spin.
-                    if !wait.is_zero() && clock.ticks() == tick {
-                        return Err(Denied::new(Reason::CannotWait, None));
-                    }
+                    let wait = retry_after(denied, permits)?;
+                    clock.block(tick, wait.saturating_add(extra))?;
+                    extra = match wait.is_zero() || clock.ticks() != tick {
+                        true => Duration::ZERO,
+                        false => {
+                            longer_sleep(extra).ok_or(Denied::new(Reason::CannotWait, None))?
+                        }
+                    };
                 }
             }
         }
@@ -107,7 +118,7 @@ impl<C: Clock> Credit<C> {
     pub(super) fn give_back(&mut self) {
         self.expire();
         (self.was_waited_for, self.expiry_tick) = (false, None);
-        self.limiter.refund(std::mem::take(&mut self.permits));
+        self.limiter.return_permits(std::mem::take(&mut self.permits), self.paid_tick);
     }
 
     /// Whether `needed` permits can be spent now.
@@ -116,7 +127,7 @@ impl<C: Clock> Credit<C> {
     }
 
     /// Whether there is a pause or a rate of zero, which permits that were taken earlier must not pass.
-    pub(super) fn is_stopped(&self) -> bool {
+    fn is_stopped(&self) -> bool {
         self.limiter.inspect(|reading| reading.held_ticks() > 0 || reading.rules.max_request() == 0)
     }
 
@@ -125,7 +136,8 @@ impl<C: Clock> Credit<C> {
     }
 
     /// Adds an instalment, and returns the total.
-    pub(super) fn add(&mut self, permits: u64, was_waited_for: bool) -> u64 {
+    pub(super) fn add(&mut self, permits: u64, paid_tick: u64, was_waited_for: bool) -> u64 {
+        self.paid_tick = if self.permits == 0 { paid_tick } else { self.paid_tick };
         self.was_waited_for |= was_waited_for;
         self.expiry_tick = None;
         self.permits = self.permits.saturating_add(permits);

@@ -9,13 +9,13 @@ use futures_core::Stream;
 
 use super::credit::Credit;
 use crate::clock::{Clock, DefaultClock};
-use crate::error::Denied;
-use crate::limiter::RateLimiter;
+use crate::error::{Denied, Reason};
+use crate::limiter::{RateLimiter, Reopening};
 
 /// A stream that takes permits for each item before it yields it. Needs the `async` feature.
 ///
-/// An idle stream holds no permits, and a cost larger than the burst is paid in parts. If the quota
-/// can grant nothing, the stream yields the [`Denied`] and keeps the item for the next poll.
+/// An idle stream holds no permits, and a cost larger than the burst is paid in parts. At a rate of
+/// zero the stream yields one [`Denied`], keeps the item, and then waits for another rate.
 ///
 /// ```
 /// use futures_core::Stream;
@@ -33,6 +33,13 @@ pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {
     /// Taken from `inner` and not yet paid for, with its cost.
     unpaid: Option<(S::Item, u64)>,
     credit: Credit<C>,
+    /// Set after an error, so that a consumer that skips errors does not spin.
+    after_error: Option<AfterError<C>>,
+}
+
+enum AfterError<C: Clock> {
+    WaitForRate(Reopening<C>),
+    YieldOnce,
 }
 
 type Cost<Item> = dyn FnMut(&Item) -> u64 + Send + Sync;
@@ -48,6 +55,7 @@ impl<S: Stream, C: Clock> ThrottledStream<S, C> {
             cost: Box::new(|_| 1),
             unpaid: None,
             credit: Credit::new(limiter.into()),
+            after_error: None,
         }
     }
 
@@ -62,6 +70,16 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
+        match &this.after_error {
+            Some(AfterError::WaitForRate(reopening)) => ready!(reopening.poll(context)),
+            Some(AfterError::YieldOnce) => {
+                this.after_error = None;
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            None => {}
+        }
+        this.after_error = None;
         let cost = match &this.unpaid {
             Some((_, cost)) => *cost,
             None => {
@@ -73,7 +91,14 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
                 cost
             }
         };
-        ready!(this.credit.poll_pay(context, cost, cost))?;
+        ready!(this.credit.poll_pay(context, cost, cost)).inspect_err(|denied| {
+            this.after_error = Some(match denied.reason() {
+                Reason::ZeroRate => {
+                    AfterError::WaitForRate(Reopening::new(Arc::clone(&this.credit.limiter)))
+                }
+                _ => AfterError::YieldOnce,
+            });
+        })?;
         this.credit.spend(cost);
         Poll::Ready(this.unpaid.take().map(|(item, _)| Ok(item)))
     }

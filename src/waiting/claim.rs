@@ -1,98 +1,135 @@
-//! Taking permits for the first waiter, and keeping callers that do not queue from starving it.
+//! One bucket as the limit behind a queue.
 //!
-//! A waiter owes the bucket nothing, so the synchronous verbs can take the permits that it sleeps
-//! for. Once the time that it was promised has passed, it makes a *claim*: a reservation, whose debt
-//! holds later callers back. The claim is lifted for each change and pause and then made again, so
-//! the waiter still follows them.
+//! A `RateLimiter`'s tries are lock-free, and cannot see the queue. So a bucket's claim is a
+//! reservation, whose debt holds later callers back. The reservation is *lifted* for each change of
+//! quota and then made again, so that the waiter still follows the change.
 
 use std::time::Duration;
 
-use super::SharedBucket;
+use super::limit::{Claim, Dating, Demand, Forecast, Limit, Load, Progress};
+use super::{Queue, SharedBucket};
 use crate::arithmetic::{Debit, Reading, State};
 use crate::error::{Denied, Reason};
 
-/// What a waiter has asked for.
-pub(super) struct Request {
-    pub(super) permits: u64,
-    pub(super) arrival_tick: u64,
-    /// It is refused rather than served after this.
-    pub(super) deadline_tick: u64,
-    /// The earliest time that it has been told to expect.
-    pub(super) promised_tick: u64,
-}
-
 /// What the bucket has been charged for the first waiter. The default is nothing.
 #[derive(Default)]
-pub(super) struct Claim {
+pub(crate) struct BucketClaim {
     /// Charged and already earned, and kept from a reservation that was lifted.
     paid_permits: u64,
     /// A reservation for the rest, and when it is due.
     reserved: Option<(Debit, u64)>,
 }
 
-pub(super) enum Progress {
-    Granted { tick: u64, debit: Debit },
-    DueAt(u64),
+impl Claim for BucketClaim {
+    type Debit = Debit;
+
+    fn is_made(&self) -> bool {
+        self.paid_permits > 0 || self.reserved.is_some()
+    }
 }
 
-impl Claim {
-    pub(super) fn charged_permits(&self) -> u64 {
-        self.paid_permits + self.reserved.map_or(0, |(debit, _)| debit.permits)
+impl<B: SharedBucket> Limit<BucketClaim> for B {
+    fn tick(&self) -> u64 {
+        self.look(|reading| Ok(reading.tick)).unwrap_or_default()
     }
 
-    /// Grants `request` if it is due, or else says when it will be. The grant is dated up to
-    /// `backdate_ticks` ago, and not before `earliest_tick`.
-    pub(super) fn advance(
-        &mut self,
-        bucket: &impl SharedBucket,
-        request: &mut Request,
-        backdate_ticks: u64,
-        earliest_tick: u64,
-    ) -> Result<Progress, Denied> {
-        let owed_permits = request.permits - self.paid_permits;
-        let (reserved, progress) = bucket.transact(|reading| {
-            let tick = reading.tick;
-            reading.rules.admit(request.permits)?;
+    fn forecast(
+        &self,
+        ahead: Load,
+        permits: u64,
+        max_wait: Option<Duration>,
+    ) -> Result<Forecast, Denied> {
+        self.look(|reading| {
+            Forecast::of(reading, (ahead.permits + ahead.forfeited) as u128, permits, max_wait)
+        })
+    }
+
+    fn take(
+        &self,
+        claim: &mut BucketClaim,
+        demand: &Demand,
+        dating: Dating,
+    ) -> Result<Progress<BucketClaim>, Denied> {
+        let owed_permits = demand.permits - claim.paid_permits;
+        let (reserved, progress) = self.transact(|reading| {
+            let (tick, resume_tick) = (reading.tick, reading.rules.resume_tick);
+            let reserved_until = |due_tick| {
+                Progress::Waiting(Forecast { tick, resume_tick, due_tick, load: Load::default() })
+            };
+            reading.rules.admit(demand.permits)?;
             // A reservation that could not be lifted stands, unless it would end inside a pause.
-            if let Some((debit, due_tick)) = self.reserved
-                && due_tick >= reading.rules.resume_tick
+            if let Some((debit, due_tick)) = claim.reserved
+                && due_tick >= resume_tick
             {
                 let progress = match due_tick.min(reading.due_tick_if_last(&debit)) {
-                    due_tick if due_tick > tick => Progress::DueAt(due_tick),
-                    _ => Progress::Granted { tick, debit },
+                    due_tick if due_tick > tick => reserved_until(due_tick),
+                    paid_tick => Progress::Granted { tick, paid_tick, debit },
                 };
-                return Ok((None, (self.reserved, progress)));
+                return Ok((None, (claim.reserved, progress)));
             }
-            let since_tick =
-                tick.saturating_sub(backdate_ticks).max(request.arrival_tick).max(earliest_tick);
-            if let Some(debit) = reading.take_since(owed_permits, since_tick) {
-                return Ok((Some(debit.after), (None, Progress::Granted { tick, debit })));
+            let paid_tick = dating.since_tick(tick, |earlier| reading.is_in_window_of(earlier));
+            if let Some(debit) = reading.take_since(owed_permits, paid_tick) {
+                return Ok((
+                    Some(debit.after),
+                    (None, Progress::Granted { tick, paid_tick, debit }),
+                ));
             }
-            let due_tick = reading.due_tick(owed_permits);
-            if due_tick > request.deadline_tick {
+            let forecast @ Forecast { due_tick, .. } =
+                Forecast::of(reading, 0, owed_permits, None)?;
+            if due_tick > demand.deadline_tick {
                 let wait = reading.rules.tick_length.between(tick, due_tick);
                 return Err(Denied::new(Reason::NotYet, Some(wait)));
             }
-            // Nobody can pass a waiter during a pause. At the end of the clock's range nothing is due.
-            let is_overtaken =
-                (request.promised_tick..due_tick).contains(&tick) && reading.held_ticks() == 0;
-            let state = is_overtaken.then(|| claimed_state(reading, owed_permits)).flatten();
-            let reserved = state.map(|state| (reading.debit(owed_permits, state), due_tick));
-            Ok((state, (reserved, Progress::DueAt(due_tick))))
+            Ok(
+                match demand
+                    .is_overtaken(&forecast)
+                    .then(|| claimed_state(reading, owed_permits))
+                    .flatten()
+                {
+                    Some(state) => (
+                        Some(state),
+                        (
+                            Some((reading.debit(owed_permits, state), due_tick)),
+                            reserved_until(due_tick),
+                        ),
+                    ),
+                    None => (None, (None, Progress::Waiting(forecast))),
+                },
+            )
         })?;
-        self.reserved = reserved;
-        match progress {
-            Progress::Granted { .. } => *self = Self::default(),
-            Progress::DueAt(due_tick) => {
-                request.promised_tick = request.promised_tick.min(due_tick)
-            }
-        }
+        claim.reserved = reserved;
         Ok(progress)
     }
 
+    fn release(&self, claim: &mut BucketClaim) {
+        claim.release(self);
+    }
+
+    fn roll_back(&self, claim: &mut BucketClaim, debit: &Debit) {
+        claim.lift(self);
+        self.store(|reading| reading.rolled_back(debit));
+    }
+}
+
+impl Queue<BucketClaim> {
+    /// Call this before a change of quota, and [`Self::follow`] after it, under one lock.
+    pub(crate) fn before_change(&mut self, bucket: &impl SharedBucket) {
+        self.serve(bucket);
+        self.claim.lift(bucket);
+    }
+
+    /// A reset forgets every charge, even that of a claim which cannot be released.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn before_reset(&mut self, bucket: &impl SharedBucket) {
+        self.before_restart(bucket);
+        self.claim = BucketClaim::default();
+    }
+}
+
+impl BucketClaim {
     /// Takes the claim's debt off the bucket, unless a later reservation depends on it. What has
     /// been earned stays the waiter's, or a try could take it before the claim is made again.
-    pub(super) fn lift(&mut self, bucket: &impl SharedBucket) {
+    fn lift(&mut self, bucket: &impl SharedBucket) {
         let Some((debit, _)) = self.reserved else { return };
         let lifted = bucket.transact(|reading| Ok(reading.without_debt_of(&debit).unzip()));
         if let Ok(Some(lifted_permits)) = lifted {
@@ -101,8 +138,7 @@ impl Claim {
         }
     }
 
-    /// Gives the bucket back all that was charged, unless a later reservation depends on it.
-    pub(super) fn release(&mut self, bucket: &impl SharedBucket) {
+    fn release(&mut self, bucket: &impl SharedBucket) {
         if self.reserved.is_some_and(|(debit, _)| !bucket.store(|reading| reading.without(&debit)))
         {
             return;

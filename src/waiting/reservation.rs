@@ -1,5 +1,6 @@
 //! Permits promised for later, and taking them back.
 
+use std::cell::Cell;
 use std::fmt;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ pub struct Reservation {
     /// The limiter that handed it to a user, and so may be asked to cancel it.
     limiter_id: Option<u64>,
     /// `None` if nothing was charged.
-    pub(super) debit: Option<Debit>,
+    debit: Option<Debit>,
 }
 
 impl Reservation {
@@ -81,39 +82,25 @@ impl Reservation {
     /// Undoes this if it is the last thing that changed the bucket, and says whether it did.
     pub(crate) fn cancel(self, bucket: &impl QueuedBucket, limiter_id: u64) -> bool {
         let Some(debit) = self.debit else { return true };
-        let is_undone = self.limiter_id == Some(limiter_id) && undo(bucket, &debit);
-        if is_undone {
-            bucket.serve_waiters();
-        }
-        is_undone
+        let was_last = Cell::new(false);
+        self.limiter_id == Some(limiter_id)
+            && bucket.store_gain(|reading| {
+                // After long idleness our own first try catches the word up, which is no other caller.
+                let caught_up = || reading.rules.read(debit.after, reading.tick).caught_up();
+                was_last.set(
+                    reading.found == debit.after
+                        || (was_last.get() && reading.caught_up() == caught_up()),
+                );
+                reading.undone(&debit).filter(|_| was_last.get())
+            })
     }
 
-    /// [`Self::cancel`], or else as much of it as is safe. The permits must not have been released
-    /// to anyone.
+    /// Gives back what is safe. The permits must not have been released to anyone.
     pub(crate) fn roll_back(self, bucket: &impl QueuedBucket) {
-        if self.debit.is_some_and(|debit| roll_back(bucket, &debit)) {
-            bucket.serve_waiters();
+        if let Some(debit) = self.debit {
+            bucket.store_gain(|reading| reading.rolled_back(&debit));
         }
     }
-}
-
-/// Gives back what is safe of permits that were never released, and says whether that was any.
-pub(super) fn roll_back(bucket: &impl SharedBucket, debit: &Debit) -> bool {
-    undo(bucket, debit) || bucket.store(|reading| reading.rolled_back(debit))
-}
-
-/// Brings back the state from before `debit`, if nothing has changed the bucket since.
-fn undo(bucket: &impl SharedBucket, debit: &Debit) -> bool {
-    let mut was_last = false;
-    let outcome = bucket.transact(|reading| {
-        let read = |state| reading.rules.read(state, reading.tick);
-        // After long idleness our own first try catches the word up, which is no other caller.
-        let is_last = reading.found == debit.after
-            || (was_last && reading.caught_up() == read(debit.after).caught_up());
-        was_last = is_last && reading.rules.version == debit.version;
-        Ok((was_last.then(|| read(debit.before).settled()), was_last))
-    });
-    outcome == Ok(true)
 }
 
 impl fmt::Debug for Reservation {

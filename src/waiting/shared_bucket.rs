@@ -1,8 +1,7 @@
-//! What reserving and queueing need of a limit: a limiter's own bucket, or a key's.
+//! One bucket that callers share: a limiter's own, or a key's.
 
-use super::Queue;
+use super::{BucketClaim, QueuedLimit};
 use crate::arithmetic::{Reading, State};
-use crate::clock::Clock;
 use crate::error::Denied;
 
 /// A bucket whose state is read and replaced in one step.
@@ -39,36 +38,25 @@ pub(crate) trait SharedBucket {
     }
 }
 
-/// A bucket with a clock, and a queue of async waiters in front of it.
-pub(crate) trait QueuedBucket: SharedBucket {
-    type Clock: Clock;
-    /// The bucket as it is reached while the queue is locked.
-    type Locked: SharedBucket;
-
-    fn clock(&self) -> &Self::Clock;
-
-    /// Runs `work` under the queue's lock, and then wakes the tasks that it chose. If there is no
-    /// place for what `work` did to a new key, it may run again from the start, or this fails.
-    fn with_queue<T>(&self, work: impl FnMut(&mut Queue, &Self::Locked) -> T) -> Result<T, Denied>;
-
+/// A bucket with a queue of async waiters in front of it.
+pub(crate) trait QueuedBucket: SharedBucket + QueuedLimit<Claim = BucketClaim> {
     /// Whether a newcomer has to join the queue.
     fn has_waiters(&self) -> bool;
 
-    /// Takes `permits` if nobody waits and they need no wait, and says whether it did.
-    fn try_acquire_unqueued(&self, permits: u64) -> bool;
+    /// Stores what `gain` returns, if anything, and has the waiters follow. Says whether it did.
+    fn store_gain(&self, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool;
 
-    /// Has the waiters follow a change that may have brought their permits nearer.
-    fn serve_waiters(&self);
-
-    /// How often the bucket may have been paused or reset with no new version of its rules. Permits
-    /// that were taken before that must not come back after it. Exact under the queue's lock.
-    fn restarts(&self) -> u64 {
-        0
+    /// The caller's own refund, which is taken at its word.
+    fn refund_permits(&self, permits: u64) {
+        if permits > 0 {
+            self.store_gain(|reading| Some(reading.refunded(permits)));
+        }
     }
 
-    fn give_back(&self, permits: u64) {
-        if permits > 0 && self.store(|reading| Some(reading.refunded(permits))) {
-            self.serve_waiters();
+    /// Gives back permits that were paid at `paid_tick` and released, but never used.
+    fn return_permits(&self, permits: u64, paid_tick: u64) {
+        if permits > 0 {
+            self.store_gain(|reading| reading.returned(permits, paid_tick));
         }
     }
 }

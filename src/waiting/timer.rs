@@ -2,8 +2,9 @@
 
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use crate::clock::{Clock, Sleep, Ticks};
+use crate::clock::{Clock, Sleep, Ticks, longer_sleep, runtime};
 use crate::error::{Denied, Reason};
 
 /// The mutex is never locked. It makes a holder `Sync` and unwind-safe, which a sleep need not be.
@@ -13,6 +14,8 @@ pub(crate) struct Timer(Mutex<Option<Running>>);
 struct Running {
     from_tick: u64,
     wake_tick: u64,
+    /// How far past `wake_tick` it sleeps, since the clock did not move in a shorter sleep.
+    extra: Duration,
     sleep: Sleep,
 }
 
@@ -30,21 +33,28 @@ impl Timer {
             let wait = clock.tick_length().between(from_tick, wake_tick);
             Denied::new(Reason::CannotWait, Some(wait).filter(|wait| !wait.is_zero()))
         };
-        let current = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let running = match current.take().filter(|running| running.wake_tick == wake_tick) {
-            Some(running) => current.insert(running),
-            None => {
-                let sleep = clock
-                    .sleep_until_async(clock.deadline_for(wake_tick))
-                    .ok_or_else(cannot_wait)?;
-                current.insert(Running { from_tick, wake_tick, sleep })
-            }
+        let start = |from_tick, extra| {
+            let sleep = clock.sleep_until_async(clock.deadline_for(wake_tick).after(extra));
+            sleep
+                .map(|sleep| Running { from_tick, wake_tick, extra, sleep })
+                .ok_or_else(cannot_wait)
         };
-        ready!(running.sleep.as_mut().poll(context));
-        // A clock that has not moved at all, as at the end of its range, would have us spin.
-        let is_stuck = clock.ticks() == running.from_tick
-            && (running.from_tick < wake_tick || wake_tick == u64::MAX);
-        *current = None;
-        Poll::Ready(if is_stuck { Err(cannot_wait()) } else { Ok(()) })
+        let current = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let kept = current.take().filter(|running| running.wake_tick == wake_tick);
+        let mut running =
+            current.insert(kept.map_or_else(|| start(from_tick, Duration::ZERO), Ok)?);
+        loop {
+            ready!(running.sleep.as_mut().poll(context));
+            let (tick, from_tick, extra) = (clock.ticks(), running.from_tick, running.extra);
+            *current = None;
+            if tick < wake_tick && runtime::has_shut_down() {
+                return Poll::Ready(Err(cannot_wait()));
+            }
+            if tick != from_tick || (tick >= wake_tick && wake_tick < u64::MAX) {
+                return Poll::Ready(Ok(()));
+            }
+            running =
+                current.insert(start(from_tick, longer_sleep(extra).ok_or_else(cannot_wait)?)?);
+        }
     }
 }

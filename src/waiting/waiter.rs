@@ -5,122 +5,99 @@ use std::ops::Deref;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::queue::{Status, Ticket};
-use super::reservation::roll_back;
-use super::{Budget, QueuedBucket, Reservation, Timer};
+use super::queue::{Status, Turn};
+use super::{Outlook, QueuedLimit, Ticket, Timer, WaitOptions, give_way, must_yield};
 use crate::error::Denied;
 
-/// Waits for `permits` behind all earlier arrivals, and returns the wait.
+/// Waits for `permits` in its turn, and returns the wait.
+#[cfg(feature = "keyed")]
 #[inline]
 pub(crate) async fn acquire(
-    bucket: &impl QueuedBucket,
+    limit: &impl QueuedLimit,
     permits: u64,
-    max_wait: Duration,
+    options: WaitOptions,
 ) -> Result<Duration, Denied> {
-    let budget = Budget::spend();
-    if budget == Budget::Left && bucket.try_acquire_unqueued(permits) {
+    let must_yield = must_yield();
+    if !must_yield && limit.try_acquire_unqueued(permits) {
         return Ok(Duration::ZERO);
     }
-    // The permits are taken before yielding, or later arrivals would pass.
-    if permits == 0 || (budget != Budget::Left && !bucket.has_waiters()) {
-        let held = Held::new(bucket, || Reservation::make(bucket, permits, Duration::ZERO).ok());
-        if held.reservation.is_some() {
-            budget.give_way().await;
-            held.keep();
-            return Ok(Duration::ZERO);
-        }
-    }
-    let answer = {
-        let mut waiter = Waiter::new(bucket, permits, max_wait);
-        poll_fn(|context| waiter.poll(context)).await
-    };
-    if let Err(denied) = answer {
-        budget.give_way().await;
-        return Err(denied);
-    }
-    answer
+    acquire_in_queue(limit, permits, options, must_yield).await.map(|turn| turn.wait)
 }
 
-/// A reservation that is rolled back if its future is dropped.
-pub(crate) struct Held<'a, B: QueuedBucket> {
-    bucket: &'a B,
-    /// The bucket's count, from before the reservation was made.
-    restarts: u64,
-    reservation: Option<Reservation>,
-}
-
-impl<'a, B: QueuedBucket> Held<'a, B> {
-    pub(crate) fn new(bucket: &'a B, reserve: impl FnOnce() -> Option<Reservation>) -> Self {
-        Self { bucket, restarts: bucket.restarts(), reservation: reserve() }
+/// Joins the queue and waits. With `must_yield`, an answer that needs no wait is collected only
+/// after a yield. The permits are taken first, so that no later arrival passes meanwhile.
+pub(crate) async fn acquire_in_queue(
+    limit: &impl QueuedLimit,
+    permits: u64,
+    options: WaitOptions,
+    must_yield: bool,
+) -> Result<Turn, Denied> {
+    let mut waiter = Waiter::new(limit, permits, options);
+    if must_yield && (permits == 0 || waiter.join_unless_refused()) {
+        give_way().await;
     }
-
-    pub(crate) fn keep(mut self) {
-        self.reservation = None;
-    }
-}
-
-impl<B: QueuedBucket> Drop for Held<'_, B> {
-    fn drop(&mut self) {
-        let Some(debit) = self.reservation.take().and_then(|held| held.debit) else { return };
-        let _adds_no_key = self.bucket.with_queue(|queue, bucket| {
-            if self.bucket.restarts() == self.restarts && roll_back(bucket, &debit) {
-                queue.follow_gain(bucket);
-            }
-        });
+    match permits {
+        0 => Ok(Turn { wait: Duration::ZERO, paid_tick: 0 }),
+        _ => poll_fn(|context| waiter.poll(context)).await,
     }
 }
 
 /// A request for at least one permit. It joins the queue at its first poll, and leaves on drop.
-pub(crate) struct Waiter<B: Deref<Target: QueuedBucket>> {
-    bucket: B,
+pub(crate) struct Waiter<L: Deref<Target: QueuedLimit>> {
+    limit: L,
     pub(crate) permits: u64,
-    max_wait: Duration,
+    options: WaitOptions,
     ticket: Option<Ticket>,
     timer: Timer,
 }
 
-impl<B: Deref<Target: QueuedBucket>> Waiter<B> {
-    pub(crate) fn new(bucket: B, permits: u64, max_wait: Duration) -> Self {
-        Self { bucket, permits, max_wait, ticket: None, timer: Timer::default() }
+impl<L: Deref<Target: QueuedLimit>> Waiter<L> {
+    pub(crate) fn new(limit: L, permits: u64, options: WaitOptions) -> Self {
+        Self { limit, permits, options, ticket: None, timer: Timer::default() }
     }
 
-    pub(crate) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Duration, Denied>> {
+    pub(crate) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Turn, Denied>> {
         loop {
-            let (ticket, status) = self.bucket.with_queue(|queue, bucket| {
-                let ticket = self
-                    .ticket
-                    .map_or_else(|| queue.join(bucket, self.permits, self.max_wait), Ok)?;
-                Ok((ticket, queue.poll(bucket, ticket, context.waker())))
+            let joined = self.ticket.take();
+            let ticket = joined.unwrap_or_else(|| Ticket::next(self.options.priority));
+            let status = self.limit.with_queue(|queue, limit| {
+                if joined.is_none() {
+                    queue.join(limit, ticket, self.permits, self.options)?;
+                }
+                queue.is_answered(limit, ticket);
+                queue.collect(limit, ticket, context.waker())
             })??;
-            match status {
-                Status::Answered(answer) => {
-                    self.ticket = None;
-                    return Poll::Ready(answer);
-                }
-                Status::Waiting { tick, wake_tick } => {
-                    self.ticket = Some(ticket);
-                    let Some(wake_tick) = wake_tick else { return Poll::Pending };
-                    let slept = ready!(self.timer.poll_until(
-                        context,
-                        self.bucket.clock(),
-                        tick,
-                        wake_tick
-                    ));
-                    slept.inspect_err(|_| self.leave())?;
-                }
-            }
+            let Outlook { tick, wake_tick, .. } = match status {
+                Status::Granted(turn) => return Poll::Ready(Ok(turn)),
+                Status::Waiting(outlook) => outlook,
+            };
+            self.ticket = Some(ticket);
+            ready!(self.timer.poll_until(context, self.limit.clock(), tick, wake_tick))
+                .inspect_err(|_| self.leave())?;
         }
+    }
+
+    /// Joins the queue, and says whether the next poll is likely to end at once.
+    fn join_unless_refused(&mut self) -> bool {
+        let ticket = Ticket::next(self.options.priority);
+        let is_answered = self.limit.with_queue(|queue, limit| {
+            queue
+                .join(limit, ticket, self.permits, self.options)
+                .map(|()| queue.is_answered(limit, ticket))
+        });
+        let Ok(Ok(is_answered)) = is_answered else { return true };
+        self.ticket = Some(ticket);
+        is_answered
     }
 
     fn leave(&mut self) {
         if let Some(ticket) = self.ticket.take() {
-            let _holds_its_key =
-                self.bucket.with_queue(|queue, bucket| queue.leave(bucket, ticket));
+            let _holds_its_key = self.limit.with_queue(|queue, limit| queue.leave(limit, ticket));
         }
     }
 }
 
-impl<B: Deref<Target: QueuedBucket>> Drop for Waiter<B> {
+impl<L: Deref<Target: QueuedLimit>> Drop for Waiter<L> {
     fn drop(&mut self) {
         self.leave();
     }

@@ -1,6 +1,8 @@
 //! The limiter's verbs on the manual clock, with the cases that other limiters get wrong.
 
 mod bare;
+#[cfg(feature = "keyed")]
+mod billing;
 mod buckets;
 mod changes;
 mod charges;
@@ -8,12 +10,14 @@ mod clocks;
 mod fixed_windows;
 mod handles;
 #[cfg(feature = "keyed")]
+mod key_map;
+#[cfg(feature = "keyed")]
 mod key_verbs;
 #[cfg(feature = "keyed")]
 mod keyed;
 mod large_batches;
 #[cfg(feature = "keyed")]
-mod meetings;
+mod plan_changes;
 mod plan_text;
 #[cfg(feature = "keyed")]
 mod plans;

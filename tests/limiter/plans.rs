@@ -2,14 +2,14 @@ use tickbucket::{Plan, PlanLimiter, Timestamp, Usage};
 
 use super::*;
 
-type Plans = PlanLimiter<u64, ManualClock>;
+pub type Plans = PlanLimiter<u64, ManualClock>;
 
-fn plans() -> (Plans, ManualClock) {
+pub fn plans() -> (Plans, ManualClock) {
     let clock = ManualClock::new();
     (PlanLimiter::with_clock(clock.clone()), clock)
 }
 
-fn plan(text: &str) -> Plan {
+pub fn plan(text: &str) -> Plan {
     text.parse().unwrap()
 }
 
@@ -265,4 +265,15 @@ fn a_downgrade_leaves_no_debt_however_late_it_comes() {
         refusal(limiter.try_acquire(&1, &plan("10/min"))),
         (Reason::NotYet, Some(SECOND * 6))
     );
+}
+
+#[test]
+fn months_of_refusals_by_one_quota_leave_a_fast_one_full() {
+    let clock = ManualClock::new();
+    let limiter = PlanLimiter::<u64, _>::with_clock(clock.clone());
+    let plan = Plan::new([quota("1e12/s burst 9"), quota("1/150d")]).unwrap();
+    for expected in [true, false, false, false, false, true] {
+        assert_eq!(limiter.try_acquire(&1, &plan).is_ok(), expected, "{clock:?}");
+        clock.advance(DAY * 30);
+    }
 }

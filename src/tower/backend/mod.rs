@@ -1,7 +1,6 @@
 //! The limiters that a layer can stand on.
 
 mod plan;
-mod plan_queue;
 mod quota;
 #[cfg(feature = "redis")]
 mod redis;

@@ -36,7 +36,9 @@ async fn acquire(bucket: &impl QueuedBucket, permits: u64, max_wait: Duration) -
     if max_wait.is_zero() && !bucket.has_waiters() {
         return check(bucket, permits);
     }
-    let answer = waiting::acquire(bucket, permits, max_wait).await;
+    let answer =
+        waiting::acquire(bucket, permits, waiting::WaitOptions::new().with_max_wait(max_wait))
+            .await;
     Verdict { answer, ..check(bucket, 0) }
 }
 
@@ -69,10 +71,11 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, C: Clock> Backend<K> for Keye
 impl<K: Hash + Eq + Clone + Send + Sync, C: Clock> Decide<K> for KeyedLimiter<K, C> {
     fn check(&self, key: &K, permits: u64) -> Option<Verdict> {
         let bucket = self.bucket(key);
-        let found = bucket.check_and_look(permits, |answer, reading| {
-            (answer.map(|()| standing_of(reading)), reading.rules.changed_in)
+        let mut found = None;
+        let answer = bucket.check_and_look(permits, |answer, reading| {
+            found = Some((answer.map(|()| standing_of(reading)), reading.rules.changed_in));
         });
-        Some(match found {
+        Some(match answer.and(found) {
             Some((standing, version)) => verdict(standing, version),
             None => check(&bucket, permits),
         })

@@ -1,0 +1,133 @@
+//! Refusing a key that floods the limiter, without its shard's lock.
+//!
+//! When threads meet at a shard's lock over a key that is being refused, the shard *marks* the key's
+//! hash, in a word that is seldom written. Each thread then keeps a *copy* of the key's state, and
+//! refuses from that for as long as the mark stays the same. Anything that changes the key takes the
+//! mark away first, so the answer is the one that the lock would have given.
+
+use std::borrow::Borrow;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam_utils::CachePadded;
+
+use super::shard::{Ledger, SweepCursor};
+use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, STRIPES, lock, stripe_index};
+
+/// How many flooding keys a stripe can hold at once, if their shards differ in their low bits.
+const COPIES_PER_STRIPE: usize = 8;
+/// A mark is a count of the shard's marks, above this many bits of the key's hash. No mark is zero.
+const TAG_BITS: u32 = u16::BITS;
+
+/// Marks are Relaxed. They are written under the shard's lock, and a copy holds all else that a refusal
+/// needs. A call that comes after a change has ended sees its store, as for any one atomic.
+pub(super) struct Floods<K, L: Ledger> {
+    marks: Box<[AtomicU64; SHARDS]>,
+    /// Made at the first flood. A lock of its own keeps the limiter `Sync` for keys that are not.
+    stripes: OnceLock<Box<[LockableStripe<K, L>]>>,
+}
+
+type LockableStripe<K, L> = CachePadded<Mutex<Stripe<K, L>>>;
+
+/// The copies of one thread, or of a few where there are more threads than stripes.
+pub(super) struct Stripe<K, L: Ledger> {
+    pub(super) sweep_cursor: SweepCursor,
+    copies: [Option<KeyCopy<K, L>>; COPIES_PER_STRIPE],
+}
+
+pub(super) struct KeyCopy<K, L: Ledger> {
+    pub(super) mark: u64,
+    pub(super) key: K,
+    pub(super) view: L::View,
+    pub(super) entry: L::Entry,
+}
+
+/// What a shard knows of floods.
+#[derive(Default)]
+pub(super) struct FloodWatch {
+    /// The hash of the last key that was refused after a wait for the lock.
+    suspect_hash: u64,
+    marks_made: u64,
+}
+
+impl<K, L: Ledger> Floods<K, L> {
+    pub(super) fn new() -> Self {
+        Self { marks: Box::new(std::array::from_fn(|_| 0.into())), stripes: OnceLock::new() }
+    }
+
+    /// The shard's mark, if it is for this hash. Other keys may share it, so a copy also has its key.
+    #[inline]
+    pub(super) fn mark_of(&self, shard: usize, hash: u64) -> Option<u64> {
+        Some(self.marks[shard].load(Relaxed)).filter(|mark| *mark as u16 == tag(hash))
+    }
+
+    /// Call this under the shard's lock, for a key that changes.
+    #[inline]
+    pub(super) fn unmark(&self, shard: usize, hash: u64) {
+        if self.mark_of(shard, hash).is_some() {
+            self.marks[shard].store(0, Relaxed);
+        }
+    }
+
+    /// Call this under the shard's lock, when any of its keys may change.
+    pub(super) fn unmark_any(&self, shard: usize) {
+        if self.marks[shard].load(Relaxed) != 0 {
+            self.marks[shard].store(0, Relaxed);
+        }
+    }
+
+    /// Call this under the shard's lock, for a key that is marked or was refused after a wait for the
+    /// lock. The second such refusal in a row marks it. Returns its mark, if it has one now.
+    pub(super) fn suspect(&self, watch: &mut FloodWatch, shard: usize, hash: u64) -> Option<u64> {
+        self.mark_of(shard, hash).or_else(|| {
+            (std::mem::replace(&mut watch.suspect_hash, hash) == hash).then(|| {
+                watch.marks_made += 1;
+                let mark = watch.marks_made << TAG_BITS | u64::from(tag(hash));
+                self.marks[shard].store(mark, Relaxed);
+                mark
+            })
+        })
+    }
+
+    /// This thread's stripe. Never lock it under a shard's lock, or a shard under it.
+    #[inline]
+    pub(super) fn stripe(&self) -> MutexGuard<'_, Stripe<K, L>> {
+        let stripes = self.stripes.get_or_init(|| {
+            let stripe = |index| Stripe {
+                sweep_cursor: SweepCursor::new(index),
+                copies: Default::default(),
+            };
+            (0..STRIPES).map(|index| CachePadded::new(Mutex::new(stripe(index)))).collect()
+        });
+        lock(&stripes[stripe_index()])
+    }
+
+    pub(super) fn drop_copies(&self) {
+        for stripe in self.stripes.get().into_iter().flatten() {
+            lock(stripe).copies = Default::default();
+        }
+    }
+}
+
+impl<K, L: Ledger> Stripe<K, L> {
+    /// The place for a copy of a key in `shard`.
+    #[inline]
+    pub(super) fn place(&mut self, shard: usize) -> &mut Option<KeyCopy<K, L>> {
+        &mut self.copies[shard % COPIES_PER_STRIPE]
+    }
+}
+
+impl<K, L: Ledger> KeyCopy<K, L> {
+    #[inline]
+    pub(super) fn is_of<Q: Eq + ?Sized>(&self, key: &Q, mark: u64) -> bool
+    where
+        K: Borrow<Q>,
+    {
+        self.mark == mark && self.key.borrow() == key
+    }
+}
+
+#[inline]
+fn tag(hash: u64) -> u16 {
+    (hash >> TAG_BITS) as u16 | 1
+}

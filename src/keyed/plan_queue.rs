@@ -1,0 +1,136 @@
+//! A plan as the limit behind a queue, and a key's queues, one for each plan that is waited on.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use super::account::{Account, QuotaBucket};
+use crate::arithmetic::Debit;
+use crate::bucket::Bucket;
+use crate::error::Denied;
+use crate::plan::Plan;
+use crate::units::Timestamp;
+use crate::waiting::{Claim, Dating, Demand, Forecast, Limit, Load, Progress, Queue};
+
+/// Boxed, so that a key with no waiters pays only a word for it.
+#[derive(Default)]
+pub(super) struct PlanQueues(pub(super) Option<Box<ByPlan>>);
+
+#[derive(Default)]
+pub(super) struct ByPlan(pub(super) Vec<(Plan, Queue<PlanClaim>)>);
+
+/// A try under a plan takes the key's lock, and so can see the queue. The claim is only a flag that
+/// turns it away. A charge would not do: a quick quota would earn it back before the waiter is released.
+#[derive(Default)]
+pub(crate) struct PlanClaim(bool);
+
+/// A key's account under its lock, on the plan that the queue is for.
+pub(super) struct LockedAccount<'a> {
+    pub(super) account: RefCell<&'a mut Account>,
+    pub(super) now: Timestamp,
+}
+
+impl PlanQueues {
+    #[inline]
+    pub(super) fn is_unused(&self) -> bool {
+        self.0.is_none()
+    }
+}
+
+impl Claim for PlanClaim {
+    /// One for each of the plan's quotas.
+    type Debit = Box<[Debit]>;
+
+    fn is_made(&self) -> bool {
+        self.0
+    }
+}
+
+/// Each quota is asked alone, so a forecast behind others may be early. The first waiter's is exact.
+fn forecast_at(
+    account: &Account,
+    at: Timestamp,
+    ahead: Load,
+    cost: u64,
+    max_wait: Option<Duration>,
+) -> Result<Forecast, Denied> {
+    // A load has one count of forfeits. It is kept for the window that ends most often.
+    let windows = account
+        .split()
+        .0
+        .iter()
+        .filter(|held| held.allowance().is_some() && !held.quota.meter.counts_calls);
+    let shortest_window = windows.min_by_key(|held| held.quota.quota.period);
+    let (tick, resume_tick) = (at.as_nanos(), account.resume_at.as_nanos());
+    let mut forecast = Forecast { tick, resume_tick, due_tick: tick, load: Load::of(cost, 0) };
+    account.longest_refusal(cost, at, |held, reading, permits| {
+        let has_forfeits = shortest_window.is_some_and(|window| std::ptr::eq(window, held));
+        let ahead_permits = match held.quota.meter.counts_calls {
+            true => ahead.calls,
+            false => ahead.permits + if has_forfeits { ahead.forfeited } else { 0 },
+        };
+        let own = Forecast::of(reading, ahead_permits as u128, permits, max_wait)?;
+        forecast.due_tick = forecast.due_tick.max(own.due_tick);
+        forecast.load = if has_forfeits { own.load } else { forecast.load };
+        Ok(())
+    })?;
+    Ok(forecast)
+}
+
+impl Limit<PlanClaim> for LockedAccount<'_> {
+    fn tick(&self) -> u64 {
+        self.now.as_nanos()
+    }
+
+    fn forecast(
+        &self,
+        ahead: Load,
+        cost: u64,
+        max_wait: Option<Duration>,
+    ) -> Result<Forecast, Denied> {
+        forecast_at(&self.account.borrow(), self.now, ahead, cost, max_wait)
+    }
+
+    fn take(
+        &self,
+        claim: &mut PlanClaim,
+        demand: &Demand,
+        dating: Dating,
+    ) -> Result<Progress<PlanClaim>, Denied> {
+        let (account, tick, cost) = (&mut **self.account.borrow_mut(), self.tick(), demand.permits);
+        let forecast = forecast_at(account, self.now, Load::default(), cost, None)?;
+        if forecast.due_tick > tick || tick == u64::MAX {
+            if forecast.due_tick > demand.deadline_tick {
+                forecast_at(account, self.now, Load::default(), cost, Some(Duration::ZERO))?;
+            }
+            claim.0 = demand.is_overtaken(&forecast);
+            return Ok(Progress::Waiting(forecast));
+        }
+        let is_in_window =
+            |earlier| account.list.iter().all(|held| held.read(self.now).is_in_window_of(earlier));
+        let since = Timestamp::from_nanos(dating.since_tick(tick, is_in_window));
+        let paid_tick =
+            forecast_at(account, since, Load::default(), cost, None)?.due_tick.min(tick);
+        let (before, paid_at) = (account.split().0.to_vec(), Timestamp::from_nanos(paid_tick));
+        account.take(cost, Duration::ZERO, paid_at)?;
+        let debit = |(before, after): (&QuotaBucket, &QuotaBucket)| {
+            before
+                .read(paid_at)
+                .debit(before.quota.quota.permits_for(cost), after.read(paid_at).found)
+        };
+        let debit = before.iter().zip(&account.list).map(debit).collect();
+        Ok(Progress::Granted { tick, paid_tick, debit })
+    }
+
+    fn release(&self, claim: &mut PlanClaim) {
+        claim.0 = false;
+    }
+
+    fn roll_back(&self, _: &mut PlanClaim, debits: &Box<[Debit]>) {
+        for (held, debit) in self.account.borrow_mut().list.iter_mut().zip(debits) {
+            if let Some(state) = held.read(self.now).rolled_back(debit) {
+                let deficit_units = held.quota.rules.read(state, self.tick()).deficit_units();
+                held.bucket = Bucket::with_deficit(&held.quota, deficit_units, self.now);
+            }
+        }
+    }
+}

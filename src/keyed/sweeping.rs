@@ -1,0 +1,114 @@
+//! Forgetting keys that are full again: a step at a time in ordinary calls, for a place at the cap,
+//! or all at once.
+
+use std::hash::{BuildHasher, Hash};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::map::Map;
+use super::shard::{Ledger, Shard, SweepCursor, Swept};
+use crate::clock::{Clock, Ticks};
+use crate::error::{Denied, Reason};
+use crate::sync::{MutexGuard, SHARDS};
+
+const CALLS_BETWEEN_SWEEPS: u32 = 63;
+/// How many shards an ordinary call considers for a step of sweeping.
+const SHARDS_CONSIDERED: usize = SHARDS.div_ceil(8);
+/// A step that forgets a key for this many slots has paid for itself, and the next call goes on.
+const SLOTS_PER_WORTHWHILE_KEY: usize = 16;
+const LEAST_RETRY_AT_CAP: Duration = Duration::from_millis(1);
+
+impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
+    /// Ends a call on a shard, with a step of sweeping if it is that call's turn.
+    #[inline]
+    pub(super) fn count_call(
+        &self,
+        mut shard: MutexGuard<'_, Shard<K, L>>,
+        index: usize,
+        tick: u64,
+    ) {
+        if let Some(due) = self.next_to_sweep(&mut shard.sweep_cursor, tick) {
+            drop(shard);
+            if self.sweep_in_passing(due, tick) {
+                self.lock(index).sweep_cursor.calls_until_sweep = 0;
+            }
+        }
+    }
+
+    /// Counts a call, and names a shard if the call is to sweep it. Each cursor goes round all the
+    /// shards, so one busy key is enough to clear them.
+    #[inline]
+    pub(super) fn next_to_sweep(&self, cursor: &mut SweepCursor, tick: u64) -> Option<usize> {
+        let Some(calls) = cursor.calls_until_sweep.checked_sub(1) else {
+            return self.move_cursor(cursor, tick);
+        };
+        cursor.calls_until_sweep = calls;
+        None
+    }
+
+    #[cold]
+    fn move_cursor(&self, cursor: &mut SweepCursor, tick: u64) -> Option<usize> {
+        let first = cursor.next_shard as usize;
+        let due =
+            self.shards_due(first, SHARDS_CONSIDERED, tick.saturating_sub(self.grace_ticks)).next();
+        cursor.next_shard = (due.map_or(first + SHARDS_CONSIDERED, |due| due + 1) % SHARDS) as u32;
+        cursor.calls_until_sweep = CALLS_BETWEEN_SWEEPS;
+        due
+    }
+
+    /// Makes a step that spares keys within their grace, and says whether the next call should go on.
+    #[cold]
+    pub(super) fn sweep_in_passing(&self, index: usize, tick: u64) -> bool {
+        let Swept { slots, forgotten } =
+            self.sweep_step(index, tick.saturating_sub(self.grace_ticks));
+        forgotten * SLOTS_PER_WORTHWHILE_KEY > slots
+    }
+
+    /// Forgets every key that is full now, and says how many that was.
+    pub(super) fn sweep(&self) -> usize {
+        self.floods.drop_copies();
+        self.sweep_steps(0, self.clock.ticks()).sum()
+    }
+
+    /// Sweeps until a key has gone, or refuses.
+    ///
+    /// A step may find only keys that have been used since their idle times were noted. It notes
+    /// them again, so the calls that used those keys pay for the steps, one each at most.
+    #[cold]
+    pub(super) fn free_a_place(&self, first: usize, tick: u64) -> Result<(), Denied> {
+        // Another thread may have freed a place while this one found nothing to forget.
+        if self.sweep_steps(first, tick).any(|forgotten| forgotten > 0)
+            || self.len() < self.max_keys
+        {
+            return Ok(());
+        }
+        // Relaxed: a hint.
+        let earliest_tick = self.earliest_ticks.iter().map(|tick| tick.load(Relaxed)).min();
+        let until_a_place = earliest_tick.filter(|_| self.max_keys > 0).map(|earliest_tick| {
+            let ticks =
+                if earliest_tick == u64::MAX { 0 } else { earliest_tick.saturating_sub(tick) };
+            self.clock.tick_length().duration(ticks.into()).max(LEAST_RETRY_AT_CAP)
+        });
+        Err(Denied::new(Reason::TooManyKeys, until_a_place))
+    }
+
+    /// Each step of a whole sweep with no grace, as the number of keys that it forgets.
+    fn sweep_steps(&self, first: usize, tick: u64) -> impl Iterator<Item = usize> {
+        self.shards_due(first, SHARDS, tick).flat_map(move |index| {
+            let steps = std::iter::repeat_with(move || self.sweep_step(index, tick));
+            steps.take_while(|swept| swept.slots > 0).map(|swept| swept.forgotten)
+        })
+    }
+
+    /// Those of `count` shards from `first` on that may have a key that was idle at `tick`.
+    fn shards_due(&self, first: usize, count: usize, tick: u64) -> impl Iterator<Item = usize> {
+        // Relaxed: a hint, which the shard's lock then checks.
+        (first..first + count)
+            .map(|index| index % SHARDS)
+            .filter(move |index| self.earliest_ticks[*index].load(Relaxed) <= tick)
+    }
+
+    fn sweep_step(&self, index: usize, idle_tick: u64) -> Swept {
+        self.changing(&mut self.lock(index), index).shard.sweep(idle_tick, |key| self.hash(key))
+    }
+}

@@ -1,0 +1,115 @@
+//! Places that the queue keeps for `acquire_all_async`.
+//!
+//! That call must take from several limiters at one moment, so no queue takes anything for it. Each
+//! queue only keeps its *place*, until the call comes back to take the permits itself.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use super::Queue;
+use super::limit::{Claim, Demand, Limit, Load};
+use super::line::Ticket;
+use super::options::WaitOptions;
+use super::sleep::Outlook;
+use crate::error::Denied;
+
+/// A place is given up if its holder has not come this long after it was due.
+const PATIENCE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    /// When the holder means to come back.
+    back_tick: u64,
+    /// The time that the holder's permits take to earn.
+    earning_ticks: u64,
+}
+
+impl<C: Claim> Queue<C> {
+    /// Takes a place, or looks from one. A holder that has left, or been passed over, gets its old
+    /// place back. It is due no later than the outlook's tick if it is first and its permits are there.
+    pub(crate) fn stand(
+        &mut self,
+        limit: &dyn Limit<C>,
+        ticket: Ticket,
+        (permits, earning_ticks): (u64, u64),
+        is_arrival: bool,
+        waker: &Waker,
+    ) -> Result<Outlook, Denied> {
+        let tick = limit.tick();
+        if is_arrival {
+            self.join(limit, ticket, permits, WaitOptions::new())?;
+        } else if !self.line.entries.contains_key(&ticket) {
+            let demand = Demand {
+                permits,
+                arrival_tick: tick,
+                deadline_tick: u64::MAX,
+                promised_tick: u64::MAX,
+            };
+            self.line.insert(ticket, demand, Load::of(permits, 0));
+        }
+        // The holder is here now, so serving must not pass it over as late.
+        let place = Some(Place { back_tick: u64::MAX, earning_ticks });
+        self.line.entries.entry(ticket).and_modify(|entry| entry.place = place);
+        self.serve_for(limit, ticket);
+        self.expect_back(ticket, tick);
+        self.put_to_sleep(limit, ticket, waker)
+    }
+
+    /// Keeps the place of `ticket` until `back_tick`.
+    pub(crate) fn expect_back(&mut self, ticket: Ticket, back_tick: u64) {
+        if let Some(place) =
+            self.line.entries.get_mut(&ticket).and_then(|entry| entry.place.as_mut())
+        {
+            place.back_tick = back_tick;
+        }
+    }
+
+    /// Serves a place that is first, and says whether it is still kept.
+    pub(super) fn keep_place(&mut self, limit: &dyn Limit<C>, ticket: Ticket) -> bool {
+        let Some(entry) = self.line.entries.get_mut(&ticket) else { return false };
+        let Some(mut place) = entry.place else { return false };
+        // A holder that can never be granted is due now, to be told so.
+        let forecast = limit.forecast(Load::default(), entry.demand.permits, None);
+        let tick = forecast.map_or_else(|_| limit.tick(), |forecast| forecast.tick);
+        let due_tick = forecast.map_or(tick, |forecast| forecast.due_tick);
+        if due_tick > tick {
+            place.back_tick = place.back_tick.max(due_tick);
+        }
+        entry.wake_if_later_than(due_tick, tick, &mut self.wakers);
+        // Once the holder has been woken, the time that it named no longer holds.
+        if entry.waker.is_none() && place.back_tick < u64::MAX {
+            place.back_tick = place.back_tick.min(due_tick);
+        }
+        entry.place = Some(place);
+        let last_tick = place.back_tick.saturating_add(self.tick_length.ticks(PATIENCE));
+        if last_tick <= tick && last_tick < u64::MAX {
+            let waker = self.remove_ungranted(limit, ticket);
+            self.wakers.to_wake.extend(waker);
+            return false;
+        }
+        self.first_due_tick = if place.back_tick > tick { place.back_tick } else { last_tick };
+        if let Ok(forecast) = forecast {
+            self.line.set_load(ticket, forecast.load);
+        }
+        true
+    }
+
+    /// A place makes no claim, so tries can keep its holder waiting for ever, and so the waiters
+    /// behind it too. They go first once `ticket` is late by the time that earns the holder's permits.
+    pub(super) fn pass_starved_places(&mut self, limit: &dyn Limit<C>, ticket: Ticket) {
+        while let Some(place) = self.first().and_then(|first| self.line.entries[&first].place)
+            && let Some(entry) = self.line.entries.get(&ticket)
+            && let Ok(forecast) = limit.forecast(Load::default(), 1, None)
+            && let promised_tick = entry.demand.promised_tick.max(forecast.resume_tick)
+            && forecast.tick > promised_tick.saturating_add(place.earning_ticks)
+        {
+            let next = self.line.entries.iter().find(|(_, entry)| entry.place.is_none());
+            let next = next.map_or(ticket, |(next, _)| *next);
+            self.claimant = Some(next);
+            self.serve(limit);
+            if self.line.entries.contains_key(&next) {
+                return;
+            }
+        }
+    }
+}

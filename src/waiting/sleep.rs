@@ -1,0 +1,160 @@
+//! When each waiter's timer ends, and which waiters to wake when their forecasts come nearer.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use super::limit::{Claim, Demand, Forecast, Limit, Load};
+use super::line::{Entry, Ticket};
+use super::{Queue, Wakers};
+use crate::error::{Denied, Reason};
+
+/// After a drop, a refund or a change, this many waiters at the front get a new forecast at once.
+/// So does the last waiter, which is often the very task that has stopped polling the others.
+const FRONT_WAITERS: usize = 16;
+/// Each arrival, drop, refund or change pays for this many new forecasts. All the waiters get one
+/// when that much has been paid, so the work stays linear.
+pub(super) const FORECASTS_PER_EVENT: usize = 2;
+/// A waiter behind others sleeps until exactly its forecast this many times. After that it sleeps
+/// for twice its forecast wait, then four times, and so on, so forecasts that keep moving cost few
+/// polls. That delays it only if those ahead are not polled, since it is woken when it is first.
+const EXACT_SLEEPS: u32 = 4;
+
+/// What a waiter that has no answer yet is told.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Outlook {
+    pub(crate) tick: u64,
+    pub(crate) due_tick: u64,
+    /// When it is to look again, unless it is woken first.
+    pub(crate) wake_tick: u64,
+    pub(crate) ahead_permits: u128,
+}
+
+impl<C: Claim> Queue<C> {
+    /// Gives a waiter its forecast and its timer, unless it is past its deadline.
+    pub(super) fn put_to_sleep(
+        &mut self,
+        limit: &dyn Limit<C>,
+        ticket: Ticket,
+        waker: &Waker,
+    ) -> Result<Outlook, Denied> {
+        let (ahead, is_first) = (self.line.ahead_of(ticket), self.first() == Some(ticket));
+        let entry = &self.line.entries[&ticket];
+        let Demand { permits, deadline_tick, .. } = entry.demand;
+        let (mut outlook, _) =
+            self.outlook(limit, if is_first { Load::default() } else { ahead }, entry, is_first)?;
+        let Outlook { tick, due_tick, wake_tick, .. } = outlook;
+        // A poll before its timer ends, as in a `join`, is no new sleep.
+        let sleeps = entry.sleeps + u32::from(tick >= entry.wake_tick);
+        if !is_first {
+            // Only a waiter that may have been passed is held to its deadline to the tick.
+            let grace_ticks = if self.has_passed { 0 } else { self.lateness_ticks() };
+            let overdue_tick = deadline_tick.saturating_add(grace_ticks);
+            if tick >= overdue_tick && overdue_tick < u64::MAX {
+                let wait =
+                    Denied::new(Reason::NotYet, Some(self.tick_length.between(tick, due_tick)));
+                return Err(limit
+                    .forecast(ahead, permits, Some(Duration::ZERO))
+                    .err()
+                    .map_or(wait, |denied| denied.longer(wait)));
+            }
+            let timer_tick = match entry.place {
+                // Where a sleep moves the time, a longer one would make the first waiter late.
+                _ if self.sleep_moves_time => self.first_due_tick,
+                Some(_) => wake_tick,
+                None => stretched(tick, wake_tick, sleeps),
+            };
+            self.has_late_timers |= timer_tick > wake_tick;
+            outlook.wake_tick =
+                timer_tick.min(if tick < deadline_tick { deadline_tick } else { overdue_tick });
+        }
+        self.line.entries.entry(ticket).and_modify(|entry| {
+            (entry.waker, entry.wake_tick, entry.sleeps) =
+                (Some(waker.clone()), outlook.wake_tick, sleeps);
+        });
+        Ok(outlook)
+    }
+
+    /// When a waiter should be due behind `ahead`, when its timer should end, and its own load.
+    fn outlook(
+        &self,
+        limit: &dyn Limit<C>,
+        ahead: Load,
+        entry: &Entry,
+        is_first: bool,
+    ) -> Result<(Outlook, Load), Denied> {
+        let Forecast { tick, mut due_tick, load, .. } =
+            limit.forecast(ahead, entry.demand.permits, None)?;
+        let mut wake_tick = due_tick;
+        if !is_first {
+            // An executor runs tasks whose timers end together in any order, so this timer keeps
+            // clear of the one just ahead.
+            let before_last = (ahead - Load::of(1, 0)).zip(Load::default(), i128::max);
+            let ahead_due_tick =
+                limit.forecast(before_last, 1, None)?.due_tick.max(self.first_due_tick);
+            due_tick = due_tick.max(self.first_due_tick);
+            wake_tick = due_tick.max(ahead_due_tick.saturating_add(self.lateness_ticks()));
+        } else if entry.place.is_none() {
+            (due_tick, wake_tick) = (self.first_due_tick, self.first_due_tick);
+        }
+        Ok((Outlook { tick, due_tick, wake_tick, ahead_permits: ahead.permits as u128 }, load))
+    }
+
+    /// Wakes the waiters that would now set an earlier timer than they have: all of them if that
+    /// has been paid for, or else those at the front and the last.
+    pub(super) fn wake_late_sleepers(&mut self, limit: &dyn Limit<C>) {
+        self.paid_forecasts += FORECASTS_PER_EVENT;
+        let waiters = self.line.entries.len();
+        let count = self.paid_forecasts.checked_sub(waiters).map_or(FRONT_WAITERS, |left| {
+            self.paid_forecasts = left.min(waiters);
+            waiters
+        });
+        self.has_late_timers = waiters > count;
+        let mut tickets = self.line.entries.keys().copied();
+        let front: Vec<Ticket> = tickets.by_ref().take(count).collect();
+        let (last, first, mut ahead) = (tickets.next_back(), self.first(), Load::default());
+        for ticket in front {
+            if first != Some(ticket) {
+                self.forecast_again(limit, ticket, ahead);
+            }
+            self.line.retotal(ticket);
+            ahead = ahead + self.line.entries[&ticket].load;
+        }
+        if let Some(last) = last.filter(|last| first != Some(*last)) {
+            self.forecast_again(limit, last, self.line.load() - self.line.entries[&last].load);
+        }
+    }
+
+    fn forecast_again(&mut self, limit: &dyn Limit<C>, ticket: Ticket, ahead: Load) {
+        let entry = &self.line.entries[&ticket];
+        // A waiter that can never be granted is woken to be told so.
+        let (tick, timer_tick) = match self.outlook(limit, ahead, entry, false) {
+            Ok((Outlook { tick, wake_tick, .. }, load)) => {
+                let timer_tick = stretched(tick, wake_tick, entry.sleeps + 1);
+                self.has_late_timers |= timer_tick > wake_tick;
+                self.line.set_load(ticket, load);
+                (tick, timer_tick)
+            }
+            Err(_) => (limit.tick(), 0),
+        };
+        self.line
+            .entries
+            .entry(ticket)
+            .and_modify(|entry| entry.wake_if_later_than(timer_tick, tick, &mut self.wakers));
+    }
+}
+
+impl Entry {
+    /// Wakes the waiter at `tick` to set an earlier timer, if its own ends after `timer_tick`.
+    pub(super) fn wake_if_later_than(&mut self, timer_tick: u64, tick: u64, wakers: &mut Wakers) {
+        if timer_tick < self.wake_tick {
+            wakers.to_wake.extend(self.waker.take());
+            self.wake_tick = self.wake_tick.min(tick);
+        }
+    }
+}
+
+/// The end of a waiter's `sleeps`-th timer. See [`EXACT_SLEEPS`].
+fn stretched(tick: u64, wake_tick: u64, sleeps: u32) -> u64 {
+    let factor = 2_u64.saturating_pow(sleeps.saturating_sub(EXACT_SLEEPS));
+    tick.saturating_add(wake_tick.saturating_sub(tick).saturating_mul(factor))
+}
