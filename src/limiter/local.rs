@@ -191,7 +191,7 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         let Ok(mut rules_source) = limiter.rules_source.try_lock() else { return false };
         // A seat makes the largest request smaller, and a waiter may have asked for all of it.
         let Ok(queue) = limiter.queue.try_lock() else { return false };
-        if queue.has_waiters() {
+        if queue.as_ref().is_some_and(|queue| queue.has_waiters()) {
             return false;
         }
         self.leave_seat(&mut rules_source);

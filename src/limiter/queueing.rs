@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::RateLimiter;
 use crate::arithmetic::{Reading, State};
-use crate::clock::Clock;
+use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 use crate::sync::{fence, lock};
 use crate::waiting::{BucketClaim, Limit, Queue, QueuedBucket, QueuedLimit, SharedBucket, Wakers};
