@@ -233,13 +233,6 @@ impl Reading<'_> {
         self.decide(0).0 > 0
     }
 
-    /// How long it is until a request for one more than is stored could pass; zero if it never could.
-    #[cfg(feature = "tower")]
-    pub(crate) fn until_more(&self) -> Duration {
-        let refused = self.take(self.available().saturating_add(1), Duration::ZERO).err();
-        refused.and_then(|denied| denied.retry_after()).unwrap_or_default()
-    }
-
     /// The permits that are owed beyond the burst, rounded up.
     #[cfg(feature = "keyed")]
     #[inline]

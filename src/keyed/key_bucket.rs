@@ -34,19 +34,17 @@ where
         self.check(permits).unwrap_or_else(|| self.transact(|reading| take_now(reading, permits)))
     }
 
-    /// The common try, which also shows `look` its answer and the bucket after it. `look` may run twice,
+    /// The common try, which also shows `look` the bucket after it. `look` may run twice,
     /// and then only the second time counts. `None` leaves the try to the full path.
     #[cfg(feature = "tower")]
     #[inline]
     pub(crate) fn check_and_look(
         &self,
         permits: u64,
-        mut look: impl FnMut(&Result<(), Denied>, &Reading<'_>),
+        mut look: impl FnMut(&Reading<'_>),
     ) -> Option<Result<(), Denied>> {
         self.map.check(self.key, self.hash, |timeline, offset, tick| {
-            timeline
-                .check(offset, permits, tick)
-                .inspect(|answer| look(answer, &timeline.read(*offset, tick)))
+            timeline.check(offset, permits, tick).inspect(|_| look(&timeline.read(*offset, tick)))
         })
     }
 

@@ -44,13 +44,24 @@ where
         cost: u64,
         report: &mut (Balances, Timestamp),
     ) -> Result<(), Denied> {
-        let checked = self.map.check(self.key, self.hash, |(), entry, now_nanos| {
+        self.check_and_report(cost, report)
+            .unwrap_or_else(|| self.try_in_full(cost, Duration::ZERO, Some(report)).map(drop))
+    }
+
+    /// The common case of [`Self::try_and_report`]. `None` if the key is new, has waiters or is on
+    /// another plan.
+    #[inline]
+    pub(crate) fn check_and_report(
+        &self,
+        cost: u64,
+        report: &mut (Balances, Timestamp),
+    ) -> Option<Result<(), Denied>> {
+        self.map.check(self.key, self.hash, |(), entry, now_nanos| {
             let now = Timestamp::from_nanos(now_nanos);
             let answer = (cost > 0).then(|| entry.check(self.plan, cost, now))??;
             *report = (entry.balances(now), now);
             Some(answer)
-        });
-        checked.unwrap_or_else(|| self.try_in_full(cost, Duration::ZERO, Some(report)).map(drop))
+        })
     }
 
     /// Takes `cost` now if it would be due within `max_wait`, into debt if need be, and returns that wait.

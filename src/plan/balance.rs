@@ -28,7 +28,8 @@ pub(crate) struct Balances {
 }
 
 impl Balance {
-    const EMPTY: Self = Self { remaining: 0, debt: 0, next_after_nanos: 0, full_after_nanos: 0 };
+    pub(crate) const EMPTY: Self =
+        Self { remaining: 0, debt: 0, next_after_nanos: 0, full_after_nanos: 0 };
 
     #[inline]
     pub(crate) fn new(

@@ -38,13 +38,15 @@ const UNKNOWN_PEER: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 pub struct ClientAddress {
     ipv6_prefix_bits: u8,
     proxies: Option<(HeaderName, Vec<IpNet>)>,
+    /// Whether a peer with no address is a proxy.
+    trusts_unix_socket: bool,
 }
 
 impl ClientAddress {
     /// The peer's address.
     #[must_use]
     pub fn new() -> Self {
-        Self { ipv6_prefix_bits: 64, proxies: None }
+        Self { ipv6_prefix_bits: 64, proxies: None, trusts_unix_socket: false }
     }
 
     /// Counts IPv6 addresses that share their first `bits` as one client.
@@ -67,6 +69,10 @@ impl ClientAddress {
     /// first address that is not a named proxy. If the list ends first, or has an entry that is no
     /// address, the request counts against the last proxy reached.
     ///
+    /// The word `unix` names a proxy on a Unix socket. Such a peer has no address, so this believes the
+    /// header of **every** request that has no peer address. Use it only if that socket is the server's
+    /// one listener, or the others give their peers' addresses.
+    ///
     /// # Errors
     /// The header's name, or one of the addresses, cannot be read.
     pub fn with_proxies(
@@ -85,21 +91,23 @@ impl ClientAddress {
                 ))
             })
         };
-        let networks = proxies
-            .into_iter()
-            .map(|text| network(text.as_ref().trim()))
-            .collect::<Result<_, _>>()?;
-        Ok(Self { proxies: Some((header, networks)), ..self })
+        let (sockets, addresses): (Vec<_>, Vec<_>) = proxies.into_iter().partition(|text| {
+            text.as_ref().trim().trim_end_matches(':').eq_ignore_ascii_case("unix")
+        });
+        let networks = addresses.iter().map(|text| network(text.as_ref().trim()));
+        let proxies = Some((header, networks.collect::<Result<_, _>>()?));
+        Ok(Self { proxies, trusts_unix_socket: !sockets.is_empty(), ..self })
     }
 
     /// The request's client, for use in a key of your own. It is `0.0.0.0` if the peer is not known.
     #[must_use]
     pub fn of(&self, request: &Parts) -> IpAddr {
-        let Some(peer) = peer(&request.extensions) else {
+        let peer = peer(&request.extensions).map(|peer| peer.ip().to_canonical());
+        if peer.is_none() && !self.trusts_unix_socket {
             warn_of_unknown_peer();
             return UNKNOWN_PEER;
-        };
-        match self.behind_proxies(peer.ip().to_canonical(), request) {
+        }
+        match self.behind_proxies(peer, request).unwrap_or(UNKNOWN_PEER) {
             IpAddr::V6(address) => self.holder_of(address),
             address => address,
         }
@@ -123,7 +131,8 @@ impl ClientAddress {
         }
     }
 
-    fn behind_proxies(&self, mut client: IpAddr, request: &Parts) -> IpAddr {
+    /// A `client` of `None` is a proxy on a Unix socket.
+    fn behind_proxies(&self, mut client: Option<IpAddr>, request: &Parts) -> Option<IpAddr> {
         let Some((header, networks)) = &self.proxies else { return client };
         let is_proxy = |address: IpAddr| {
             let mapped = if let IpAddr::V4(address) = address {
@@ -139,12 +148,12 @@ impl ClientAddress {
         // As bytes, from the right: nothing that a client put further left can spoil an entry.
         let lines = request.headers.get_all(header).into_iter().rev();
         let mut hops = lines.flat_map(|line| split_from_right(line.as_bytes(), b','));
-        while is_proxy(client) {
+        while client.is_none_or(is_proxy) {
             let node = hops
                 .next()
                 .and_then(|hop| if header == FORWARDED { forwarded_for(hop) } else { Some(hop) });
             let Some(address) = node.and_then(address) else { break };
-            client = address.to_canonical();
+            client = Some(address.to_canonical());
         }
         client
     }

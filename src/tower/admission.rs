@@ -20,22 +20,25 @@ pub(super) fn take_ready<S: Clone>(inner: &mut S) -> S {
 
 /// Waits up to `max_wait` for the bill's permits. `inner` is ready now, and is so again on a grant.
 ///
-/// Readiness may be a place under a concurrency limit, which other keys need, so it is given up for
-/// the wait. If it is not to be had again at the grant, the permits go back and the request starts
-/// over: permits that were held through a stall would all be used at once at its end. That is done
-/// only once, or two requests could hand one permit to and fro for ever.
+/// Readiness may be a place under a concurrency limit, which other keys need, so the request gives
+/// it up while it waits. If `inner` is busy when the permits are granted, the request gives them back
+/// and starts over. Otherwise all the permits that were granted during a stall would be used at once
+/// at its end. A request starts over only once, or two could hand one permit to and fro for ever.
 pub(super) async fn admit<S: Service<Request> + Clone, Request>(
     bill: &mut dyn Bill,
     inner: &mut S,
     max_wait: Duration,
 ) -> Result<Verdict, S::Error> {
     if max_wait.is_zero() {
-        return Ok(try_once(bill).await);
+        return Ok(match bill.check() {
+            Some(verdict) => verdict,
+            None => bill.acquire(max_wait).await,
+        });
     }
     let (mut waited, mut may_start_over) = (Duration::ZERO, true);
     loop {
         let mut verdict = bill.acquire(Duration::ZERO).await;
-        let must_wait = verdict.wait_needed().is_some();
+        let must_wait = verdict.needs_wait();
         if must_wait {
             drop(take_ready(inner));
             verdict = bill.acquire(max_wait.saturating_sub(waited)).await;
@@ -49,28 +52,11 @@ pub(super) async fn admit<S: Service<Request> + Clone, Request>(
         }
         let starts_over = mem::take(&mut may_start_over);
         if starts_over {
-            bill.refund().await;
+            bill.give_back(verdict.payment).await;
         }
         poll_fn(|context| inner.poll_ready(context)).await?;
         if !starts_over {
             return Ok(verdict);
         }
-    }
-}
-
-/// What [`admit`] would say, without the wait. A request that would have waited goes into debt
-/// instead, so that those after it meet the queue that there would have been.
-pub(super) async fn rehearse(bill: &mut dyn Bill, max_wait: Duration) -> Verdict {
-    let mut verdict = try_once(bill).await;
-    if let Some(wait) = verdict.wait_within(max_wait) {
-        verdict.answer = bill.charge().await.map(|()| wait);
-    }
-    verdict
-}
-
-async fn try_once(bill: &mut dyn Bill) -> Verdict {
-    match bill.check() {
-        Some(verdict) => verdict,
-        None => bill.acquire(Duration::ZERO).await,
     }
 }

@@ -1,24 +1,40 @@
 //! A limiter and the function that picks a request's key, with their types hidden.
 
 use std::any::Any;
+use std::cell::LazyCell;
+use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::BoxFuture;
 use super::backend::Backend;
-use super::policy::{Policies, PolicyRef};
-use super::verdict::Verdict;
+use super::policy::HeaderPolicies;
+use super::verdict::{Payment, Report, Verdict};
 use crate::error::Denied;
 
+/// A request's key, the answer to it, and a report that may be made only when it is first read.
+pub(super) struct Ruling<'a> {
+    pub(super) key: &'a dyn Any,
+    pub(super) answer: Result<Duration, Denied>,
+    pub(super) is_fallback: bool,
+    pub(super) report: &'a dyn Deref<Target = Report>,
+}
+
 pub(super) trait AnyLimiter<Request>: Send + Sync {
-    /// Tries for `permits` with no allocation, and shows `conclude` the key, the policy and the
-    /// verdict. It does nothing at all if a server would have to be asked.
+    /// Tries for `permits` with no allocation, and shows `conclude` the ruling. It does nothing at all
+    /// if a server would have to be asked.
+    ///
+    /// A report costs more than the try, so it is made in the same step only if `is_report_read`. The
+    /// first ruling whose report is read takes a second look for it, and sets that flag.
     fn check(
         &self,
         request: &Request,
         permits: u64,
-        policies: &Policies,
-        conclude: &mut dyn FnMut(&dyn Any, PolicyRef, &Verdict),
+        policies: &HeaderPolicies,
+        is_report_read: &AtomicBool,
+        conclude: &mut dyn FnMut(Ruling<'_>),
     );
 
     fn bill(self: Arc<Self>, request: &Request, permits: u64) -> Box<dyn Bill>;
@@ -28,12 +44,12 @@ pub(super) trait AnyLimiter<Request>: Send + Sync {
 /// [`Decide`](super::backend::Decide).
 pub(super) trait Bill: Send {
     fn check(&self) -> Option<Verdict>;
-    /// The standing now, if that needs no server.
+    /// The balances now, if they need no server.
     fn look(&self) -> Option<Verdict>;
     fn acquire(&self, max_wait: Duration) -> BoxFuture<'_, Verdict>;
-    fn charge(&self) -> BoxFuture<'_, Result<(), Denied>>;
-    fn refund(&self) -> BoxFuture<'_, ()>;
-    fn policy(&self, verdict: &Verdict, policies: &Policies) -> PolicyRef;
+    fn rehearse(&self, max_wait: Duration) -> BoxFuture<'_, Verdict>;
+    fn give_back(&self, payment: Payment) -> BoxFuture<'_, ()>;
+    fn report(&self, verdict: Verdict, policies: &HeaderPolicies) -> Report;
     fn key(&self) -> &dyn Any;
 }
 
@@ -65,14 +81,30 @@ where
         &self,
         request: &Request,
         permits: u64,
-        policies: &Policies,
-        conclude: &mut dyn FnMut(&dyn Any, PolicyRef, &Verdict),
+        policies: &HeaderPolicies,
+        is_report_read: &AtomicBool,
+        conclude: &mut dyn FnMut(Ruling<'_>),
     ) {
-        if B::IS_LOCAL {
-            let key = (self.pick_key)(request);
-            if let Some(verdict) = &self.limiter.check(&key, permits) {
-                conclude(B::bare_key(&key), self.limiter.policy(&key, verdict, policies), verdict);
-            }
+        if !B::IS_LOCAL {
+            return;
+        }
+        let (limiter, key) = (&self.limiter, &(self.pick_key)(request));
+        let check = |permits| limiter.check(key, permits).expect("a local limiter answers at once");
+        let report = |verdict| Report::new(limiter.policy(key, &verdict, policies), verdict);
+        let mut conclude = |answer, report: &dyn Deref<Target = Report>| {
+            conclude(Ruling { key: B::bare_key(key), answer, is_fallback: false, report });
+        };
+        // Relaxed: the flag only picks the cheaper of two ways to the same answer.
+        if is_report_read.load(Relaxed) {
+            let report = &report(check(permits));
+            conclude(report.verdict.answer, &report);
+        } else if let Some(answer) = limiter.try_acquire(key, permits) {
+            let answer = answer.map(|()| Duration::ZERO);
+            let report = LazyCell::new(|| {
+                is_report_read.store(true, Relaxed);
+                report(Verdict { answer, ..check(0) })
+            });
+            conclude(answer, &report);
         }
     }
 
@@ -94,16 +126,16 @@ impl<K: Send + 'static, B: Backend<K>, F: Send + Sync> Bill for TypedBill<B, F, 
         Box::pin(self.typed.limiter.acquire(&self.key, self.permits, max_wait))
     }
 
-    fn charge(&self) -> BoxFuture<'_, Result<(), Denied>> {
-        Box::pin(self.typed.limiter.charge(&self.key, self.permits))
+    fn rehearse(&self, max_wait: Duration) -> BoxFuture<'_, Verdict> {
+        Box::pin(self.typed.limiter.rehearse(&self.key, self.permits, max_wait))
     }
 
-    fn refund(&self) -> BoxFuture<'_, ()> {
-        Box::pin(self.typed.limiter.refund(&self.key, self.permits))
+    fn give_back(&self, payment: Payment) -> BoxFuture<'_, ()> {
+        Box::pin(self.typed.limiter.give_back(&self.key, self.permits, payment))
     }
 
-    fn policy(&self, verdict: &Verdict, policies: &Policies) -> PolicyRef {
-        self.typed.limiter.policy(&self.key, verdict, policies)
+    fn report(&self, verdict: Verdict, policies: &HeaderPolicies) -> Report {
+        Report::new(self.typed.limiter.policy(&self.key, &verdict, policies), verdict)
     }
 
     fn key(&self) -> &dyn Any {

@@ -1,24 +1,23 @@
-//! What an observer is shown.
+//! What an observer, or a function for headers, is shown.
 
-use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
 use http::request::Parts;
 
-use super::verdict::Verdict;
+use super::any_limiter::Ruling;
 use crate::error::Denied;
+use crate::plan::Balance;
 use crate::quota::Quota;
 
 /// What a layer decided about one request, as
-/// [`with_observer`](super::RateLimitLayer::with_observer) shows it.
+/// [`with_observer`](super::RateLimitLayer::with_observer) and
+/// [`with_headers`](super::RateLimitLayer::with_headers) show it.
 pub struct Decision<'a> {
     pub(super) request: &'a Parts,
-    pub(super) key: &'a dyn Any,
     pub(super) permits: u64,
     pub(super) policy: &'a str,
-    pub(super) quotas: &'a [Quota],
-    pub(super) verdict: &'a Verdict,
+    pub(super) ruling: Ruling<'a>,
     pub(super) is_dry_run: bool,
 }
 
@@ -34,7 +33,7 @@ impl<'a> Decision<'a> {
     /// less any plan.
     #[must_use]
     pub fn key<K: 'static>(&self) -> Option<&'a K> {
-        self.key.downcast_ref()
+        self.ruling.key.downcast_ref()
     }
 
     /// What the request costs.
@@ -51,26 +50,33 @@ impl<'a> Decision<'a> {
 
     /// The quotas of the request's plan, or the limiter's one quota.
     pub fn quotas(&self) -> &'a [Quota] {
-        self.quotas
+        &self.ruling.report.deref().policy.quotas
+    }
+
+    /// What the key has left of each of the [`quotas`](Self::quotas), just after the decision. It is
+    /// empty where the numbers are not known, as when a fallback or a batch answered for Redis.
+    #[must_use]
+    pub fn balances(&self) -> &'a [Balance] {
+        &self.ruling.report.deref().verdict.balances
     }
 
     /// Why the request was refused, or in a dry run would have been. `None` for a grant. Under a
     /// plan, its [`quota_index`](Denied::quota_index) is an index into [`quotas`](Self::quotas).
     #[must_use]
     pub fn denied(&self) -> Option<Denied> {
-        self.verdict.answer.err()
+        self.ruling.answer.err()
     }
 
     /// How long a granted request waited for its permits, or in a dry run would have.
     #[must_use]
     pub fn waited(&self) -> Duration {
-        self.verdict.answer.unwrap_or_default()
+        self.ruling.answer.unwrap_or_default()
     }
 
-    /// Whether a fallback granted the request, because Redis did not answer.
+    /// Whether a fallback granted or refused the request, because Redis did not answer.
     #[must_use]
     pub fn is_fallback(&self) -> bool {
-        self.verdict.is_fallback
+        self.ruling.is_fallback
     }
 
     /// Whether the layer is on a [dry run](super::RateLimitLayer::with_dry_run), so that the request
@@ -86,7 +92,7 @@ impl fmt::Debug for Decision<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Decision")
             .field("policy", &self.policy)
-            .field("quotas", &self.quotas)
+            .field("quotas", &self.quotas())
             .field("permits", &self.permits)
             .field("denied", &self.denied())
             .field("waited", &self.waited())

@@ -3,36 +3,53 @@
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
-use super::policy::Policy;
+use super::decision::Decision;
 use super::structured::{List, items, name_of, whole_seconds};
-use super::verdict::{Verdict, is_fault};
+use super::verdict::{Report, is_fault};
+
+pub(super) type WriteHeaders = dyn Fn(&Decision<'_>, &mut HeaderMap) + Send + Sync;
 
 const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
-/// `Retry-After`, `RateLimit-Policy` and `RateLimit`, as far as each is known.
+/// The headers that a response will get, as far as each is known.
 #[derive(Default)]
 pub(super) struct LimitHeaders {
     retry_after_seconds: Option<u64>,
     policy: Option<HeaderValue>,
-    standing: Option<HeaderValue>,
+    balances: Option<HeaderValue>,
+    /// What the user's function wrote, in place of the two above.
+    own: Option<Box<HeaderMap>>,
 }
 
 impl LimitHeaders {
-    pub(super) fn set(&mut self, policy: &Policy, verdict: &Verdict) {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        matches!(self, Self { retry_after_seconds: None, policy: None, balances: None, own: None })
+    }
+
+    #[inline]
+    pub(super) fn set_own(&mut self, write: &WriteHeaders, decision: &Decision<'_>) {
+        let mut own = HeaderMap::new();
+        write(decision, &mut own);
+        self.own = (!own.is_empty()).then(|| Box::new(own));
+        let retry_after = decision.denied().and_then(|denied| denied.retry_after());
+        self.retry_after_seconds = retry_after.map(whole_seconds);
+    }
+
+    pub(super) fn set_standard(&mut self, Report { policy, verdict }: &Report) {
         let denied = verdict.answer.as_ref().err();
         let retry_after = denied.and_then(|denied| denied.retry_after());
         let mut list = List::default();
-        for (index, (name, standing)) in
-            policy.item_names.iter().zip(&verdict.standings).enumerate()
-        {
+        for (index, name) in policy.item_names.iter().enumerate() {
             let Some(name) = name else { continue };
-            let (left, until_more) = match (denied, *standing) {
-                (Some(denied), _) if is_fault(denied) => continue,
+            let (left, until_more) = match (denied, verdict.balances.get(index)) {
+                (Some(denied), _) if is_fault(denied) || denied.is_fallback() => continue,
+                // The draft has `t` agree with `Retry-After`, even if a cheaper request would pass.
                 (Some(denied), _) if denied.quota_index().is_none_or(|cause| cause == index) => {
                     (0, retry_after)
                 }
-                (_, Some((left, until_more))) => (left, Some(until_more)),
+                (_, Some(balance)) => (balance.remaining(), Some(balance.next_after())),
                 (_, None) => continue,
             };
             let (left, seconds) = (left.into(), until_more.map(|wait| whole_seconds(wait).into()));
@@ -47,7 +64,7 @@ impl LimitHeaders {
         }
         self.retry_after_seconds = retry_after.map(whole_seconds);
         self.policy = policy.field.clone();
-        self.standing = list.finish();
+        self.balances = list.finish();
     }
 
     #[inline]
@@ -56,6 +73,10 @@ impl LimitHeaders {
     }
 
     fn add(&mut self, status: StatusCode, headers: &mut HeaderMap) {
+        if let Some(mut own) = self.own.take() {
+            headers.keys().for_each(|name| _ = own.remove(name));
+            headers.extend(*own);
+        }
         if let Some(seconds) = self.retry_after_seconds {
             headers.entry(RETRY_AFTER).or_insert(seconds.into());
         }
@@ -65,13 +86,13 @@ impl LimitHeaders {
         }
         if headers.keys().any(|name| name == RATE_LIMIT_POLICY || name == RATE_LIMIT) {
             self.policy = self.policy.take().and_then(|list| not_yet_named(&list, headers));
-            self.standing = self.standing.take().and_then(|list| not_yet_named(&list, headers));
+            self.balances = self.balances.take().and_then(|list| not_yet_named(&list, headers));
         }
         if let Some(policy) = self.policy.take() {
             headers.append(RATE_LIMIT_POLICY, policy);
         }
-        if let Some(standing) = self.standing.take() {
-            headers.append(RATE_LIMIT, standing);
+        if let Some(balances) = self.balances.take() {
+            headers.append(RATE_LIMIT, balances);
         }
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{Response, response};
+use http::{HeaderMap, Response, response};
 use tower_layer::Layer;
 
 use super::any_limiter::any_limiter;
-use super::policy::Policies;
-use super::settings::Settings;
+use super::policy::HeaderPolicies;
+use super::settings::LayerSettings;
 use super::{Backend, ClientAddress, Decision, Global, RateLimit};
 use crate::error::{Denied, SetupError};
 use crate::keyed::KeyedLimiter;
@@ -40,7 +40,7 @@ use crate::quota::{Quota, QuotaError};
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
 pub struct RateLimitLayer<R = ()> {
-    pub(super) settings: Settings,
+    pub(super) settings: LayerSettings,
     pub(super) refusal: Arc<R>,
 }
 
@@ -92,17 +92,24 @@ impl RateLimitLayer {
         limiter: impl Backend<K>,
         key: impl Fn(&Parts) -> K + Send + Sync + 'static,
     ) -> Self {
-        Self { settings: Settings::new(any_limiter(limiter, key)), refusal: Arc::new(()) }
+        Self { settings: LayerSettings::new(any_limiter(limiter, key)), refusal: Arc::new(()) }
     }
 
     /// Answers a refused request with `refusal(request, denied)`. The limit's headers are added.
     ///
     /// ```
-    /// # use tickbucket::{Quota, tower::RateLimitLayer};
     /// use axum::{http::StatusCode, response::IntoResponse};
+    /// use tickbucket::{Quota, Reason, tower::RateLimitLayer};
     ///
     /// let layer = RateLimitLayer::new(Quota::per_second(5))?.with_refusal(|_, denied| {
-    ///     (StatusCode::TOO_MANY_REQUESTS, denied.to_string()).into_response()
+    ///     let status = match denied.reason() {
+    ///         // Redis is at fault, and not the client.
+    ///         Reason::Unavailable | Reason::UnknownFormat | Reason::DamagedState => {
+    ///             StatusCode::SERVICE_UNAVAILABLE
+    ///         }
+    ///         _ => StatusCode::TOO_MANY_REQUESTS,
+    ///     };
+    ///     (status, denied.to_string()).into_response()
     /// });
     /// # let _: axum::Router = axum::Router::new().layer(layer);
     /// # Ok::<(), tickbucket::QuotaError>(())
@@ -150,9 +157,10 @@ impl<R> RateLimitLayer<R> {
 
     /// Gives a request's permits back if `is_refunded` holds for its response.
     ///
-    /// They are taken first, so requests in flight count. One that ends in an error, or is dropped
-    /// before its response, stays charged. An outgoing layer reads no response, and refunds nothing.
-    /// On Redis the response does not wait for the refund, and its headers do not show it.
+    /// The permits are taken first, so requests in flight count. A request that ends in an error, or is
+    /// dropped before its response, stays charged. Nothing goes back to a fixed window that began after
+    /// the grant. An outgoing layer reads no response, and refunds nothing. On Redis the response does
+    /// not wait for the refund, and its headers do not show it.
     ///
     /// ```
     /// # use tickbucket::tower::RateLimitLayer;
@@ -166,6 +174,31 @@ impl<R> RateLimitLayer<R> {
         is_refunded: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
         self.settings.is_refunded = Some(Arc::new(is_refunded));
+        self
+    }
+
+    /// Sends the headers that `write` adds to an empty map, in place of `RateLimit` and
+    /// `RateLimit-Policy`. A refusal still gets `Retry-After`, so `|_, _| {}` sends that alone.
+    ///
+    /// `write` runs before the inner service, so it does not see a [refund](Self::with_refund). A header
+    /// that the response already has is left as it is. `write` is not called for an exempt request, in
+    /// a dry run, or by an outgoing layer.
+    ///
+    /// ```
+    /// # use tickbucket::tower::RateLimitLayer;
+    /// let layer = RateLimitLayer::new("5/s".parse()?)?.with_headers(|decision, headers| {
+    ///     if let Some(balance) = decision.balances().first() {
+    ///         headers.insert("x-ratelimit-remaining", balance.remaining().into());
+    ///     }
+    /// });
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    #[must_use]
+    pub fn with_headers(
+        mut self,
+        write: impl Fn(&Decision<'_>, &mut HeaderMap) + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.write_headers_by(Arc::new(write));
         self
     }
 
@@ -202,12 +235,11 @@ impl<R> RateLimitLayer<R> {
     /// Delays a request by up to `max_wait` rather than refuse it. The default is no time at all,
     /// or any time for an outgoing layer.
     ///
-    /// A key's requests are served in order. The exception is a plan on Redis, where each request
-    /// sleeps until its own `retry_after` and tries again, so a later one may pass it.
+    /// A key's requests are served in order. On Redis that holds among those of one process.
     ///
-    /// A request that waits does not hold the inner service ready. If that is not ready when the
+    /// A request that waits does not hold the inner service ready. If the service is busy when the
     /// wait ends, the request gives its permits back, waits for the service and asks again. The
-    /// second time it keeps them.
+    /// second time it keeps the permits.
     #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
         self.settings.max_wait = Some(max_wait);
@@ -220,7 +252,7 @@ impl<R> RateLimitLayer<R> {
     /// # Errors
     /// The name is not 1 to 64 printable ASCII characters.
     pub fn with_name(mut self, name: &str) -> Result<Self, SetupError> {
-        self.settings.policies = Arc::new(Policies::named(name)?);
+        self.settings.policies = Arc::new(HeaderPolicies::named(name)?);
         Ok(self)
     }
 }

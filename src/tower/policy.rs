@@ -21,14 +21,14 @@ const MAX_STATIC_FIELDS: usize = 256;
 
 /// One layer's name, and the policies that it has lately had under it.
 #[derive(Debug)]
-pub struct Policies {
+pub struct HeaderPolicies {
     pub(super) name: Box<str>,
     /// The newest first.
-    kept: ArcSwap<Vec<Arc<Policy>>>,
+    kept: ArcSwap<Vec<Arc<HeaderPolicy>>>,
 }
 
 #[derive(Debug)]
-pub struct Policy {
+pub struct HeaderPolicy {
     version: Option<Version>,
     pub(super) quotas: Box<[Quota]>,
     /// Each quota's name, in quotes. One that is unlimited is no item in the fields, and has none.
@@ -39,12 +39,12 @@ pub struct Policy {
 
 /// A policy on loan, to be dropped before any `await`.
 #[derive(Debug)]
-pub struct PolicyRef {
-    kept: Guard<Arc<Vec<Arc<Policy>>>>,
+pub struct HeaderPolicyRef {
+    kept: Guard<Arc<Vec<Arc<HeaderPolicy>>>>,
     index: usize,
 }
 
-impl Policies {
+impl HeaderPolicies {
     pub(super) fn named(name: &str) -> Result<Self, SetupError> {
         let name = name.trim();
         if !(1..=MAX_NAME_BYTES).contains(&name.len())
@@ -60,51 +60,56 @@ impl Policies {
     /// `quota` is asked once for each version, and must give that version's quota or a later one.
     /// A later one is soon put right, since it comes with a version of its own.
     #[inline]
-    pub(super) fn of_version(&self, version: Version, quota: impl FnOnce() -> Quota) -> PolicyRef {
+    pub(super) fn of_version(
+        &self,
+        version: Version,
+        quota: impl FnOnce() -> Quota,
+    ) -> HeaderPolicyRef {
         self.find(|policy| policy.version == Some(version))
             .unwrap_or_else(|| self.keep(Some(version), &[quota()]))
     }
 
     #[inline]
-    pub(super) fn of_quotas(&self, quotas: &[Quota]) -> PolicyRef {
+    pub(super) fn of_quotas(&self, quotas: &[Quota]) -> HeaderPolicyRef {
         self.find(|policy| *policy.quotas == *quotas).unwrap_or_else(|| self.keep(None, quotas))
     }
 
     #[inline]
-    fn find(&self, is_wanted: impl Fn(&Policy) -> bool) -> Option<PolicyRef> {
+    fn find(&self, is_wanted: impl Fn(&HeaderPolicy) -> bool) -> Option<HeaderPolicyRef> {
         let kept = self.kept.load();
         let index = kept.iter().position(|policy| is_wanted(policy))?;
-        Some(PolicyRef { kept, index })
+        Some(HeaderPolicyRef { kept, index })
     }
 
     /// Of two that race, one may be lost, and is then written again.
     #[cold]
-    fn keep(&self, version: Option<Version>, quotas: &[Quota]) -> PolicyRef {
-        let (new, older) = (Arc::new(Policy::new(&self.name, version, quotas)), self.kept.load());
+    fn keep(&self, version: Option<Version>, quotas: &[Quota]) -> HeaderPolicyRef {
+        let (new, older) =
+            (Arc::new(HeaderPolicy::new(&self.name, version, quotas)), self.kept.load());
         let kept: Arc<Vec<_>> = Arc::new(
             iter::once(new).chain(older.iter().cloned()).take(MAX_KEPT_POLICIES).collect(),
         );
         self.kept.store(Arc::clone(&kept));
-        PolicyRef { kept: Guard::from_inner(kept), index: 0 }
+        HeaderPolicyRef { kept: Guard::from_inner(kept), index: 0 }
     }
 }
 
-impl Default for Policies {
+impl Default for HeaderPolicies {
     fn default() -> Self {
         Self { name: "default".into(), kept: ArcSwap::default() }
     }
 }
 
-impl Deref for PolicyRef {
-    type Target = Policy;
+impl Deref for HeaderPolicyRef {
+    type Target = HeaderPolicy;
 
     #[inline]
-    fn deref(&self) -> &Policy {
+    fn deref(&self) -> &HeaderPolicy {
         &self.kept[self.index]
     }
 }
 
-impl Policy {
+impl HeaderPolicy {
     fn new(name: &str, version: Option<Version>, quotas: &[Quota]) -> Self {
         let item_name = |(number, quota): (usize, &Quota)| match quotas.len() {
             _ if quota.is_unlimited() => None,
@@ -116,7 +121,11 @@ impl Policy {
         for (name, quota) in item_names.iter().zip(quotas) {
             let Some(name) = name else { continue };
             let (permits, window_seconds) = whole_rate(quota);
-            list.item(name).parameter(b'q', permits.into()).parameter(b'w', window_seconds.into());
+            list.item(name).parameter(b'q', permits.into());
+            // Calendar months and years have no one length.
+            if quota.period().is_some() {
+                list.parameter(b'w', window_seconds.into());
+            }
         }
         Self { version, quotas: quotas.into(), item_names, field: list.finish().map(made_static) }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderValue, Method, Response, StatusCode};
 
 use super::verdict::is_fault;
 use crate::error::Denied;
@@ -20,14 +20,17 @@ pub(super) fn refusal<B: Default>(request: &Parts, denied: &Denied) -> Response<
         true => (StatusCode::SERVICE_UNAVAILABLE, GRPC_UNAVAILABLE),
         false => (StatusCode::TOO_MANY_REQUESTS, GRPC_RESOURCE_EXHAUSTED),
     };
-    let Some(content_type) = request.headers.get(CONTENT_TYPE).and_then(grpc_type) else {
+    // gRPC is always a POST.
+    let content_type = request.headers.get(CONTENT_TYPE).filter(|_| request.method == Method::POST);
+    let Some(content_type) = content_type.and_then(grpc_type) else {
         *response.status_mut() = status;
         return response;
     };
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, content_type);
     headers.insert("grpc-status", grpc_status.into());
-    headers.insert("grpc-message", HeaderValue::from_static("rate limited"));
+    let cause = is_fault(denied).then(|| denied.reason().to_string().try_into().ok()).flatten();
+    headers.insert("grpc-message", cause.unwrap_or(HeaderValue::from_static("rate limited")));
     // A negative value tells a client not to retry.
     let millis =
         |wait: Duration| i32::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(i32::MAX);

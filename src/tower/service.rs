@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use http::request::Parts;
 use http::{Request, Response};
@@ -41,6 +40,9 @@ impl<S: Clone, R> RateLimit<S, R> {
         let decided = self.layer.settings.decide_at_once(&request, permits, &mut headers);
         if let Some(Ok(())) = decided {
             let response = self.inner.call(Request::from_parts(request, body));
+            if headers.is_empty() {
+                return Box::pin(response);
+            }
             return Box::pin(async move {
                 let mut response = response.await;
                 if let Ok(response) = &mut response {
@@ -59,10 +61,8 @@ impl<S: Clone, R> RateLimit<S, R> {
             });
         }
         Box::pin(async move {
-            let (outcome, paid) = layer
-                .settings
-                .decide(&request, permits, &mut headers, &mut inner, Duration::ZERO)
-                .await?;
+            let (outcome, paid) =
+                layer.settings.decide(&request, permits, Some(&mut headers), &mut inner).await?;
             let response = match outcome {
                 Ok(()) => inner.call(Request::from_parts(request, body)).await?,
                 Err(denied) => refuse(&layer.refusal, &request, &denied),
@@ -131,9 +131,7 @@ where
         let (request, body) = request.into_parts();
         Box::pin(async move {
             if let Some(permits) = layer.settings.permits_for(&request) {
-                let unsent = &mut LimitHeaders::default();
-                let decided =
-                    layer.settings.decide(&request, permits, unsent, &mut inner, Duration::MAX);
+                let decided = layer.settings.decide(&request, permits, None, &mut inner);
                 let (outcome, _paid) = decided.await.map_err(Into::into)?;
                 outcome?;
             }

@@ -1,7 +1,7 @@
 //! A layer's settings, and what they make of a request and its response.
 
-use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -10,24 +10,28 @@ use http::{Request, Response, response};
 use tower_service::Service;
 
 use super::FunctionOf;
-use super::admission::{admit, rehearse};
-use super::any_limiter::{AnyLimiter, Bill};
+use super::admission::admit;
+use super::any_limiter::{AnyLimiter, Bill, Ruling};
 use super::decision::Decision;
-use super::headers::LimitHeaders;
-use super::policy::{Policies, Policy};
-use super::verdict::Verdict;
+use super::headers::{LimitHeaders, WriteHeaders};
+use super::policy::HeaderPolicies;
+use super::verdict::Payment;
 use crate::error::Denied;
 
 type Observer = dyn Fn(&Decision<'_>) + Send + Sync;
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct LayerSettings {
     limiter: Arc<dyn AnyLimiter<Parts>>,
-    pub(super) policies: Arc<Policies>,
+    pub(super) policies: Arc<HeaderPolicies>,
     pub(super) cost: Option<Arc<FunctionOf<Parts, u64>>>,
     pub(super) is_exempt: Option<Arc<FunctionOf<Parts, bool>>>,
     pub(super) is_refunded: Option<Arc<FunctionOf<response::Parts, bool>>>,
     pub(super) observer: Option<Arc<Observer>>,
+    /// `None` sends the standard headers.
+    write_headers: Option<Arc<WriteHeaders>>,
+    /// Whether anything has read a decision's quotas or balances, and so is likely to again.
+    is_report_read: Arc<AtomicBool>,
     /// `None` leaves it to the kind of layer.
     pub(super) max_wait: Option<Duration>,
     pub(super) is_dry_run: bool,
@@ -35,8 +39,10 @@ pub(super) struct Settings {
 
 /// Whether a request passes.
 type Outcome = Result<(), Denied>;
+/// A request that was granted, and may yet be refunded.
+type PaidBill = (Box<dyn Bill>, Payment);
 
-impl Settings {
+impl LayerSettings {
     pub(super) fn new(limiter: Arc<dyn AnyLimiter<Parts>>) -> Self {
         Self {
             limiter,
@@ -45,9 +51,15 @@ impl Settings {
             is_exempt: None,
             is_refunded: None,
             observer: None,
+            write_headers: None,
+            is_report_read: Arc::new(true.into()),
             max_wait: None,
             is_dry_run: false,
         }
+    }
+
+    pub(super) fn write_headers_by(&mut self, write: Arc<WriteHeaders>) {
+        (self.write_headers, self.is_report_read) = (Some(write), Arc::default());
     }
 
     /// `None` if the request is exempt.
@@ -68,47 +80,54 @@ impl Settings {
     ) -> Option<Outcome> {
         let mut outcome = None;
         if self.is_refunded.is_none() && self.max_wait.is_none_or(|wait| wait.is_zero()) {
-            self.limiter.check(request, permits, &self.policies, &mut |key, policy, verdict| {
-                outcome = Some(self.conclude(request, key, permits, &policy, verdict, headers));
+            let Self { limiter, policies, is_report_read, .. } = self;
+            limiter.check(request, permits, policies, is_report_read, &mut |ruling| {
+                outcome = Some(self.conclude(request, permits, ruling, Some(headers)));
             });
         }
         outcome
     }
 
-    /// Decides, with `inner` ready before and after. It also returns the bill if that was paid.
+    /// Decides, with `inner` ready before and after. An outgoing layer, which has no `headers` to
+    /// fill in, waits for any time by default.
     pub(super) async fn decide<S: Service<Request<In>> + Clone, In>(
         &self,
         request: &Parts,
         permits: u64,
-        headers: &mut LimitHeaders,
+        headers: Option<&mut LimitHeaders>,
         inner: &mut S,
-        default_max_wait: Duration,
-    ) -> Result<(Outcome, Option<Box<dyn Bill>>), S::Error> {
+    ) -> Result<(Outcome, Option<PaidBill>), S::Error> {
         let mut bill = Arc::clone(&self.limiter).bill(request, permits);
+        let default_max_wait = if headers.is_some() { Duration::ZERO } else { Duration::MAX };
         let max_wait = self.max_wait.unwrap_or(default_max_wait);
         let verdict = match self.is_dry_run {
-            true => rehearse(&mut *bill, max_wait).await,
+            true => bill.rehearse(max_wait).await,
             false => admit(&mut *bill, inner, max_wait).await?,
         };
-        let policy = bill.policy(&verdict, &self.policies);
-        let outcome = self.conclude(request, bill.key(), permits, &policy, &verdict, headers);
-        Ok((outcome, verdict.answer.is_ok().then_some(bill)))
+        let (answer, payment) = (verdict.answer, verdict.payment);
+        let report = &&bill.report(verdict, &self.policies);
+        let ruling = Ruling { key: bill.key(), answer, is_fallback: payment.is_fallback, report };
+        let outcome = self.conclude(request, permits, ruling, headers);
+        Ok((outcome, answer.is_ok().then_some((bill, payment))))
     }
 
-    /// Gives a paid bill's permits back if the response earns that, and brings `headers` up to date.
+    /// Gives a paid bill's permits back if the response earns that, and brings the standard headers up
+    /// to date.
     pub(super) fn refund_for<B>(
         &self,
         response: Response<B>,
-        paid: Option<Box<dyn Bill>>,
+        paid: Option<PaidBill>,
         headers: &mut LimitHeaders,
     ) -> Response<B> {
-        let (Some(is_refunded), Some(bill)) = (&self.is_refunded, paid) else { return response };
+        let (Some(is_refunded), Some(paid)) = (&self.is_refunded, paid) else { return response };
         let (response, body) = response.into_parts();
         if is_refunded(&response)
-            && let Some(bill) = refund_without_waiting(bill)
+            && let Some(bill) = refund_without_waiting(paid)
+            && !self.is_dry_run
+            && self.write_headers.is_none()
             && let Some(verdict) = bill.look()
         {
-            self.describe(&bill.policy(&verdict, &self.policies), &verdict, headers);
+            headers.set_standard(&bill.report(verdict, &self.policies));
         }
         Response::from_parts(response, body)
     }
@@ -117,35 +136,30 @@ impl Settings {
     fn conclude(
         &self,
         request: &Parts,
-        key: &dyn Any,
         permits: u64,
-        policy: &Policy,
-        verdict: &Verdict,
-        headers: &mut LimitHeaders,
+        ruling: Ruling<'_>,
+        headers: Option<&mut LimitHeaders>,
     ) -> Outcome {
-        self.describe(policy, verdict, headers);
-        let is_dry_run = self.is_dry_run;
+        let (policy, is_dry_run) = (&*self.policies.name, self.is_dry_run);
+        let decision = Decision { request, permits, policy, ruling, is_dry_run };
+        // A dry run sends no headers, or clients would slow down and spoil what it is there to show.
+        match (headers.filter(|_| !is_dry_run), &self.write_headers) {
+            (Some(headers), Some(write)) => headers.set_own(&**write, &decision),
+            (Some(headers), None) => headers.set_standard(decision.ruling.report),
+            (None, _) => {}
+        }
         if let Some(observer) = &self.observer {
-            let (policy, quotas) = (&*self.policies.name, &*policy.quotas);
-            observer(&Decision { request, key, permits, policy, quotas, verdict, is_dry_run });
+            observer(&decision);
         }
-        if is_dry_run { Ok(()) } else { verdict.answer.map(drop) }
-    }
-
-    /// A dry run sends none, or clients would slow down and spoil what it is there to show.
-    #[inline]
-    fn describe(&self, policy: &Policy, verdict: &Verdict, headers: &mut LimitHeaders) {
-        if !self.is_dry_run {
-            headers.set(policy, verdict);
-        }
+        if is_dry_run { Ok(()) } else { decision.ruling.answer.map(drop) }
     }
 }
 
 /// Returns the bill if its refund is done. A round trip to Redis is left to a task, since a response
 /// need not be `Send`, and should not wait for it.
-fn refund_without_waiting(bill: Box<dyn Bill>) -> Option<Box<dyn Bill>> {
+fn refund_without_waiting((bill, payment): PaidBill) -> Option<Box<dyn Bill>> {
     let mut refund = Box::pin(async move {
-        bill.refund().await;
+        bill.give_back(payment).await;
         bill
     });
     match refund.as_mut().poll(&mut Context::from_waker(Waker::noop())) {

@@ -2,48 +2,63 @@
 
 use std::time::Duration;
 
-use crate::arithmetic::{Reading, Version};
+use super::policy::HeaderPolicyRef;
+use crate::arithmetic::Version;
 use crate::error::{Denied, Reason};
-use crate::plan::MAX_QUOTAS;
-
-/// The whole permits that a quota has left, and how long it is until it has more.
-pub(super) type Standing = (u64, Duration);
-
-#[inline]
-pub(super) fn standing_of(reading: &Reading<'_>) -> Standing {
-    (reading.available(), reading.until_more())
-}
+use crate::plan::{Balance, Balances};
+use crate::waiting::Turn;
 
 #[derive(Debug)]
 pub struct Verdict {
     /// How long the request waited, or why it was refused.
     pub(super) answer: Result<Duration, Denied>,
-    /// In the order of the quotas, as far as each is known.
-    pub(super) standings: [Option<Standing>; MAX_QUOTAS],
-    /// Stands for the quota of a local limiter of one quota.
+    /// What the key had left just after the answer.
+    pub(super) balances: Balances,
+    /// Tells which quota answered, on a local limiter whose one quota can change.
     pub(super) version: Version,
+    pub(super) payment: Payment,
+}
+
+/// What a limiter needs to know in order to give a request's permits back.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Payment {
+    /// When the permits were paid, by the limiter's clock. A later fixed window gets nothing back.
+    pub(super) tick: u64,
+    /// Whether a fallback answered for Redis, so that the server was paid nothing.
     pub(super) is_fallback: bool,
 }
 
+/// A verdict, with the quotas under which it was reached.
+pub(super) struct Report {
+    pub(super) policy: HeaderPolicyRef,
+    pub(super) verdict: Verdict,
+}
+
 impl Verdict {
+    /// These balances, as the verdict of a request that has just had its `turn` in a queue.
+    pub(super) fn after(self, turn: Result<Turn, Denied>) -> Self {
+        let payment = Payment { tick: turn.map_or(0, |turn| turn.paid_tick), is_fallback: false };
+        Self { answer: turn.map(|turn| turn.wait), payment, ..self }
+    }
+
+    /// Whether the request was refused only because it needs a wait.
+    pub(super) fn needs_wait(&self) -> bool {
+        self.answer.is_err_and(|denied| denied.reason() == Reason::NotYet)
+    }
+}
+
+impl Report {
     #[inline]
-    pub(super) fn new(
-        answer: Result<Duration, Denied>,
-        known: impl IntoIterator<Item = Option<Standing>>,
-    ) -> Self {
-        let mut standings = [None; MAX_QUOTAS];
-        standings.iter_mut().zip(known).for_each(|(standing, known)| *standing = known);
-        Self { answer, standings, version: Version::default(), is_fallback: false }
-    }
-
-    /// The wait, if the request was refused only for needing one.
-    pub(super) fn wait_needed(&self) -> Option<Duration> {
-        self.answer.err().filter(|denied| denied.reason() == Reason::NotYet)?.retry_after()
-    }
-
-    /// That wait, if `max_wait` allows it. Zero allows none.
-    pub(super) fn wait_within(&self, max_wait: Duration) -> Option<Duration> {
-        self.wait_needed().filter(|wait| !max_wait.is_zero() && *wait <= max_wait)
+    pub(super) fn new(policy: HeaderPolicyRef, mut verdict: Verdict) -> Self {
+        if let Err(denied) = verdict.answer
+            && denied.reason() == Reason::TooManyKeys
+            && !denied.is_fallback()
+        {
+            let wait = denied.retry_after().unwrap_or_default();
+            verdict.balances =
+                policy.quotas.iter().map(|_| Balance::new(0, 0, wait, wait)).collect();
+        }
+        Self { policy, verdict }
     }
 }
 

@@ -37,6 +37,7 @@ pub(crate) use wakers::Wakers;
 #[cfg(feature = "async")]
 pub(crate) use {
     budget::{give_way, must_yield},
+    queue::Turn,
     sleep::Outlook,
     timer::Timer,
     waiter::{Waiter, acquire_in_queue},

@@ -5,8 +5,8 @@ use std::ops::Deref;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::queue::{Status, Turn};
-use super::{Outlook, QueuedLimit, Ticket, Timer, WaitOptions, give_way, must_yield};
+use super::queue::Status;
+use super::{Outlook, QueuedLimit, Ticket, Timer, Turn, WaitOptions, give_way, must_yield};
 use crate::error::Denied;
 
 /// Waits for `permits` in its turn, and returns the wait.

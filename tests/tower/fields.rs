@@ -109,10 +109,26 @@ async fn a_grpc_refusal_has_the_type_of_its_request_and_no_more_of_its_text() {
         ("application/grpcx", None),
         ("application/json", None),
     ] {
-        let response = send(&service, request("::1", &[("content-type", sent.as_bytes())])).await;
+        let with_method = |method| Request::builder().method(method).header("content-type", sent);
+        assert_eq!(send(&service, with_method("GET").body(()).unwrap()).await.status(), 429);
+        let response = send(&service, with_method("POST").body(()).unwrap()).await;
         let field = |name| response.headers().get(name).map(|value| value.to_str().unwrap());
         assert_eq!(field("content-type"), expected);
         assert_eq!(field("grpc-status"), expected.and(Some("8")), "{sent}");
         assert_eq!(response.status(), expected.map_or(429, |_| 200), "{sent}");
     }
+}
+
+#[cfg(feature = "calendar")]
+#[tokio::test]
+async fn a_month_has_no_length_in_the_policy_and_ends_when_the_calendar_says() {
+    let (layer, clock) = planned("5000/month fixed");
+    clock.set(Duration::from_secs(31 * 86_400));
+    let until_march = 28 * 86_400;
+    assert_eq!(
+        summary(&send(&layer.layer(handler()), to("/")).await),
+        format!(
+            r#"200 |  | "default";r=4999;t={until_march};a=4999;w={until_march} | "default";q=5000"#
+        )
+    );
 }

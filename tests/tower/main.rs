@@ -3,7 +3,9 @@
 mod clients;
 mod fields;
 mod observer;
+mod own_headers;
 mod peers;
+mod plan_waiting;
 mod plans;
 mod refunds;
 mod responses;

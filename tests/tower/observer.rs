@@ -140,3 +140,35 @@ async fn the_observer_learns_that_redis_is_silent() {
         assert_eq!(notes.try_recv(), Ok(expected));
     }
 }
+
+#[cfg(feature = "redis")]
+#[tokio::test]
+async fn no_balance_is_invented_while_redis_is_silent() {
+    use tickbucket::redis::{Fallback, RedisPlanLimiter};
+
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("redis://{}", silent.local_addr().unwrap());
+    let layer = |fallback| {
+        let limiter = RedisPlanLimiter::new(&url, "api").unwrap();
+        let limiter = limiter.with_deadline(Duration::from_millis(20)).with_fallback(fallback);
+        let plan = plan("100/s; 100k/day fixed");
+        RateLimitLayer::keyed(limiter.unwrap(), move |_| (7, plan.clone()))
+    };
+    let (local, notes) = observed(layer(Fallback::Local(quota("1/h"))), |decision| {
+        let by_fallback = decision.denied().map(|denied| denied.is_fallback());
+        (decision.is_fallback(), by_fallback, decision.balances().len())
+    });
+    for (status, by_fallback) in [(200, None), (429, Some(true))] {
+        let response = send(&local.layer(handler()), to("/")).await;
+        assert_eq!(
+            (response.status().as_u16(), response.headers().get("ratelimit")),
+            (status, None)
+        );
+        assert_eq!(notes.try_recv(), Ok((true, by_fallback, 0)));
+    }
+
+    let grpc = Request::post("/").header("content-type", "application/grpc").body(()).unwrap();
+    let response = send(&layer(Fallback::Refuse).layer(handler()), grpc).await;
+    assert_eq!(response.headers()["grpc-status"], "14");
+    assert_eq!(response.headers()["grpc-message"], "the limit's server is unavailable");
+}

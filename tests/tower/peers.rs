@@ -61,3 +61,24 @@ fn the_operator_is_told_once_of_a_missing_peer() {
         assert_eq!(told.matches("into_make_service_with_connect_info").count(), warnings, "{told}");
     }
 }
+
+#[test]
+fn a_proxy_on_a_unix_socket_is_believed_only_if_it_is_named() {
+    let from_socket = |forwarded_for| {
+        Request::builder().header("x-forwarded-for", forwarded_for).body(()).unwrap().into_parts().0
+    };
+    let trusting = |proxy| {
+        ClientAddress::new().with_proxies("X-Forwarded-For", [proxy, "10.0.0.0/8"]).unwrap()
+    };
+    for (proxy, forwarded_for, expected) in [
+        ("unix", "198.51.100.7, 192.0.2.1", "192.0.2.1"),
+        (" Unix:\n", "192.0.2.1, 10.0.0.9", "192.0.2.1"),
+        ("unix", "2001:db8::1", "2001:db8::"),
+        ("unix", "nobody", "0.0.0.0"),
+        ("::1", "192.0.2.1", "0.0.0.0"),
+    ] {
+        assert_eq!(trusting(proxy).of(&from_socket(forwarded_for)).to_string(), expected);
+    }
+    let over_tcp = request("203.0.113.9", &[("x-forwarded-for", b"192.0.2.1")]).into_parts().0;
+    assert_eq!(trusting("unix").of(&over_tcp).to_string(), "203.0.113.9");
+}

@@ -61,3 +61,31 @@ async fn a_dry_run_refunds_only_what_it_charged() {
         assert_eq!(limiter.available(), left);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_fails_after_midnight_gives_the_new_day_nothing() {
+    let (keyed_clock, text) = (ManualClock::new(), "3/day fixed");
+    let keyed = KeyedLimiter::with_clock(quota(text), keyed_clock.clone()).unwrap();
+    let keyed = (RateLimitLayer::keyed(keyed, |_| ()), keyed_clock);
+    for (layer, clock) in [global(text), keyed, planned(text)] {
+        let service = logins(layer);
+        let mut slow = Box::pin(join_all([(); 3].map(|()| send(&service, to("/500")))));
+        assert!(slow.as_mut().now_or_never().is_none());
+        clock.set(Duration::from_secs(86_401));
+        let mut today = Box::pin(join_all([(); 3].map(|()| send(&service, to("/401")))));
+        assert!(today.as_mut().now_or_never().is_none());
+        assert!(slow.await.iter().all(|response| response.status() == 500));
+        assert!(today.await.iter().all(|response| response.status() == 401));
+        assert_eq!(send(&service, to("/401")).await.status(), 429);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refund_gives_the_call_back_too() {
+    let service = logins(planned("2/h counts calls; 100/h").0.with_cost(|_| 10));
+    for (uri, calls, cost) in [("/200", 2, 100), ("/401", 1, 90), ("/200", 1, 90)] {
+        let found = summary(&send(&service, to(uri)).await);
+        assert!(found.contains(&format!("-1\";r={calls};")), "{found}");
+        assert!(found.contains(&format!("-2\";r={cost};")), "{found}");
+    }
+}

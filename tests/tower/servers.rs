@@ -78,3 +78,30 @@ async fn tonic_gives_the_peer_and_its_client_sees_resource_exhausted() {
     assert_eq!(status.metadata().get("grpc-retry-pushback-ms").unwrap(), "500");
     assert_eq!(limiter.available(&server.ip()), 0);
 }
+
+/// The manual's recipe. To tonic's health service, an unknown name is a failure.
+#[cfg(feature = "tonic")]
+#[tokio::test]
+async fn only_failed_grpc_calls_count() {
+    use tonic::Code;
+    use tonic::transport::{Endpoint, Server, server::TcpIncoming};
+    use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+
+    let layer = global("2/h").0.with_refund(|response| {
+        response.status.is_success()
+            && response.headers.get("grpc-status").is_none_or(|status| status == "0")
+    });
+    let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let endpoint = Endpoint::new(format!("http://{}", incoming.local_addr().unwrap())).unwrap();
+    let service = tonic_health::server::health_reporter().1;
+    tokio::spawn(Server::builder().layer(layer).add_service(service).serve_with_incoming(incoming));
+
+    let mut client = HealthClient::new(endpoint.connect().await.unwrap());
+    let mut codes = Vec::new();
+    for service in ["", "", "", "wrong", "", "wrong", "wrong", ""] {
+        let reply = client.check(HealthCheckRequest { service: service.into() }).await;
+        codes.push(reply.map_or_else(|status| status.code(), |_| Code::Ok));
+    }
+    let (ok, failed, refused) = (Code::Ok, Code::NotFound, Code::ResourceExhausted);
+    assert_eq!(codes, [ok, ok, ok, failed, ok, failed, refused, refused]);
+}

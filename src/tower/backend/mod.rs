@@ -10,8 +10,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::policy::{Policies, PolicyRef};
-use super::verdict::Verdict;
+use super::policy::{HeaderPolicies, HeaderPolicyRef};
+use super::verdict::{Payment, Verdict};
 use crate::error::Denied;
 
 /// A limiter that can be asked about a `K`. It cannot be implemented outside this crate.
@@ -40,12 +40,18 @@ impl fmt::Display for Global {
 /// Users cannot name this trait, which seals [`Backend`].
 #[doc(hidden)]
 pub trait Decide<K> {
-    /// Whether [`check`](Self::check) answers.
+    /// Whether the limiter is in this process. If not, the two verbs that return an `Option` give `None`.
     const IS_LOCAL: bool = true;
 
-    /// Tries for `permits`, and reads the standing in the same look. Like any try, it may pass
-    /// waiters. `None` if a server has to be asked.
-    fn check(&self, key: &K, permits: u64) -> Option<Verdict>;
+    /// Tries for `permits`, and reads nothing else. Like any try, it may pass waiters.
+    fn try_acquire(&self, _key: &K, _permits: u64) -> Option<Result<(), Denied>> {
+        None
+    }
+
+    /// Tries for `permits`, and reads the balances in the same step. For 0 it only reads them.
+    fn check(&self, _key: &K, _permits: u64) -> Option<Verdict> {
+        None
+    }
 
     /// Takes `permits` behind any waiters, if they are due within `max_wait`.
     fn acquire(
@@ -55,13 +61,21 @@ pub trait Decide<K> {
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send;
 
-    fn charge(&self, key: &K, permits: u64) -> impl Future<Output = Result<(), Denied>> + Send;
+    /// Says what [`acquire`](Self::acquire) would, but does not sleep. A request that would have waited
+    /// reserves its permits, so that later requests meet the queue that there would have been.
+    fn rehearse(
+        &self,
+        key: &K,
+        permits: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Verdict> + Send;
 
-    /// A local limiter has done it by the end of the first poll.
-    fn refund(&self, key: &K, permits: u64) -> impl Future<Output = ()> + Send;
+    /// Undoes a grant. A local limiter has done so by the end of the first poll.
+    fn give_back(&self, key: &K, permits: u64, payment: Payment)
+    -> impl Future<Output = ()> + Send;
 
     /// The policy under which `verdict` was reached.
-    fn policy(&self, key: &K, verdict: &Verdict, policies: &Policies) -> PolicyRef;
+    fn policy(&self, key: &K, verdict: &Verdict, policies: &HeaderPolicies) -> HeaderPolicyRef;
 
     /// The key without its plan.
     fn bare_key(key: &K) -> &dyn Any
@@ -77,6 +91,10 @@ impl<K, B: Backend<K>> Backend<K> for Arc<B> {}
 impl<K, B: Backend<K>> Decide<K> for Arc<B> {
     const IS_LOCAL: bool = B::IS_LOCAL;
 
+    fn try_acquire(&self, key: &K, permits: u64) -> Option<Result<(), Denied>> {
+        B::try_acquire(self, key, permits)
+    }
+
     fn check(&self, key: &K, permits: u64) -> Option<Verdict> {
         B::check(self, key, permits)
     }
@@ -90,15 +108,25 @@ impl<K, B: Backend<K>> Decide<K> for Arc<B> {
         B::acquire(self, key, permits, max_wait)
     }
 
-    fn charge(&self, key: &K, permits: u64) -> impl Future<Output = Result<(), Denied>> + Send {
-        B::charge(self, key, permits)
+    fn rehearse(
+        &self,
+        key: &K,
+        permits: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Verdict> + Send {
+        B::rehearse(self, key, permits, max_wait)
     }
 
-    fn refund(&self, key: &K, permits: u64) -> impl Future<Output = ()> + Send {
-        B::refund(self, key, permits)
+    fn give_back(
+        &self,
+        key: &K,
+        permits: u64,
+        payment: Payment,
+    ) -> impl Future<Output = ()> + Send {
+        B::give_back(self, key, permits, payment)
     }
 
-    fn policy(&self, key: &K, verdict: &Verdict, policies: &Policies) -> PolicyRef {
+    fn policy(&self, key: &K, verdict: &Verdict, policies: &HeaderPolicies) -> HeaderPolicyRef {
         B::policy(self, key, verdict, policies)
     }
 

@@ -1,61 +1,81 @@
 //! The local limiter of plans.
 
 use std::any::Any;
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
 use super::{Backend, Decide};
+use crate::arithmetic::Version;
 use crate::clock::Clock;
 use crate::error::Denied;
 use crate::keyed::PlanLimiter;
 use crate::plan::{Balances, Plan};
-use crate::tower::policy::{Policies, PolicyRef};
-use crate::tower::verdict::Verdict;
+use crate::tower::policy::{HeaderPolicies, HeaderPolicyRef};
+use crate::tower::verdict::{Payment, Verdict};
 use crate::units::Timestamp;
-use crate::waiting::{WaitOptions, acquire};
+use crate::waiting::{WaitOptions, acquire_in_queue};
 
-fn check<K: Hash + Eq + Clone, C: Clock>(
-    limiter: &PlanLimiter<K, C>,
-    (key, plan): &(K, Plan),
-    permits: u64,
-) -> Verdict {
-    let mut report = (Balances::UNKNOWN, Timestamp::default());
-    let answer = limiter.key(key, plan).try_and_report(permits, &mut report);
-    let standings =
-        report.0.iter().map(|balance| Some((balance.remaining(), balance.next_after())));
-    Verdict::new(answer.map(|()| Duration::ZERO), standings)
+const NO_REPORT: (Balances, Timestamp) = (Balances::UNKNOWN, Timestamp::from_nanos(0));
+
+#[inline]
+fn verdict(answer: Result<Duration, Denied>, (balances, at): (Balances, Timestamp)) -> Verdict {
+    let payment = Payment { tick: at.as_nanos(), is_fallback: false };
+    Verdict { answer, balances, version: Version::default(), payment }
 }
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static, C: Clock> Backend<(K, Plan)>
-    for PlanLimiter<K, C>
+impl<K, C: Clock, S> Backend<(K, Plan)> for PlanLimiter<K, C, S>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    S: BuildHasher + Send + Sync + 'static,
 {
 }
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static, C: Clock> Decide<(K, Plan)>
-    for PlanLimiter<K, C>
+impl<K, C: Clock, S> Decide<(K, Plan)> for PlanLimiter<K, C, S>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    S: BuildHasher + Sync,
 {
-    fn check(&self, key: &(K, Plan), permits: u64) -> Option<Verdict> {
-        Some(check(self, key, permits))
+    fn try_acquire(&self, (key, plan): &(K, Plan), permits: u64) -> Option<Result<(), Denied>> {
+        Some(self.try_acquire_n(key, plan, permits))
     }
 
-    async fn acquire(&self, key: &(K, Plan), permits: u64, max_wait: Duration) -> Verdict {
-        if max_wait.is_zero() {
-            return check(self, key, permits);
+    fn check(&self, (key, plan): &(K, Plan), permits: u64) -> Option<Verdict> {
+        let mut report = NO_REPORT;
+        let answer = self.key(key, plan).try_and_report(permits, &mut report);
+        Some(verdict(answer.map(|()| Duration::ZERO), report))
+    }
+
+    async fn acquire(&self, (key, plan): &(K, Plan), permits: u64, max_wait: Duration) -> Verdict {
+        let (plan_key, mut report) = (self.key(key, plan), NO_REPORT);
+        if max_wait.is_zero()
+            && let Some(answer) = plan_key.check_and_report(permits, &mut report)
+        {
+            return verdict(answer.map(|()| Duration::ZERO), report);
         }
         let options = WaitOptions::new().with_max_wait(max_wait);
-        let answer = acquire(&self.key(&key.0, &key.1), permits, options).await;
-        Verdict { answer, ..check(self, key, 0) }
+        let turn = acquire_in_queue(&plan_key, permits, options, false).await;
+        report.0 = self.read_balances(key, plan);
+        verdict(Ok(Duration::ZERO), report).after(turn)
     }
 
-    async fn charge(&self, (key, plan): &(K, Plan), permits: u64) -> Result<(), Denied> {
-        self.charge(key, plan, permits)
+    async fn rehearse(&self, (key, plan): &(K, Plan), permits: u64, max_wait: Duration) -> Verdict {
+        let mut report = NO_REPORT;
+        let answer = self.key(key, plan).try_in_full(permits, max_wait, Some(&mut report));
+        verdict(answer, report)
     }
 
-    async fn refund(&self, key: &(K, Plan), permits: u64) {
-        self.refund(&key.0, &key.1, permits);
+    async fn give_back(&self, (key, plan): &(K, Plan), permits: u64, payment: Payment) {
+        if permits > 0 {
+            self.key(key, plan).give_back(permits, 1, Timestamp::from_nanos(payment.tick));
+        }
     }
 
-    fn policy(&self, (_, plan): &(K, Plan), _: &Verdict, policies: &Policies) -> PolicyRef {
+    fn policy(
+        &self,
+        (_, plan): &(K, Plan),
+        _: &Verdict,
+        policies: &HeaderPolicies,
+    ) -> HeaderPolicyRef {
         policies.of_quotas(plan.quotas())
     }
 

@@ -1,99 +1,136 @@
-//! The local limiters of one quota, which have a queue.
+//! The local limiters of one quota.
 
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
 use super::{Backend, Decide, Global};
-use crate::arithmetic::Version;
+use crate::arithmetic::{Reading, Version};
 use crate::clock::Clock;
 use crate::error::Denied;
-use crate::keyed::KeyedLimiter;
+use crate::keyed::{KeyBucket, KeyedLimiter};
 use crate::limiter::RateLimiter;
-use crate::tower::policy::{Policies, PolicyRef};
-use crate::tower::verdict::{Standing, Verdict, standing_of};
-use crate::waiting::{self, QueuedBucket, SharedBucket};
+use crate::plan::{Balance, Balances};
+use crate::tower::policy::{HeaderPolicies, HeaderPolicyRef};
+use crate::tower::verdict::{Payment, Verdict};
+use crate::waiting::{QueuedBucket, SharedBucket, WaitOptions, acquire_in_queue};
+
+/// What a verdict says of a bucket: its balance, the version of its quota, and the tick.
+type Sight = (Balance, Version, u64);
 
 #[inline]
-fn check(bucket: &impl SharedBucket, permits: u64) -> Verdict {
-    let mut version = Version::default();
-    let standing = bucket.transact(|reading| {
-        version = reading.rules.changed_in;
-        if permits == 0 {
-            return Ok((None, standing_of(reading)));
-        }
-        let state = reading.take(permits, Duration::ZERO)?.state;
-        Ok((Some(state), standing_of(&reading.rules.read(state, reading.tick))))
-    });
-    verdict(standing, version)
+fn sight(reading: &Reading<'_>) -> Sight {
+    (Balance::of(reading), reading.rules.changed_in, reading.tick)
 }
 
 #[inline]
-fn verdict(standing: Result<Standing, Denied>, version: Version) -> Verdict {
-    Verdict { version, ..Verdict::new(standing.map(|_| Duration::ZERO), [standing.ok()]) }
+fn verdict(answer: Result<Duration, Denied>, sight: Option<Sight>) -> Verdict {
+    let (_, version, tick) = sight.unwrap_or((Balance::EMPTY, Version::default(), 0));
+    let balances = Balances::from_iter(sight.map(|(balance, ..)| balance));
+    Verdict { answer, balances, version, payment: Payment { tick, is_fallback: false } }
+}
+
+/// Takes `permits` now if they are due within `max_wait`, into debt if need be.
+#[inline]
+fn reserve(bucket: &impl SharedBucket, permits: u64, max_wait: Duration) -> Verdict {
+    let mut seen = None;
+    let answer = bucket.transact(|reading| {
+        let taken = (permits > 0).then(|| reading.take(permits, max_wait)).transpose();
+        let Ok(Some(taken)) = taken else {
+            seen = Some(sight(reading));
+            return taken.map(|_| (None, Duration::ZERO));
+        };
+        seen = Some(sight(&reading.rules.read(taken.state, reading.tick)));
+        Ok((Some(taken.state), taken.wait))
+    });
+    verdict(answer, seen)
 }
 
 async fn acquire(bucket: &impl QueuedBucket, permits: u64, max_wait: Duration) -> Verdict {
-    if max_wait.is_zero() && !bucket.has_waiters() {
-        return check(bucket, permits);
-    }
-    let answer =
-        waiting::acquire(bucket, permits, waiting::WaitOptions::new().with_max_wait(max_wait))
-            .await;
-    Verdict { answer, ..check(bucket, 0) }
+    let options = WaitOptions::new().with_max_wait(max_wait);
+    let turn = acquire_in_queue(bucket, permits, options, false).await;
+    reserve(bucket, 0, Duration::ZERO).after(turn)
+}
+
+/// The common try on a key. `None` if the key is new or has waiters.
+#[inline]
+fn check_key<K: Hash + Eq + Clone, C: Clock, S: BuildHasher>(
+    bucket: &KeyBucket<'_, K, C, S, K>,
+    permits: u64,
+) -> Option<Verdict> {
+    let mut seen = None;
+    let answer = bucket.check_and_look(permits, |reading| seen = Some(sight(reading)))?;
+    Some(verdict(answer.map(|()| Duration::ZERO), seen))
 }
 
 impl<C: Clock> Backend<Global> for RateLimiter<C> {}
 
 impl<C: Clock> Decide<Global> for RateLimiter<C> {
+    fn try_acquire(&self, _: &Global, permits: u64) -> Option<Result<(), Denied>> {
+        Some(self.try_acquire_n(permits))
+    }
+
     fn check(&self, _: &Global, permits: u64) -> Option<Verdict> {
-        Some(check(self, permits))
+        Some(reserve(self, permits, Duration::ZERO))
     }
 
     async fn acquire(&self, _: &Global, permits: u64, max_wait: Duration) -> Verdict {
+        if max_wait.is_zero() && !self.has_waiters() {
+            return reserve(self, permits, max_wait);
+        }
         acquire(self, permits, max_wait).await
     }
 
-    async fn charge(&self, _: &Global, permits: u64) -> Result<(), Denied> {
-        self.charge(permits)
+    async fn rehearse(&self, _: &Global, permits: u64, max_wait: Duration) -> Verdict {
+        reserve(self, permits, max_wait)
     }
 
-    async fn refund(&self, _: &Global, permits: u64) {
-        self.refund(permits);
+    async fn give_back(&self, _: &Global, permits: u64, payment: Payment) {
+        self.return_permits(permits, payment.tick);
     }
 
-    fn policy(&self, _: &Global, verdict: &Verdict, policies: &Policies) -> PolicyRef {
+    fn policy(&self, _: &Global, verdict: &Verdict, policies: &HeaderPolicies) -> HeaderPolicyRef {
         policies.of_version(verdict.version, || self.quota())
     }
 }
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static, C: Clock> Backend<K> for KeyedLimiter<K, C> {}
+impl<K, C: Clock, S> Backend<K> for KeyedLimiter<K, C, S>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    S: BuildHasher + Send + Sync + 'static,
+{
+}
 
-impl<K: Hash + Eq + Clone + Send + Sync, C: Clock> Decide<K> for KeyedLimiter<K, C> {
+impl<K, C: Clock, S> Decide<K> for KeyedLimiter<K, C, S>
+where
+    K: Hash + Eq + Clone + Send + Sync,
+    S: BuildHasher + Sync,
+{
+    fn try_acquire(&self, key: &K, permits: u64) -> Option<Result<(), Denied>> {
+        Some(self.try_acquire_n(key, permits))
+    }
+
     fn check(&self, key: &K, permits: u64) -> Option<Verdict> {
         let bucket = self.bucket(key);
-        let mut found = None;
-        let answer = bucket.check_and_look(permits, |answer, reading| {
-            found = Some((answer.map(|()| standing_of(reading)), reading.rules.changed_in));
-        });
-        Some(match answer.and(found) {
-            Some((standing, version)) => verdict(standing, version),
-            None => check(&bucket, permits),
-        })
+        check_key(&bucket, permits).or_else(|| Some(reserve(&bucket, permits, Duration::ZERO)))
     }
 
     async fn acquire(&self, key: &K, permits: u64, max_wait: Duration) -> Verdict {
-        acquire(&self.bucket(key), permits, max_wait).await
+        let bucket = self.bucket(key);
+        match max_wait.is_zero().then(|| check_key(&bucket, permits)).flatten() {
+            Some(verdict) => verdict,
+            None => acquire(&bucket, permits, max_wait).await,
+        }
     }
 
-    async fn charge(&self, key: &K, permits: u64) -> Result<(), Denied> {
-        self.charge(key, permits)
+    async fn rehearse(&self, key: &K, permits: u64, max_wait: Duration) -> Verdict {
+        reserve(&self.bucket(key), permits, max_wait)
     }
 
-    async fn refund(&self, key: &K, permits: u64) {
-        self.refund(key, permits);
+    async fn give_back(&self, key: &K, permits: u64, payment: Payment) {
+        self.bucket(key).return_permits(permits, payment.tick);
     }
 
-    fn policy(&self, _: &K, verdict: &Verdict, policies: &Policies) -> PolicyRef {
+    fn policy(&self, _: &K, verdict: &Verdict, policies: &HeaderPolicies) -> HeaderPolicyRef {
         policies.of_version(verdict.version, || self.quota())
     }
 }

@@ -5,27 +5,28 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::{Backend, Decide};
-use crate::error::Denied;
-use crate::plan::{Plan, Receipt};
+use crate::arithmetic::Version;
+use crate::plan::{Balances, Plan, Receipt};
 use crate::redis::{RedisLimiter, RedisPlanLimiter};
-use crate::tower::policy::{Policies, PolicyRef};
-use crate::tower::verdict::Verdict;
+use crate::tower::policy::{HeaderPolicies, HeaderPolicyRef};
+use crate::tower::verdict::{Payment, Verdict};
+use crate::units::Timestamp;
 
 fn verdict((receipt, waited): (Receipt, Duration)) -> Verdict {
-    let standings =
-        receipt.balances().iter().map(|balance| Some((balance.remaining(), balance.next_after())));
-    let answer = receipt.result().map(|()| waited);
-    Verdict { is_fallback: receipt.is_fallback(), ..Verdict::new(answer, standings) }
+    let Receipt { result, balances, paid_at, is_fallback, .. } = receipt;
+    let payment = Payment { tick: paid_at.as_nanos(), is_fallback };
+    Verdict { answer: result.map(|()| waited), balances, version: Version::default(), payment }
+}
+
+fn receipt(plan: Plan, permits: u64, Payment { tick, is_fallback }: Payment) -> Receipt {
+    let (balances, paid_at) = (Balances::UNKNOWN, Timestamp::from_nanos(tick));
+    Receipt { result: Ok(()), balances, plan, permits, paid_at, is_fallback }
 }
 
 impl<K: Display> Backend<K> for RedisLimiter {}
 
 impl<K: Display> Decide<K> for RedisLimiter {
     const IS_LOCAL: bool = false;
-
-    fn check(&self, _: &K, _: u64) -> Option<Verdict> {
-        None
-    }
 
     fn acquire(
         &self,
@@ -37,18 +38,30 @@ impl<K: Display> Decide<K> for RedisLimiter {
         async move { verdict(self.spend_within(key, permits, max_wait).await) }
     }
 
-    fn charge(&self, key: &K, permits: u64) -> impl Future<Output = Result<(), Denied>> + Send {
-        self.charge(key.to_string(), permits)
+    fn rehearse(
+        &self,
+        key: &K,
+        permits: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Verdict> + Send {
+        let key = key.to_string();
+        async move { verdict(self.rehearse(key, permits, max_wait).await) }
     }
 
-    fn refund(&self, key: &K, permits: u64) -> impl Future<Output = ()> + Send {
+    fn give_back(
+        &self,
+        key: &K,
+        permits: u64,
+        payment: Payment,
+    ) -> impl Future<Output = ()> + Send {
         let key = key.to_string();
         async move {
-            let _counted_in_failures = self.refund(key, permits).await;
+            let Ok(plan) = Plan::new([self.quota()]) else { return };
+            let _counted_in_failures = self.cancel(key, receipt(plan, permits, payment)).await;
         }
     }
 
-    fn policy(&self, _: &K, _: &Verdict, policies: &Policies) -> PolicyRef {
+    fn policy(&self, _: &K, _: &Verdict, policies: &HeaderPolicies) -> HeaderPolicyRef {
         policies.of_quotas(&[self.quota()])
     }
 }
@@ -57,10 +70,6 @@ impl<K: Display + 'static> Backend<(K, Plan)> for RedisPlanLimiter {}
 
 impl<K: Display + 'static> Decide<(K, Plan)> for RedisPlanLimiter {
     const IS_LOCAL: bool = false;
-
-    fn check(&self, _: &(K, Plan), _: u64) -> Option<Verdict> {
-        None
-    }
 
     fn acquire(
         &self,
@@ -72,22 +81,34 @@ impl<K: Display + 'static> Decide<(K, Plan)> for RedisPlanLimiter {
         async move { verdict(self.spend_within(key, plan, permits, max_wait).await) }
     }
 
-    fn charge(
+    fn rehearse(
         &self,
         (key, plan): &(K, Plan),
         permits: u64,
-    ) -> impl Future<Output = Result<(), Denied>> + Send {
-        self.charge(key.to_string(), plan, permits)
+        max_wait: Duration,
+    ) -> impl Future<Output = Verdict> + Send {
+        let key = key.to_string();
+        async move { verdict(self.rehearse(key, plan, permits, max_wait).await) }
     }
 
-    fn refund(&self, (key, plan): &(K, Plan), permits: u64) -> impl Future<Output = ()> + Send {
-        let key = key.to_string();
+    fn give_back(
+        &self,
+        (key, plan): &(K, Plan),
+        permits: u64,
+        payment: Payment,
+    ) -> impl Future<Output = ()> + Send {
+        let (key, receipt) = (key.to_string(), receipt(plan.clone(), permits, payment));
         async move {
-            let _counted_in_failures = self.refund(key, plan, permits).await;
+            let _counted_in_failures = self.cancel(key, receipt).await;
         }
     }
 
-    fn policy(&self, (_, plan): &(K, Plan), _: &Verdict, policies: &Policies) -> PolicyRef {
+    fn policy(
+        &self,
+        (_, plan): &(K, Plan),
+        _: &Verdict,
+        policies: &HeaderPolicies,
+    ) -> HeaderPolicyRef {
         policies.of_quotas(plan.quotas())
     }
 
