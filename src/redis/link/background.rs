@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Deadline, failure};
+use super::message::{Deadline, failure};
 
 /// Connecting, or surveying a cluster, in a task of its own. Dropping this ends the task.
 pub(super) struct Background<T> {

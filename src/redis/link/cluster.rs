@@ -15,9 +15,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::background::Background;
+use super::message::{Deadline, Message, failure};
 use super::node::{Node, REST};
 use super::slots::{NodeAddress, SlotRange, read_ranges, slot_of};
-use super::{Deadline, Message, failure};
 use crate::error::SetupError;
 use crate::sync::lock;
 

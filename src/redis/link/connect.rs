@@ -12,7 +12,7 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::connection::Connection;
-use super::failure;
+use super::message::failure;
 
 pub(super) type Connector = dyn Fn() -> RedisFuture<'static, Box<dyn Connection>> + Send + Sync;
 

@@ -20,47 +20,27 @@ mod background;
 mod cluster;
 mod connect;
 mod connection;
+mod message;
 mod node;
 mod slots;
 mod watch;
 
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use redis::aio::ConnectionLike;
 use redis::io::tcp::TcpSettings;
-use redis::{Cmd, ConnectionInfo, IntoConnectionInfo, RedisError, RedisResult, Value};
-use tokio::time::Instant;
+use redis::{ConnectionInfo, IntoConnectionInfo, RedisError, RedisResult, Value};
 
 use crate::error::SetupError;
 use cluster::Cluster;
+use message::failure;
+pub(super) use message::{Deadline, Message};
 use node::Node;
 pub(super) use node::REST;
-
-/// See [`Deadline::background_span`].
-const MIN_BACKGROUND_TIME: Duration = Duration::from_secs(2);
 
 pub(super) enum Link {
     Single(Node),
     Cluster(Arc<Cluster>),
-}
-
-/// A command, and how it may be sent.
-#[derive(Clone, Copy)]
-pub(super) struct Message<'a> {
-    pub(super) command: &'a Cmd,
-    /// Whether the command does no harm if it runs twice. Only such a command is sent again when a
-    /// connection is lost before the reply, since the server may have run the first sending.
-    pub(super) may_repeat: bool,
-    pub(super) deadline: Deadline,
-}
-
-/// The time that a call gives the server.
-#[derive(Clone, Copy)]
-pub(super) struct Deadline {
-    pub(super) started: Instant,
-    pub(super) span: Duration,
 }
 
 impl Link {
@@ -103,34 +83,6 @@ fn explain_redirection(error: RedisError) -> RedisError {
         )),
         _ => error,
     }
-}
-
-impl Deadline {
-    pub(super) fn from_now(span: Duration) -> Self {
-        Self { started: Instant::now(), span }
-    }
-
-    fn end(self) -> Instant {
-        self.started + self.span
-    }
-
-    fn unanswered(self) -> RedisError {
-        self.missed("no answer")
-    }
-
-    fn missed(self, what: &str) -> RedisError {
-        io::Error::new(io::ErrorKind::TimedOut, format!("{what} within {:?}", self.span)).into()
-    }
-
-    /// The time between attempts to connect, and the time that a node gets to answer a survey. It
-    /// is the deadline, but at least 2 s: a deadline that suits one round trip is too short for these.
-    fn background_span(self) -> Duration {
-        self.span.max(MIN_BACKGROUND_TIME)
-    }
-}
-
-fn failure(cause: impl Into<String>) -> RedisError {
-    io::Error::other(cause.into()).into()
 }
 
 fn read_url(url: &str) -> Result<ConnectionInfo, SetupError> {

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 use super::background::Background;
 use super::connect::{Connector, connect};
 use super::connection::Connection;
+use super::message::{Deadline, Message};
 use super::watch::WatchedConnection;
-use super::{Deadline, Message};
 use crate::sync::lock;
 
 /// After a failure, calls fail at once for this long, so that a flood does not meet a sick server.

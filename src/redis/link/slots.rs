@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use redis::{RedisResult, Value, from_redis_value};
 
-use super::failure;
+use super::message::failure;
 
 const SLOTS: u16 = 16_384;
 
@@ -36,7 +36,7 @@ impl NodeAddress {
 }
 
 /// The slot of a key, by the CRC-16 that the cluster uses. The cluster would hash only the part of a
-/// name that is in braces, but the store escapes braces, so the whole name counts.
+/// name that is in braces, but `keyspace.rs` escapes braces, so the whole name counts.
 pub(super) fn slot_of(name: &str) -> u16 {
     let shift = |crc: u16, _| if crc & 0x8000 == 0 { crc << 1 } else { (crc << 1) ^ 0x1021 };
     name.bytes().fold(0, |crc, byte| (0..8).fold(crc ^ (u16::from(byte) << 8), shift)) % SLOTS

@@ -20,7 +20,7 @@ use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::Connection;
-use super::{Deadline, Message};
+use super::message::{Deadline, Message};
 use crate::sync::lock;
 
 pub(super) struct WatchedConnection {
