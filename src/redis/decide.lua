@@ -99,4 +99,4 @@ end
 local used = deficit / cost
 used = used - used % 1
 local rest = deficit - used * cost
-return { verdict, wait_us, verdict == GRANTED and batch or at_us - now_us, used, rest > 0 and ceil(rest * 1024) or 0 }
+return { verdict, wait_us, verdict == GRANTED and batch or at_us - now_us, used, rest > 0 and rest * 1024 or 0 }

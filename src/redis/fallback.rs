@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::link::REST;
 use super::reply::Reply;
-use super::windows::Boundaries;
+use super::windows::WindowStarts;
 use crate::clock::{Clock, DefaultClock};
 use crate::error::{Denied, Reason, SetupError};
 use crate::keyed::KeyedLimiter;
@@ -101,7 +101,7 @@ impl StandIn {
         let Some(buckets) = self.buckets_in_use() else { return };
         let quota = buckets.quota();
         let window_at =
-            |time: Timestamp| Boundaries::of(&quota).window_at((time.as_nanos() / 1000) as f64);
+            |time: Timestamp| WindowStarts::of(&quota).window_at((time.as_nanos() / 1000) as f64);
         if quota.policy != Policy::FixedWindow
             || window_at(paid_at) >= window_at(DefaultClock::new().now())
         {

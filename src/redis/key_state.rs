@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::terms::{Terms, Units};
-use super::windows::{Boundaries, LISTED_STARTS};
+use super::windows::{LISTED_STARTS, WindowStarts};
 use crate::error::{Denied, Reason};
 use crate::plan::{Balance, Balances};
 use crate::quota::{Policy, Quota};
@@ -30,7 +30,7 @@ struct ReportedBucket {
     quota: Quota,
     units: Units,
     /// For a fixed window, its boundaries and the permits that each new window brings.
-    window: Option<(Boundaries, f64)>,
+    window: Option<(WindowStarts, f64)>,
     deficit_units: f64,
 }
 
@@ -51,7 +51,7 @@ impl KeyState {
         (used_permits, allowance): (f64, f64),
         starts: [f64; LISTED_STARTS],
     ) {
-        let window = Some((Boundaries::Listed(starts), allowance));
+        let window = Some((WindowStarts::Listed(starts), allowance));
         self.buckets.push(ReportedBucket {
             window,
             ..ReportedBucket::new(terms, quota_index, used_permits)
@@ -121,7 +121,7 @@ impl KeyState {
         for bucket in &mut self.buckets {
             // The server forgets a window from an earlier plan once that window is full.
             let is_forgotten = bucket.deficit_units == 0.0
-                && matches!(bucket.window, Some((Boundaries::Listed(_), _)));
+                && matches!(bucket.window, Some((WindowStarts::Listed(_), _)));
             bucket.deficit_units += if is_forgotten { 0.0 } else { bucket.units_for(cost) };
         }
         wait
@@ -157,7 +157,8 @@ impl KeyState {
             };
             Balance::new(
                 remaining,
-                buckets.clone().map(ReportedBucket::debt_permits).max().unwrap_or(0),
+                // The first is the quota's own bucket. A binding window limits, but is not owed.
+                buckets.clone().next().map_or(0, ReportedBucket::debt_permits),
                 longest(&|bucket| bucket.units_lacking_for(remaining as f64 + 1.0)),
                 longest(&|bucket| bucket.deficit_units),
             )
@@ -187,7 +188,7 @@ impl ReportedBucket {
         let quota = terms.plan.quotas()[quota_index];
         let units = Units::of(&quota);
         let window =
-            (quota.policy == Policy::FixedWindow).then(|| (Boundaries::of(&quota), units.burst));
+            (quota.policy == Policy::FixedWindow).then(|| (WindowStarts::of(&quota), units.burst));
         Self { quota_index, quota, units, window, deficit_units }
     }
 

@@ -1,206 +1,25 @@
--- Any verb on all the buckets of the key KEYS[1], on the server's clock. docs/redis.md has the
--- stored formats. decide.lua is a quicker script for the commonest case, and says why both scripts
--- avoid function calls on their usual path.
+-- Any verb on all the buckets of one key. This is the last of the plan script's three parts, and uses
+-- the names that buckets.lua and read_key.lua define. decide.lua is a quicker script for the commonest
+-- case, and says why the scripts avoid function calls on their usual path.
 --
--- Amounts are in units: a permit costs `cost` units, and `rate` units are earned each microsecond.
--- A bucket's `deficit` is how many units it is short of full. A fixed window's unit is a permit.
---
--- ARGV[1]  the terms of each of the caller's quotas, 41 bytes each
--- ARGV[2]  the call: the fields that are unpacked below
--- ARGV[3]  and onwards: for each calendar quota, the times at which some consecutive windows start
---
--- The reply is a string of doubles, which `Reply::of_plan_script` in script.rs reads.
-local floor, ceil, pack, unpack, sub = math.floor, math.ceil, struct.pack, struct.unpack, string.sub
-local plan_terms = ARGV[1]
--- `permits` go to or from the quotas that count cost, and `calls` to or from those that count calls.
--- `verb_us` is a take's longest wait, a pause's length, or when the permits of a return were paid.
--- A lone quota is that of a RedisLimiter. `batch` is how many more to take if they are stored.
-local verb, is_lone, permits, calls, verb_us, batch = unpack('<BBdddd', ARGV[2])
-
-local TAKE, CHARGE, REFUND, RETURN, LOOK, PAUSE = 0, 1, 2, 3, 4, 5
-local GRANTED, NOT_YET, NO_ROOM, UNKNOWN_FORMAT, DAMAGED, NEEDS_WINDOWS = 0, 1, 2, 3, 4, 5
--- The first byte of a quota's terms is its policy plus any of the three flags.
-local PAY_FIRST, PAY_LATER, WINDOW, COUNTS_CALLS, CALENDAR, MONTHS = 0, 1, 2, 4, 8, 16
-local TERMS, TERMS_BYTES, LISTED_STARTS, MAX_REMEMBERED = '<Bddddd', 41, 8, 64
-local MAX_EXACT, MAX_SPAN_US, MAX_LONG, CENTURY_US = 2 ^ 53, 2 ^ 52, 2 ^ 31, 36525 * 86400e6
-
--- Buckets
-
-local function bucket_of(terms, deficit)
-  local kind, period_us, cost, rate, burst, horizon = unpack(TERMS, terms)
-  -- A cost with a fraction makes sums round, so that 4 permits could seem not to fit a burst of 4.
-  -- Requests are therefore held to `capacity`, as `rounding_allowance` in terms.rs explains.
-  local capacity = cost % 1 == 0 and burst or burst + math.min(burst * 2 ^ -40, cost * 2 ^ -20)
-  return { terms = terms, deficit = deficit, kind = kind, policy = kind % 4, period_us = period_us,
-    cost = cost, rate = rate, burst = burst, capacity = capacity, horizon = horizon }
-end
-
--- A calendar bucket numbers its windows by their place in its list `starts`. Outside the list,
--- windows are taken to have the average length.
-local function start_of(bucket, window)
-  local starts = bucket.starts
-  if not starts then
-    return ceil(window * bucket.period_us)
-  end
-  local listed = math.max(0, math.min(window, #starts / 8 - 1))
-  return unpack('<d', starts, listed * 8 + 1) + (window - listed) * bucket.period_us
-end
-
-local function window_at(bucket, time_us)
-  if not bucket.starts then
-    return floor(time_us / bucket.period_us)
-  end
-  -- No calendar strays from its average by more than a window or two.
-  local window = floor((time_us - start_of(bucket, 0)) / bucket.period_us) + 2
-  for _ = 1, 4 do
-    window = start_of(bucket, window) > time_us and window - 1 or window
-  end
-  return window
-end
-
-local function earned(bucket, from_us, to_us)
-  if bucket.policy == WINDOW then
-    return (window_at(bucket, to_us) - window_at(bucket, from_us)) * bucket.burst
-  end
-  return (to_us - from_us) * bucket.rate
-end
-
-local function time_to_earn(bucket, from_us, units)
-  if units <= 0 then
-    return 0
-  elseif bucket.policy == WINDOW then
-    return start_of(bucket, window_at(bucket, from_us) + ceil(units / bucket.burst)) - from_us
-  end
-  return ceil(units / bucket.rate)
-end
-
--- Moving time back turns what was earned in between into debt.
-local function move_time(buckets, from_us, to_us)
-  for index = 1, #buckets do
-    local bucket = buckets[index]
-    local deficit = bucket.deficit - earned(bucket, bucket.counted_from_us or from_us, to_us)
-    bucket.deficit, bucket.counted_from_us = deficit > 0 and deficit or 0, nil
-  end
-  return to_us
-end
-
-local time = redis.call('TIME')
-local now_us = time[1] * 1e6 + time[2]
-
--- Each bucket's deficit is as of `at_us`, before which nothing more is released. That is later than
--- now while a waiter holds a reservation or the key is paused. The first `planned` buckets are the
--- plan's, and the rest are remembered from earlier plans.
-local at_us, paused_until_us, buckets, planned = now_us, 0, {}, floor(#plan_terms / TERMS_BYTES)
-local stored_planned, is_moved = 0, true
-
--- The window starts that the caller sent, by the terms of their quota.
-local sent_starts
-if ARGV[3] then
-  local next_argument = 3
-  sent_starts = {}
-  for first = 1, #plan_terms, TERMS_BYTES do
-    if string.byte(plan_terms, first) >= CALENDAR then
-      sent_starts[sub(plan_terms, first, first + TERMS_BYTES - 1)] = ARGV[next_argument]
-      next_argument = next_argument + 1
-    end
-  end
-end
-
--- Reading
-
-local stored = redis.pcall('GET', KEYS[1])
-if type(stored) == 'table' then
-  -- Any other error, such as a missing permission, says nothing about the value.
-  return string.find(stored.err, 'WRONGTYPE') and pack('<d', DAMAGED) or stored
-elseif stored then
-  local version = sub(stored, 1, 4)
-  if version == 'tb1 ' then
-    local at, owed, cost, rate = string.match(stored, '^tb1 (%d+) (%S+) (%S+) (%S+)$')
-    if at then
-      at, owed, cost, rate = tonumber(at), tonumber(owed), tonumber(cost), tonumber(rate)
-    end
-    if not (at and owed and cost and rate) then
-      return pack('<d', DAMAGED)
-    end
-    -- This format has no burst, so it reads as a token bucket that stores one period's permits. Its
-    -- period is its cost, unless a quota of the caller's with that cost shows that `at most`
-    -- stretched the period.
-    local period_us = cost
-    for first = 1, #plan_terms, TERMS_BYTES do
-      local _, its_period_us, its_cost = unpack(TERMS, plan_terms, first)
-      period_us = its_cost == cost and its_period_us or period_us
-    end
-    local terms = pack(TERMS, PAY_FIRST, period_us, cost, rate, (rate + 0.0) * cost, rate * CENTURY_US)
-    at_us, buckets[1], stored_planned, is_moved = at + 0.0, bucket_of(terms, owed + 0.0), 1, terms ~= plan_terms
-  else
-    local header_bytes, count = 13, (#stored - 13) / (TERMS_BYTES + 8)
-    if version == 'tb2 ' and count >= 1 and count % 1 == 0 then
-      at_us, stored_planned = unpack('<dB', stored, 5)
-    elseif version == 'tb3 ' and #stored >= 22 then
-      header_bytes, at_us, stored_planned, paused_until_us, count = 22, unpack('<dBdB', stored, 5)
-    else
-      return pack('<d', string.find(stored, '^tb%d+ ') and UNKNOWN_FORMAT or DAMAGED)
-    end
-    local read_bytes = header_bytes + count * (TERMS_BYTES + 8)
-    for index = 1, read_bytes <= #stored and count or 0 do
-      local last = header_bytes + index * TERMS_BYTES
-      local deficit = unpack('<d', stored, header_bytes + count * TERMS_BYTES + index * 8 - 7)
-      local bucket = bucket_of(sub(stored, last - TERMS_BYTES + 1, last), deficit)
-      if bucket.kind >= CALENDAR then
-        bucket.starts = sub(stored, read_bytes + 1, read_bytes + LISTED_STARTS * 8)
-        read_bytes = read_bytes + LISTED_STARTS * 8
-      end
-      buckets[index] = bucket
-    end
-    if read_bytes ~= #stored then
-      return pack('<d', version == 'tb3 ' and UNKNOWN_FORMAT or DAMAGED)
-    end
-    is_moved = stored_planned ~= planned or count < planned
-      or sub(stored, header_bytes + 1, header_bytes + #plan_terms) ~= plan_terms
-  end
-
-  -- Written so that NaN fails too.
-  local is_sound = at_us >= 0 and at_us < MAX_EXACT and paused_until_us >= 0 and paused_until_us <= at_us
-  for index = 1, #buckets do
-    local b = buckets[index]
-    is_sound = is_sound and b.kind < 2 * MONTHS and b.policy <= WINDOW and b.period_us > 0
-      and b.cost > 0 and b.rate > 0 and b.period_us + b.cost + b.rate + b.burst < 1 / 0
-      and (b.burst > 0 or b.burst == 0 and b.policy == PAY_LATER)
-      and b.deficit >= 0 and b.deficit / b.rate < MAX_SPAN_US
-    if b.starts and is_sound then
-      for window = 0, LISTED_STARTS - 1 do
-        is_sound = is_sound and math.abs(start_of(b, window) - at_us) <= (LISTED_STARTS + 1) * b.period_us
-      end
-      local starts = sent_starts and sent_starts[b.terms]
-      if starts then
-        -- The caller's list may not reach back to `at_us`. Counting from the middle of that window
-        -- gives the right number of windows even so.
-        b.counted_from_us = at_us < now_us and (start_of(b, 0) + start_of(b, 1)) / 2 or nil
-        b.starts = starts
-      end
-    end
-  end
-  if not is_sound then
-    return pack('<d', DAMAGED)
-  end
-  -- The past is priced at the rates of whoever wrote last.
-  at_us = at_us < now_us and move_time(buckets, at_us, now_us) or at_us
-end
+-- The reply is a string of doubles, which `read_plan_reply` in script.rs reads.
+local MAX_REMEMBERED = 64
 
 -- A pause that names no quota leaves the key on the plan that it has.
 if planned == 0 then
-  planned, is_moved = math.min(stored_planned, #buckets), false
+  planned, is_moved = stored_planned, false
 end
 
--- Moving to the caller's plan. src/keyed/account.rs has the same rule, and explains it.
+-- Moving to the caller's plan. src/keyed/plan_change.rs explains the rule, and has functions of the
+-- same names.
 
-if is_moved or #buckets > planned and plan_terms ~= '' then
-  local old_buckets, min, max = buckets, math.min, math.max
+if is_moved or #buckets > planned then
+  local min, max = math.min, math.max
 
   -- Whether two quotas count the same thing over the same period.
   local function are_alike(a, b)
-    return a.period_us == b.period_us and (a.kind >= MONTHS) == (b.kind >= MONTHS)
-      and (a.kind % CALENDAR >= COUNTS_CALLS) == (b.kind % CALENDAR >= COUNTS_CALLS)
+    return a.period_us == b.period_us and a.counts_calls == b.counts_calls
+      and (a.kind >= MONTHS) == (b.kind >= MONTHS)
   end
 
   -- The permits that `old` has used, in the units of `new`. A window counts only whole permits.
@@ -211,13 +30,13 @@ if is_moved or #buckets > planned and plan_terms ~= '' then
       local whole = floor(used + 0.5)
       used = (math.abs(used - whole) <= min(used * 2 ^ -40, 2 ^ -20) and whole or used) * new.cost
     end
-    return new.policy == WINDOW and ceil(used) or used
+    return min(new.policy == WINDOW and ceil(used) or used, (MAX_SPAN_US - 1) * new.rate)
   end
 
   -- `used_in`, but at worst an empty bucket, plus a debt that lasts as long as the debt of `old`.
   local function carried(old, new)
     local paid_us = at_us + time_to_earn(old, at_us, old.deficit - old.capacity)
-    return min(used_in(old, new), new.burst + earned(new, at_us, paid_us), (MAX_SPAN_US - 1) * new.rate)
+    return min(used_in(old, new), new.burst + earned(new, at_us, paid_us))
   end
 
   -- When the bucket's current window ends; false for a steady bucket.
@@ -225,127 +44,166 @@ if is_moved or #buckets > planned and plan_terms ~= '' then
     return bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us) + 1)
   end
 
-  buckets = {}
-  for index = 1, planned do
-    local new = bucket_of(sub(plan_terms, (index - 1) * TERMS_BYTES + 1, index * TERMS_BYTES), 0)
-    local kept
-    new.starts = sent_starts and sent_starts[new.terms]
+  -- The bucket that the quota with `terms` starts with. An old bucket that it keeps is marked.
+  local function start(terms, old_buckets)
+    local new, kept = bucket_of(terms, 0), nil
+    new.starts = sent_starts and sent_starts[terms]
     for _, old in ipairs(old_buckets) do
-      -- A lone quota takes over a lone bucket whatever its period, as in decide.lua.
-      if old.terms == new.terms or is_lone == 1 and #old_buckets == 1 then
+      -- A lone quota keeps a lone bucket whatever its period, as in decide.lua. But a count of calls
+      -- is not a cost, and a calendar's window must go on binding after a move to another zone.
+      local is_lone_heir = is_lone == 1 and #old_buckets == 1 and not old.counts_calls
+        and not ((old.starts or new.starts) and are_alike(old, new))
+      if old.terms == terms or is_lone_heir then
         kept, old.is_kept = kept or old, true
       elseif are_alike(old, new) then
         new.deficit = max(new.deficit, carried(old, new))
       end
     end
-    new.deficit = kept and min(used_in(kept, new), (MAX_SPAN_US - 1) * new.rate) or new.deficit
-    buckets[index] = new
+    new.deficit = kept and used_in(kept, new) or new.deficit
+    return new
   end
 
-  -- Old buckets that are alike to one of the plan's form groups: one for each meter and window end.
-  local groups = {}
-  for _, old in ipairs(old_buckets) do
-    if not old.is_kept and old.deficit > 0 then
-      local group
-      for index = 1, planned do
-        old.is_charged = old.is_charged or are_alike(old, buckets[index])
-      end
-      for index = 1, old.is_charged and #groups or 0 do
-        local first = groups[index][1]
-        group = are_alike(first, old) and window_end(first) == window_end(old) and groups[index] or group
-      end
-      if group then
-        group[#group + 1] = old
-      else
-        groups[#groups + 1] = { old }
-      end
-    end
-  end
-
-  for _, group in ipairs(groups) do
-    local largest, deficit = group[1], 0
-    for _, old in ipairs(group) do
-      largest = old.burst / old.cost > largest.burst / largest.cost and old or largest
-    end
-    for _, old in ipairs(group) do
-      deficit = max(deficit, old == largest and old.deficit or carried(old, largest))
-    end
-    largest.deficit = deficit
-
-    local end_us, allowance, has_successor, has_used_more = window_end(largest), largest.burst, false, false
+  -- The indexes of the plan's buckets that are alike to `old`.
+  local function alike_in_plan(old)
+    local indexes = {}
     for index = 1, planned do
-      local new = buckets[index]
-      if are_alike(largest, new) and (new.policy == WINDOW) == (largest.policy == WINDOW) then
-        if not end_us or window_end(new) >= end_us then
-          has_successor, has_used_more = true, has_used_more or used_in(largest, new) > new.deficit
+      indexes[#indexes + 1] = are_alike(old, buckets[index]) and index or nil
+    end
+    return indexes
+  end
+
+  -- Whether the plan has alike buckets of this kind, and each holds all of its use for as long.
+  local function is_taken_over(old)
+    local end_us, has_heir = window_end(old), false
+    for _, index in ipairs(alike_in_plan(old)) do
+      local own = buckets[index]
+      if (own.policy == WINDOW) == (old.policy == WINDOW) and (not end_us or window_end(own) >= end_us) then
+        -- A merge may have rounded the use a little differently on its way into `old`.
+        if used_in(old, own) > own.deficit * (1 + 2 ^ -50) then
+          return false
         end
-        if end_us then
-          allowance, largest.binds = max(allowance, new.burst), largest.binds or {}
-          largest.binds[#largest.binds + 1] = index
-        end
+        has_heir = true
       end
     end
-    if allowance > largest.burst then
-      local rate = allowance / largest.period_us
-      largest.burst, largest.capacity, largest.rate = allowance, allowance, rate
-      largest.terms = pack(TERMS, largest.kind, largest.period_us, 1, rate, allowance,
-        largest.starts and largest.horizon or rate * CENTURY_US)
-    end
-    if has_used_more or not has_successor then
-      buckets[#buckets + 1] = largest
+    return has_heir
+  end
+
+  -- A remembered window binds the plan's alike windows, so it must be able to count as high as they do.
+  local function widen_window(old)
+    for _, index in ipairs(old.policy == WINDOW and alike_in_plan(old) or {}) do
+      local allowance = buckets[index].policy == WINDOW and buckets[index].burst or 0
+      if allowance > old.burst then
+        old.burst, old.capacity, old.rate = allowance, allowance, allowance / old.period_us
+        old.horizon = old.starts and old.horizon or old.rate * CENTURY_US
+        old.terms = pack(TERMS, old.kind, old.period_us, 1, old.rate, allowance, old.horizon)
+      end
     end
   end
 
-  if #buckets > planned + MAX_REMEMBERED then
-    local full_in = {}
-    for index = planned + 1, #buckets do
-      buckets[index].full_in_us = time_to_earn(buckets[index], at_us, buckets[index].deficit)
-      full_in[index - planned] = buckets[index].full_in_us
+  -- Adds what is to be remembered of the old buckets to those of the plan.
+  local function remember(old_buckets)
+    local remembered = {}
+    for _, old in ipairs(old_buckets) do
+      if not old.is_kept and old.deficit > 0 then
+        -- Where the plan has an alike quota, buckets of one kind merge into the largest of them.
+        local place = #remembered + 1
+        for index = 1, alike_in_plan(old)[1] and #remembered or 0 do
+          local other = remembered[index]
+          if are_alike(old, other) and window_end(old) == window_end(other) then
+            if old.burst / old.cost <= other.burst / other.cost then
+              old, other = other, old
+            end
+            place, old.deficit = index, max(old.deficit, carried(other, old))
+            break
+          end
+        end
+        remembered[place] = old
+      end
     end
-    table.sort(full_in)
-    local excess = #full_in - MAX_REMEMBERED
-    for rank = 1, excess do
-      for index = planned + 1, #buckets do
-        if buckets[index].full_in_us == full_in[rank] then
-          table.remove(buckets, index)
-          break
+    for _, old in ipairs(remembered) do
+      if not is_taken_over(old) then
+        widen_window(old)
+        buckets[#buckets + 1] = old
+      end
+    end
+  end
+
+  local function keep_the_last_to_fill()
+    local by_time = {}
+    for index = planned + 1, #buckets do
+      local full_in_us = time_to_earn(buckets[index], at_us, buckets[index].deficit)
+      by_time[index - planned] = { index = index, full_in_us = full_in_us }
+    end
+    table.sort(by_time, function(a, b)
+      return a.full_in_us < b.full_in_us or a.full_in_us == b.full_in_us and a.index < b.index
+    end)
+    for rank = 1, #by_time - MAX_REMEMBERED do
+      buckets[by_time[rank].index] = false
+    end
+    local kept = {}
+    for index = 1, #buckets do
+      kept[#kept + 1] = buckets[index] or nil
+    end
+    buckets = kept
+  end
+
+  if is_moved then
+    local old_buckets = buckets
+    buckets = {}
+    for index = 1, planned do
+      buckets[index] = start(sub(plan_terms, (index - 1) * TERMS_BYTES + 1, index * TERMS_BYTES), old_buckets)
+    end
+    remember(old_buckets)
+  end
+  -- Release 0.1.1 had no such limit, so a key may be over it without having moved.
+  if #buckets > planned + MAX_REMEMBERED then
+    keep_the_last_to_fill()
+  end
+
+  -- A remembered bucket is charged along with the plan's alike buckets. A remembered window also
+  -- `binds` the alike windows: until it ends, what it has counted is held to their allowance.
+  for index = planned + 1, #buckets do
+    local old = buckets[index]
+    for own = 1, planned do
+      if are_alike(old, buckets[own]) then
+        old.is_charged_along = true
+        if old.policy == WINDOW and buckets[own].policy == WINDOW then
+          old.binds = old.binds or {}
+          old.binds[#old.binds + 1] = own
         end
       end
     end
   end
 end
 
--- Pausing
+-- Pausing. A lone quota's time stands still until the pause ends, as in a KeyedLimiter. A key on a
+-- plan may move to another during the pause, so its buckets are stored without the pause's mark, as
+-- in a PlanLimiter. They get the mark when the pause ends, or when a waiter reserves beyond that end.
 
 if verb == PAUSE then
   paused_until_us = math.max(paused_until_us, now_us + verb_us)
-  at_us = at_us < paused_until_us and move_time(buckets, at_us, paused_until_us) or at_us
 end
-if paused_until_us > 0 then
-  -- At the end of the pause a token bucket holds at most one permit, and a pay-later bucket none.
-  for index = 1, planned do
-    local bucket = buckets[index]
-    if bucket.policy ~= WINDOW then
-      local least = bucket.burst - (bucket.policy == PAY_FIRST and bucket.cost or 0)
-      bucket.deficit = math.max(bucket.deficit, least - earned(bucket, paused_until_us, at_us))
-    end
-  end
+local is_paused, unpaused_buckets, unpaused_at_us = paused_until_us > 0, buckets, at_us
+-- `at_us` without what waiters have reserved.
+local unreserved_us = paused_until_us < now_us and now_us or paused_until_us < at_us and paused_until_us or at_us
+if is_paused and (verb == TAKE or is_lone == 1) then
+  buckets, at_us = after_pause(buckets, planned, at_us, paused_until_us)
 end
 
 -- Deciding
 
+-- `detail` is the size of a grant's batch, or the index of the quota that has no room for more debt.
 local verdict, wait_us, detail = GRANTED, 0, 0
 if verb == TAKE then
   for index = 1, #buckets do
     local bucket = buckets[index]
     local capacity = index <= planned and bucket.capacity
-    -- A remembered window that binds is held to the allowance of the plan's window.
     for bound = 1, bucket.binds and #bucket.binds or 0 do
       capacity = math.min(capacity or 1 / 0, buckets[bucket.binds[bound]].burst)
     end
     if capacity then
-      local counted = bucket.kind % CALENDAR >= COUNTS_CALLS and calls or permits
-      local lacking = bucket.deficit + (bucket.policy == PAY_LATER and 0 or counted * bucket.cost) - capacity
+      local upfront = bucket.policy == PAY_LATER and 0 or (bucket.counts_calls and calls or permits) * bucket.cost
+      local lacking = bucket.deficit + upfront - capacity
       local refill_us = lacking > 0 and time_to_earn(bucket, at_us, lacking) or 0
       wait_us = refill_us > wait_us and refill_us or wait_us
     end
@@ -355,12 +213,11 @@ if verb == TAKE then
 end
 
 if sent_starts then
-  -- Every window that this call moves through must be in the caller's lists, and not estimated.
-  local from_us = paused_until_us > now_us and paused_until_us or now_us
-  local to_us = verdict == GRANTED and wait_us > 0 and now_us + wait_us or at_us
+  -- Every window that the stored buckets move through must be in the caller's lists, and not estimated.
+  local to_us = verdict ~= GRANTED and unpaused_at_us or wait_us > 0 and now_us + wait_us or at_us
   for _, starts in pairs(sent_starts) do
-    if unpack('<d', starts) > from_us or unpack('<d', starts, #starts - 7) <= to_us then
-      return pack('<ddd', NEEDS_WINDOWS, from_us, to_us)
+    if unpack('<d', starts) > unreserved_us or unpack('<d', starts, #starts - 7) <= to_us then
+      return pack('<ddd', NEEDS_WINDOWS, unreserved_us, to_us)
     end
   end
 end
@@ -368,7 +225,7 @@ end
 if verdict == GRANTED and verb <= CHARGE then
   for index = 1, planned do
     local bucket = buckets[index]
-    local counted = bucket.kind % CALENDAR >= COUNTS_CALLS and calls or permits
+    local counted = bucket.counts_calls and calls or permits
     -- Work that is already done does not stop at a leaky bucket's queue.
     local horizon = verb == TAKE and bucket.policy ~= WINDOW and bucket.horizon or bucket.rate * CENTURY_US
     local reserved = at_us > now_us and earned(bucket, now_us, at_us) or 0
@@ -384,7 +241,9 @@ end
 
 -- Counting
 
-if verdict == GRANTED and verb <= CHARGE then
+if verdict ~= GRANTED then
+  buckets, at_us = unpaused_buckets, unpaused_at_us
+elseif verb <= CHARGE then
   -- What is left of a window that the request does not fit in is forfeited here.
   at_us = wait_us > 0 and move_time(buckets, at_us, now_us + wait_us) or at_us
   if batch > 0 then
@@ -397,38 +256,39 @@ if verdict == GRANTED and verb <= CHARGE then
   end
   for index = 1, #buckets do
     local bucket = buckets[index]
-    local counted = bucket.kind % CALENDAR >= COUNTS_CALLS and calls or permits + detail
-    local deficit = bucket.deficit + counted * bucket.cost
+    local deficit = bucket.deficit + (bucket.counts_calls and calls or permits + detail) * bucket.cost
     if index <= planned then
       bucket.deficit = deficit
-    elseif bucket.is_charged and bucket.deficit > 0 then
-      -- Charged along, so that going back to its plan mints nothing, but never into debt.
+    elseif bucket.is_charged_along and bucket.deficit > 0 then
+      -- Up to exactly empty: use under one plan never leaves a debt under another.
       bucket.deficit = math.max(bucket.deficit, math.min(deficit, bucket.burst))
     end
   end
 elseif verb == REFUND or verb == RETURN then
-  for index = 1, #buckets do
-    local bucket = buckets[index]
+  for index, bucket in ipairs(buckets) do
     -- A return gives nothing to a window that began after the permits were paid.
     bucket.is_refunded = (index <= planned or bucket.binds) and not (verb == RETURN
       and bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us)) > verb_us)
   end
-  -- What waiters have reserved becomes debt, so that the refund can pay it off. A pause stays.
-  at_us = move_time(buckets, at_us, math.max(now_us, paused_until_us))
+  -- What waiters have reserved becomes debt, so that the refund can pay it off.
+  at_us = move_time(buckets, at_us, unreserved_us)
   for _, bucket in ipairs(buckets) do
-    local counted = bucket.kind % CALENDAR >= COUNTS_CALLS and calls or permits
-    bucket.deficit = math.max(0, bucket.deficit - (bucket.is_refunded and counted * bucket.cost or 0))
+    local counted = bucket.is_refunded and (bucket.counts_calls and calls or permits) or 0
+    bucket.deficit = math.max(0, bucket.deficit - counted * bucket.cost)
   end
 end
 
 -- Writing
 
-local deficits = ''
-for index = 1, #buckets do
-  deficits = deficits .. pack('<d', buckets[index].deficit)
+local function packed_deficits(buckets)
+  local deficits = ''
+  for index = 1, #buckets do
+    deficits = deficits .. pack('<d', buckets[index].deficit)
+  end
+  return deficits
 end
 
-local function listed_starts(bucket)
+local function listed_starts(bucket, at_us)
   local starts, first = '', window_at(bucket, at_us)
   for window = first, first + LISTED_STARTS - 1 do
     starts = starts .. pack('<d', start_of(bucket, window))
@@ -436,35 +296,44 @@ local function listed_starts(bucket)
   return starts
 end
 
--- A refused try moves the key too, or a key drained under a slower quota would refill at that pace.
+local deficits, value = packed_deficits(buckets), nil
 local is_changed = verdict == GRANTED and verb ~= LOOK
-local is_pause_over = paused_until_us > 0 and paused_until_us <= now_us
-if is_changed or stored and verb == TAKE and (is_moved or is_pause_over) then
-  local terms, starts, full_in_us, is_third_format = plan_terms, '', 0, paused_until_us > now_us
+-- A refused try moves the key too, or a key drained under a slower quota would refill at that pace.
+if is_changed or stored and verb == TAKE and (is_moved or has_pause_ended) then
+  local first, terms, starts, is_third_format = buckets[1], plan_terms, '', is_paused
   for index = 1, #buckets do
     local bucket = buckets[index]
-    local its_full_in_us = time_to_earn(bucket, at_us, bucket.deficit)
-    if bucket.starts then
-      starts = starts .. listed_starts(bucket)
-      -- A time past the end of the list is an estimate, and the key must not expire early.
-      if at_us + its_full_in_us > start_of(bucket, #bucket.starts / 8 - 1) then
-        its_full_in_us = its_full_in_us + bucket.period_us
-      end
-    end
     terms = index * TERMS_BYTES > #plan_terms and terms .. bucket.terms or terms
-    full_in_us = its_full_in_us > full_in_us and its_full_in_us or full_in_us
+    starts = bucket.starts and starts .. listed_starts(bucket, at_us) or starts
     is_third_format = is_third_format or bucket.kind > WINDOW
   end
-  local first, value = buckets[1], nil
   if is_third_format then
-    value = 'tb3 ' .. pack('<dBdB', at_us, planned, is_pause_over and 0 or paused_until_us, #buckets)
-      .. terms .. deficits .. starts
+    value = 'tb3 ' .. pack('<dBdB', at_us, planned, paused_until_us, #buckets) .. terms .. deficits .. starts
   elseif #buckets == 1 and (is_lone == 1 and first.policy ~= WINDOW or first.policy == PAY_FIRST
       and first.period_us == first.cost and first.burst == first.rate * first.cost) then
     -- A plan's quota fits the first format only if it is the token bucket that the format reads as.
     value = string.format('tb1 %.0f %.17g %.17g %.17g', at_us, first.deficit, first.cost, first.rate)
   else
     value = 'tb2 ' .. pack('<dB', at_us, planned) .. terms .. deficits
+  end
+end
+
+-- The key's lifetime and the reply both count the pause in.
+if is_paused then
+  buckets, at_us = after_pause(buckets, planned, at_us, paused_until_us)
+  deficits = packed_deficits(buckets)
+end
+
+if value then
+  local full_in_us = 0
+  for index = 1, #buckets do
+    local bucket = buckets[index]
+    local its_full_in_us = time_to_earn(bucket, at_us, bucket.deficit)
+    -- A time past the end of the list is an estimate, and the key must not expire early.
+    if bucket.starts and at_us + its_full_in_us > start_of(bucket, #bucket.starts / 8 - 1) then
+      its_full_in_us = its_full_in_us + bucket.period_us
+    end
+    full_in_us = its_full_in_us > full_in_us and its_full_in_us or full_in_us
   end
   local full_in_ms = ceil((at_us - now_us + full_in_us) / 1000)
   full_in_ms = full_in_ms <= 1 and '1' or string.format(full_in_ms < MAX_LONG and '%d' or '%.0f', full_in_ms)
@@ -485,8 +354,8 @@ end
 reply = reply .. sub(deficits, 1, planned * 8)
 for index = planned + 1, #buckets do
   local bucket = buckets[index]
-  for _, bound in ipairs(bucket.deficit > 0 and bucket.binds or {}) do
-    reply = reply .. pack('<ddd', bound - 1, bucket.deficit, bucket.burst) .. listed_starts(bucket)
+  for bound = 1, bucket.binds and bucket.deficit > 0 and #bucket.binds or 0 do
+    reply = reply .. pack('<ddd', bucket.binds[bound] - 1, bucket.deficit, bucket.burst) .. listed_starts(bucket, at_us)
   end
 end
 return reply

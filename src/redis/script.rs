@@ -9,13 +9,19 @@ use super::key_state::{KeyState, duration};
 use super::link::{Deadline, Link, Message};
 use super::reply::Reply;
 use super::terms::{Terms, Units};
-use super::windows::{Boundaries, LISTED_STARTS};
+use super::windows::{LISTED_STARTS, WindowStarts};
 use crate::error::{Denied, Reason};
 use crate::quota::CENTURY;
 use crate::units::Timestamp;
 
 static DECIDE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("decide.lua")));
-static PLAN: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("plan.lua")));
+static PLAN: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(
+        include_str!("buckets.lua"),
+        include_str!("read_key.lua"),
+        include_str!("plan.lua")
+    ))
+});
 
 // The verdicts that a script's reply starts with.
 const GRANTED: u8 = 0;
@@ -144,7 +150,8 @@ impl ScriptCall {
                     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as f64;
                 (now_micros, now_micros)
             });
-            command.arg(&Boundaries::Calendar(calendar).packed_starts(from_micros, to_micros)[..]);
+            command
+                .arg(&WindowStarts::Calendar(calendar).packed_starts(from_micros, to_micros)[..]);
         }
     }
 

@@ -7,13 +7,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::task::coop::consume_budget;
 use tokio::time::Instant;
 
 use super::batch::{BatchTry, Batching};
 use super::fallback::{StandIn, unavailable};
 use super::key_state::KeyState;
 use super::keyspace::Keyspace;
-use super::line::{Joined, Lines};
+use super::line::{Joined, KeyLines};
 use super::link::{Deadline, Link};
 use super::reply::Reply;
 use super::script::ScriptCall;
@@ -27,7 +28,7 @@ const MAX_KEY_BYTES: usize = 1024;
 
 pub(super) struct RedisStore {
     keyspace: Arc<Keyspace>,
-    lines: Arc<Lines>,
+    lines: Arc<KeyLines>,
     deadline: Duration,
     pub(super) batching: Batching,
     pub(super) stand_in: StandIn,
@@ -39,7 +40,7 @@ impl RedisStore {
     pub(super) fn new(link: Link, name: &str) -> Self {
         let keyspace = Arc::new(Keyspace::new(link, name));
         Self {
-            lines: Arc::new(Lines::new(Arc::clone(&keyspace))),
+            lines: Arc::new(KeyLines::new(Arc::clone(&keyspace))),
             keyspace,
             deadline: DEFAULT_DEADLINE,
             batching: Batching::default(),
@@ -60,12 +61,14 @@ impl RedisStore {
         permits: u64,
         max_wait: Duration,
     ) -> Reply {
-        if let Some(reply) = answer_without_counting(key, terms, permits).await {
-            return reply;
-        }
+        let uncounted = answer_without_counting(key, terms, permits);
         // The futures are boxed, so that an answer from memory does not pay for their size.
-        if !max_wait.is_zero() {
+        if uncounted.is_none() && !max_wait.is_zero() {
             return Box::pin(self.wait(key, terms, permits, max_wait.min(CENTURY))).await;
+        }
+        consume_budget().await;
+        if let Some(reply) = uncounted {
+            return reply;
         }
         let (deadline, batch_permits) = (self.start_deadline(), self.batching.permits(terms));
         let cached = match batch_permits {
@@ -103,17 +106,15 @@ impl RedisStore {
     async fn wait(&self, key: &[u8], terms: &Terms, permits: u64, max_wait: Duration) -> Reply {
         let (mut refused_state, mut joined_at) = (None, Instant::now());
         let reply = loop {
-            match self.lines.join(
-                key,
-                terms,
-                permits,
-                max_wait,
-                refused_state.take(),
-                self.deadline,
-            ) {
-                Joined::Waiting(place) => break self.count(place.served().await),
-                Joined::Refused(reply) => return reply,
-                Joined::NeedsState => {}
+            let state = refused_state.take();
+            let joined = self.lines.join(key, terms, permits, max_wait, state, self.deadline);
+            if let Joined::Waiting(place) = joined {
+                break self.count(place.served().await);
+            }
+            // Only now, since a caller that yielded before it joined would lose its place.
+            consume_budget().await;
+            if let Joined::Refused(reply) = joined {
+                return reply;
             }
             if let Some(reply) = self.answer_from_memory(key, terms, permits, max_wait) {
                 return reply;
@@ -150,7 +151,8 @@ impl RedisStore {
         if max_wait.is_zero() {
             return self.acquire(key, terms, permits, max_wait).await;
         }
-        let known = answer_without_counting(key, terms, permits).await;
+        consume_budget().await;
+        let known = answer_without_counting(key, terms, permits);
         if let Some(reply) =
             known.or_else(|| self.answer_from_memory(key, terms, permits, max_wait))
         {
@@ -166,7 +168,7 @@ impl RedisStore {
 
     /// A try that reports balances, even for a request that needs no server to be answered.
     pub(super) async fn spend(&self, key: &[u8], terms: &Terms, permits: u64) -> Receipt {
-        let Some(reply) = answer_without_counting(key, terms, permits).await else {
+        let Some(reply) = answer_without_counting(key, terms, permits) else {
             return self
                 .acquire(key, terms, permits, Duration::ZERO)
                 .await
@@ -365,8 +367,8 @@ impl RedisStore {
 }
 
 /// The answer to a request that does not depend on what the key has used.
-async fn answer_without_counting(key: &[u8], terms: &Terms, permits: u64) -> Option<Reply> {
-    let admitted = begin(key).await.and_then(|()| terms.admit(permits));
+fn answer_without_counting(key: &[u8], terms: &Terms, permits: u64) -> Option<Reply> {
+    let admitted = check_length(key).and_then(|()| terms.admit(permits));
     (admitted.is_err() || permits == 0 || !terms.keeps_count())
         .then(|| Reply::new(admitted.map(|()| Duration::ZERO)))
 }
@@ -374,6 +376,10 @@ async fn answer_without_counting(key: &[u8], terms: &Terms, permits: u64) -> Opt
 /// What every verb starts with.
 async fn begin(key: &[u8]) -> Result<(), Denied> {
     // Answers that need no trip must not let a loop of calls starve the runtime.
-    tokio::task::coop::consume_budget().await;
+    consume_budget().await;
+    check_length(key)
+}
+
+fn check_length(key: &[u8]) -> Result<(), Denied> {
     if key.len() > MAX_KEY_BYTES { Err(Denied::new(Reason::KeyTooLong, None)) } else { Ok(()) }
 }

@@ -7,7 +7,7 @@ pub(super) const LISTED_STARTS: usize = 8;
 
 /// Windows are numbered with whole `f64`s, as in the scripts.
 #[derive(Clone, Copy)]
-pub(super) enum Boundaries {
+pub(super) enum WindowStarts {
     Even {
         period_micros: f64,
     },
@@ -16,7 +16,7 @@ pub(super) enum Boundaries {
     Listed([f64; LISTED_STARTS]),
 }
 
-impl Boundaries {
+impl WindowStarts {
     pub(super) fn of(quota: &Quota) -> Self {
         let period_micros = quota.period.as_nanos() as f64 / 1000.0;
         quota.calendar().map_or(Self::Even { period_micros }, Self::Calendar)

@@ -4,7 +4,9 @@
 //! assert only what holds however slowly they run. Those in `script` and those that use `paused`
 //! give the scripts a clock.
 
-mod both;
+mod billing;
+#[cfg(feature = "calendar")]
+mod calendars;
 mod cluster;
 mod connections;
 #[path = "../model/exact.rs"]
@@ -16,13 +18,18 @@ mod fault_schedule;
 mod formats;
 #[cfg(feature = "tower")]
 mod layer;
+mod mixed_fleet;
 mod paused;
+mod pauses;
+mod plan_changes;
 mod recovery;
+mod same_as_local;
 mod script;
 mod server;
 mod sharing;
 mod slow_link;
 mod verbs;
+mod waiting;
 
 use std::time::Duration;
 
@@ -32,6 +39,7 @@ use tickbucket::{Plan, Quota, Reason};
 
 /// Long enough that a busy machine does not look like a dead server.
 const PATIENT: Duration = Duration::from_secs(20);
+const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn quota(text: &str) -> Quota {

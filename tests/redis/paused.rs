@@ -1,9 +1,10 @@
 //! A connection to a real server whose scripts see tokio's paused time.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use redis::aio::ConnectionLike;
-use redis::{Arg, Cmd, Pipeline, RedisFuture, Value};
+use redis::{Arg, Cmd, Pipeline, RedisFuture, Script, Value};
 use tokio::time::Instant;
 
 use super::*;
@@ -28,13 +29,16 @@ const START_MICROS: u64 = 21_000 * 86_400 * 1_000_000;
 pub struct Paused {
     connection: Arc<Mutex<redis::Connection>>,
     start: Instant,
+    /// The hash of each script with the prelude, by its hash without.
+    hashes: Arc<Mutex<HashMap<Vec<u8>, Vec<u8>>>>,
 }
 
 impl Paused {
     /// Empties the server, and starts its time.
     pub fn new(server: &Server) -> Self {
         server.query::<()>(&["FLUSHALL"]);
-        Self { connection: Arc::new(Mutex::new(server.connection())), start: Instant::now() }
+        let connection = Arc::new(Mutex::new(server.connection()));
+        Self { connection, start: Instant::now(), hashes: Arc::default() }
     }
 
     pub fn limiter(&self, text: &str) -> RedisLimiter {
@@ -51,12 +55,25 @@ impl ConnectionLike for Paused {
         let words: Vec<&[u8]> = (command.args_iter())
             .map(|word| if let Arg::Simple(bytes) = word { bytes } else { unreachable!() })
             .collect();
-        // The script is only ever loaded with the prelude, so `EVALSHA` fails and `EVAL` follows.
-        let mut command = command.clone();
-        if let [b"EVAL", source, rest @ ..] = &words[..] {
-            command = redis::cmd("EVAL");
-            command.arg([PRELUDE.as_bytes(), source].concat()).arg(rest);
-            command.arg(START_MICROS + self.start.elapsed().as_micros() as u64);
+        let (mut command, now_micros) =
+            (command.clone(), START_MICROS + self.start.elapsed().as_micros() as u64);
+        // A script is only ever loaded with the prelude, so its first `EVALSHA` fails and `EVAL` follows.
+        match &words[..] {
+            [b"EVAL", source, rest @ ..] => {
+                let source = str::from_utf8(source).unwrap();
+                let hash = |source: &str| Script::new(source).get_hash().as_bytes().to_vec();
+                let with_prelude = format!("{PRELUDE}{source}");
+                self.hashes.lock().unwrap().insert(hash(source), hash(&with_prelude));
+                command = redis::cmd("EVAL");
+                command.arg(with_prelude).arg(rest).arg(now_micros);
+            }
+            [b"EVALSHA", hash, rest @ ..] => {
+                if let Some(with_prelude) = self.hashes.lock().unwrap().get(*hash) {
+                    command = redis::cmd("EVALSHA");
+                    command.arg(with_prelude).arg(rest).arg(now_micros);
+                }
+            }
+            _ => {}
         }
         let reply = command.query(&mut *self.connection.lock().unwrap());
         Box::pin(async { reply })

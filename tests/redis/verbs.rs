@@ -6,8 +6,6 @@ use tokio::time::{advance, timeout};
 use super::paused::Paused;
 use super::*;
 
-const SECOND: Duration = Duration::from_secs(1);
-
 async fn retry_after(limiter: &RedisLimiter, permits: u64) -> Duration {
     limiter.try_acquire_n("k", permits).await.unwrap_err().retry_after().unwrap()
 }

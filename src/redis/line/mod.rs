@@ -36,13 +36,13 @@ use crate::sync::lock;
 use roster::{Chore, Roster};
 
 /// The lines of one limiter. Whoever needs both locks takes `by_key` before a line's roster.
-pub(super) struct Lines {
+pub(super) struct KeyLines {
     keyspace: Arc<Keyspace>,
     /// A key has one line for each plan that its waiters came with.
-    by_key: Mutex<HashMap<Box<[u8]>, Vec<Arc<Line>>>>,
+    by_key: Mutex<HashMap<Box<[u8]>, Vec<Arc<KeyLine>>>>,
 }
 
-struct Line {
+struct KeyLine {
     key: Box<[u8]>,
     terms: Terms,
     roster: Mutex<Roster>,
@@ -60,20 +60,20 @@ pub(super) enum Joined {
 
 /// Dropping it takes the waiter out of the line.
 pub(super) struct PlaceInLine {
-    line: Arc<Line>,
+    line: Arc<KeyLine>,
     ticket: u64,
     answer: oneshot::Receiver<Reply>,
 }
 
 /// The task that serves a line. Dropping it, as a runtime that shuts down does, closes the line.
 struct LineTask {
-    lines: Arc<Lines>,
-    line: Arc<Line>,
+    lines: Arc<KeyLines>,
+    line: Arc<KeyLine>,
     /// The time that the server is given for each call.
     deadline: Duration,
 }
 
-impl Lines {
+impl KeyLines {
     pub(super) fn new(keyspace: Arc<Keyspace>) -> Self {
         Self { keyspace, by_key: Mutex::default() }
     }
@@ -95,7 +95,7 @@ impl Lines {
             (None, None) => return Joined::NeedsState,
             (None, Some(state)) => {
                 let (roster, changed) = (Mutex::new(Roster::new(state, now)), Notify::new());
-                Arc::new(Line { key: key.into(), terms: terms.clone(), roster, changed })
+                Arc::new(KeyLine { key: key.into(), terms: terms.clone(), roster, changed })
             }
             (Some(line), state) => {
                 state.into_iter().for_each(|state| lock(&line.roster).set_state(state, now));
@@ -134,7 +134,7 @@ impl Lines {
         self.change_each(key, |_, roster| roster.reset(Instant::now()));
     }
 
-    fn change_each(&self, key: &[u8], change: impl Fn(&Line, &mut Roster)) {
+    fn change_each(&self, key: &[u8], change: impl Fn(&KeyLine, &mut Roster)) {
         for line in lock(&self.by_key).get(key).into_iter().flatten() {
             change(line, &mut lock(&line.roster));
             line.changed.notify_one();
@@ -142,7 +142,7 @@ impl Lines {
     }
 }
 
-fn line_for<'a>(lines: &'a [Arc<Line>], terms: &Terms) -> Option<&'a Arc<Line>> {
+fn line_for<'a>(lines: &'a [Arc<KeyLine>], terms: &Terms) -> Option<&'a Arc<KeyLine>> {
     lines.iter().find(|line| line.terms.plan == terms.plan)
 }
 
@@ -172,7 +172,8 @@ impl LineTask {
     }
 
     async fn serve(self) {
-        let (Line { key, terms, roster, changed }, keyspace) = (&*self.line, &self.lines.keyspace);
+        let (KeyLine { key, terms, roster, changed }, keyspace) =
+            (&*self.line, &self.lines.keyspace);
         loop {
             let chore = lock(roster).next_chore(terms, Instant::now());
             let deadline = Deadline::from_now(self.deadline);

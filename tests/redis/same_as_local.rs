@@ -14,6 +14,8 @@ enum Call {
     Wait(u64),
     Charge(u64),
     Refund(u64),
+    /// For this many milliseconds.
+    Pause(u64),
     Reset,
     Available,
 }
@@ -52,6 +54,7 @@ impl Subject {
                 it.refund(key, n);
                 Ok(Done)
             }
+            (Self::Keyed(it), Pause(n)) => it.pause_for(key, Duration::from_millis(n)).map(done),
             (Self::Keyed(it), Reset) => {
                 it.reset(key);
                 Ok(Done)
@@ -63,6 +66,9 @@ impl Subject {
             }
             (Self::Redis(it), Charge(n)) => it.charge(key, n).await.map(done),
             (Self::Redis(it), Refund(n)) => it.refund(key, n).await.map(done),
+            (Self::Redis(it), Pause(n)) => {
+                it.pause_for(key, Duration::from_millis(n)).await.map(done)
+            }
             (Self::Redis(it), Reset) => it.reset(key).await.map(done),
             (Self::Redis(it), Available) => it.available(key).await.map(Count),
             (Self::Plans(it), Try(n)) => it.try_acquire_n(key, plan, n).map(done),
@@ -71,6 +77,10 @@ impl Subject {
                 it.refund(key, plan, n);
                 Ok(Done)
             }
+            (Self::Plans(it), Wait(n)) => {
+                it.acquire_async(key, plan, n).await.map(millis).map(Waited)
+            }
+            (Self::Plans(it), Pause(n)) => it.pause_for(key, Duration::from_millis(n)).map(done),
             (Self::Plans(it), Reset) => {
                 it.reset(key);
                 Ok(Done)
@@ -79,9 +89,14 @@ impl Subject {
             (Self::RedisPlans(it), Try(n)) => it.try_acquire_n(key, plan, n).await.map(|_| Done),
             (Self::RedisPlans(it), Charge(n)) => it.charge(key, plan, n).await.map(done),
             (Self::RedisPlans(it), Refund(n)) => it.refund(key, plan, n).await.map(done),
+            (Self::RedisPlans(it), Wait(n)) => {
+                it.acquire_async(key, plan, n).await.map(|grant| Waited(millis(grant.waited())))
+            }
+            (Self::RedisPlans(it), Pause(n)) => {
+                it.pause_for(key, Duration::from_millis(n)).await.map(done)
+            }
             (Self::RedisPlans(it), Reset) => it.reset(key).await.map(done),
             (Self::RedisPlans(it), Available) => it.available(key, plan).await.map(Count),
-            (Self::Plans(_) | Self::RedisPlans(_), Wait(_)) => unreachable!("plans do not wait"),
         };
         answer.unwrap_or_else(|denied| {
             let is_plan = matches!(self, Self::Plans(_) | Self::RedisPlans(_));
@@ -99,7 +114,6 @@ impl Subject {
 async fn replay_plans(server: &Server, steps: &[(u64, &str, Call, Answer)]) {
     let text = steps[0].1;
     let is_lone = !text.contains(';') && steps.iter().all(|step| step.1 == text);
-    let waits = steps.iter().any(|step| matches!(step.2, Wait(_)));
     for name in ["keyed", "redis", "plans", "redis plans"] {
         let (paused, clock, start) = (Paused::new(server), TokioClock::new(), Instant::now());
         let subject = match name {
@@ -107,8 +121,8 @@ async fn replay_plans(server: &Server, steps: &[(u64, &str, Call, Answer)]) {
                 Subject::Keyed(Box::new(KeyedLimiter::with_clock(quota(text), clock).unwrap()))
             }
             "redis" if is_lone => Subject::Redis(paused.limiter(text)),
-            "plans" if !waits => Subject::Plans(PlanLimiter::with_clock(clock)),
-            "redis plans" if !waits => Subject::RedisPlans(paused.plan_limiter()),
+            "plans" => Subject::Plans(PlanLimiter::with_clock(clock)),
+            "redis plans" => Subject::RedisPlans(paused.plan_limiter()),
             _ => continue,
         };
         for step @ &(at, text, call, expected) in steps {
@@ -255,6 +269,7 @@ async fn a_refusal_is_worked_out_again_after_a_grant() {
     replay_plans(server, &steps).await;
 }
 
+/// `SEEDS=5000` makes a longer run.
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
 async fn any_run_of_calls_and_plans_gets_the_same_answers() {
@@ -269,25 +284,36 @@ async fn any_run_of_calls_and_plans_gets_the_same_answers() {
         "40/h fixed",
         "5/s leaky queue 30",
         "4/s smooth burst 8 initial 8",
+        "6/s counts calls",
+        "9/min fixed counts calls",
+        "12/min fixed",
         "unlimited",
     ];
     let (server, mut refusals) = (Server::start(), 0);
-    for seed in 0..60 {
+    for seed in 0..std::env::var("SEEDS").map_or(100, |seeds| seeds.parse().unwrap()) {
         let random = &mut fastrand::Rng::with_seed(seed);
         let plans = [(); 3].map(|()| {
-            let picks = (0..random.usize(1..=3)).map(|_| quotas[random.usize(..quotas.len())]);
+            // The first is never `unlimited`: the server is not asked about a plan with no limit at all.
+            let picks = (0..random.usize(1..=3))
+                .map(|place| quotas[random.usize(..quotas.len() - usize::from(place == 0))]);
             plan(&picks.collect::<Vec<_>>().join(";"))
         });
         let paused = Paused::new(&server);
         let local = Subject::Plans(PlanLimiter::with_clock(TokioClock::new()));
         let (remote, mut plan) = (Subject::RedisPlans(paused.plan_limiter()), &plans[0]);
-        let (start, mut history) = (Instant::now(), String::new());
+        let (start, mut history, mut last) = (Instant::now(), String::new(), None);
         for _ in 0..60 {
-            advance(Duration::from_millis(1 + (random.u64(..20_000) >> random.u32(..12)))).await;
+            let was_just_used = matches!(last, Some((Try(_), Done))) && random.bool();
+            if !was_just_used {
+                advance(Duration::from_millis(1 + (random.u64(..20_000) >> random.u32(..12))))
+                    .await;
+            }
             if random.u8(..4) == 0 {
                 plan = &plans[random.usize(..3)];
             }
             let call = match random.u8(..10) {
+                // The server forgets the plan of a key that is full, and a pause marks only a known plan.
+                4 if was_just_used => Pause(random.u64(..30_000)),
                 0 => Charge(random.u64(..40)),
                 1 => Refund(random.u64(..10)),
                 2 | 3 => Available,
@@ -296,6 +322,7 @@ async fn any_run_of_calls_and_plans_gets_the_same_answers() {
             let (expected, answer) = (local.call(plan, call).await, remote.call(plan, call).await);
             history += &format!("{:?}: {call:?} on {plan}: {expected:?}\n", start.elapsed());
             assert_eq!(answer, expected, "seed {seed}:\n{history}");
+            last = Some((call, answer));
             refusals += u32::from(matches!(answer, NotYet(..)));
         }
     }

@@ -1,0 +1,109 @@
+//! Calendar windows on the server's clock. Paused time starts on 1 July 2027 at midnight UTC, which
+//! the limiter cannot guess from this machine's clock.
+
+use tokio::time::advance;
+
+use super::paused::Paused;
+use super::*;
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+async fn retry_after(limiter: &RedisPlanLimiter, plan: &Plan) -> Duration {
+    limiter.try_acquire("k", plan).await.unwrap_err().retry_after().unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn each_month_has_its_own_length_for_five_years() {
+    let server = Server::start();
+    let paused = Paused::new(&server);
+    let (lone, plans, plan) =
+        (paused.limiter("2/month fixed"), paused.plan_limiter(), plan("2/month fixed"));
+    for month in 6..66 {
+        let february = if (2027 + month / 12) % 4 == 0 { 29 } else { 28 };
+        let days = [31, february, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month % 12];
+        assert_eq!(passes(&lone, "lone", 3).await, 2);
+        plans.try_acquire_n("k", &plan, 2).await.unwrap();
+        assert_eq!(retry_after(&plans, &plan).await, DAY * days);
+        advance(DAY * days - SECOND).await;
+        assert_eq!(retry_after(&plans, &plan).await, SECOND);
+        advance(SECOND).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_day_of_25_hours_is_one_window() {
+    let server = Server::start();
+    let (limiter, plan) =
+        (Paused::new(&server).plan_limiter(), plan("1/day fixed in Europe/Berlin"));
+    // 31 October begins at 22:00 UTC on the 30th.
+    advance(DAY * 121 + HOUR * 22).await;
+    limiter.try_acquire("k", &plan).await.unwrap();
+    assert_eq!(retry_after(&limiter, &plan).await, HOUR * 25);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_debt_and_a_wait_may_span_more_months_than_the_server_is_sent() {
+    let server = Server::start();
+    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/month fixed"));
+    // Twenty months and 3 permits: the next permit is on 1 March 2029.
+    let until_march = DAY * (366 + 243);
+    for key in ["k", "idle"] {
+        limiter.charge(key, &plan, 203).await.unwrap();
+    }
+    assert_eq!(retry_after(&limiter, &plan).await, until_march);
+    assert_eq!(limiter.acquire_async("k", &plan, 2).await.unwrap().waited(), until_march);
+    assert_eq!(
+        (limiter.available("k", &plan).await, limiter.available("idle", &plan).await),
+        (Ok(5), Ok(7))
+    );
+    assert_eq!(limiter.failures(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_move_to_another_date_gives_no_second_allowance() {
+    let server = Server::start();
+    let (first, third) = ("10/month fixed", "10/month fixed from 2027-01-03");
+    let paused = Paused::new(&server);
+    let (lone, plans) = (paused.limiter(first), paused.plan_limiter());
+    plans.try_acquire_n("k", &plan(first), 8).await.unwrap();
+    plans.try_acquire("k", &plan(third)).await.unwrap();
+    lone.try_acquire_n("lone", 8).await.unwrap();
+    lone.set_quota(quota(third)).unwrap();
+    lone.try_acquire("lone").await.unwrap();
+    advance(DAY * 2).await;
+    assert_eq!(passes(&lone, "lone", 10).await, 1);
+    let balance = plans.spend("k", &plan(third), 1).await.balances()[0];
+    assert_eq!((balance.remaining(), balance.next_after()), (0, DAY * 29));
+    assert_eq!(retry_after(&plans, &plan(third)).await, DAY * 29);
+    advance(DAY * 29).await;
+    assert_eq!(plans.available("k", &plan(third)).await, Ok(9));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_long_pause_ends_in_the_right_month() {
+    let server = Server::start();
+    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/month fixed"));
+    limiter.try_acquire_n("k", &plan, 10).await.unwrap();
+    // Until 29 February 2032.
+    let pause = DAY * 1704;
+    limiter.pause_for("k", pause).await.unwrap();
+    assert_eq!(limiter.acquire_async("k", &plan, 10).await.unwrap().waited(), pause);
+    assert_eq!(retry_after(&limiter, &plan).await, DAY);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn with_clocks_that_agree_a_calendar_costs_one_trip() {
+    let server = Server::start();
+    let (limiter, plan) =
+        (plan_limiter(&server), plan("9/year fixed; 9/day fixed in Asia/Kathmandu"));
+    for _ in 0..3 {
+        limiter.try_acquire("k", &plan).await.unwrap();
+    }
+    assert_eq!(server.round_trips(), 3);
+}

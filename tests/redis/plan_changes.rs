@@ -1,0 +1,74 @@
+//! A key that comes with one plan and then another.
+
+use tickbucket::redis::Fallback;
+use tokio::time::advance;
+
+use super::paused::Paused;
+use super::*;
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_key_that_alternates_gets_no_more_than_the_larger_plan_and_no_less_than_the_smaller() {
+    let server = Server::start();
+    for (texts, step_millis, steps, expected) in [
+        (["120/min", "100/min"], 100, 3000, 500..=720),
+        (["20/s", "20/s burst 5"], 2, 1500, 60..=80),
+    ] {
+        let (paused, plans, mut granted) = (Paused::new(&server), texts.map(plan), 0);
+        let (fleet, mut random) =
+            ([(); 2].map(|()| paused.plan_limiter()), fastrand::Rng::with_seed(1));
+        for _ in 0..steps {
+            let at = random.usize(..2);
+            granted += u32::from(fleet[at].try_acquire("k", &plans[at]).await.is_ok());
+            advance(Duration::from_millis(step_millis)).await;
+        }
+        assert!(expected.contains(&granted), "{texts:?}: {granted}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refund_under_another_plan_does_not_refill_a_spent_window() {
+    let server = Server::start();
+    let (limiter, small, large) =
+        (Paused::new(&server).plan_limiter(), plan("5/day fixed"), plan("100/day"));
+    limiter.try_acquire_n("k", &small, 5).await.unwrap();
+    limiter.try_acquire_n("k", &large, 5).await.unwrap();
+    limiter.refund("k", &large, 5).await.unwrap();
+    assert_eq!(limiter.available("k", &small).await, Ok(0));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_value_stays_small_whatever_plans_the_key_comes_with() {
+    let server = Server::start();
+    let limiter = Paused::new(&server).plan_limiter();
+    let bytes = |key: &str| server.query::<u64>(&["STRLEN", &format!("tickbucket:test:{key}")]);
+    for n in 1..=200 {
+        limiter
+            .try_acquire("allowances", &plan(&format!("{}/day", 1000 + n * 37 % 200)))
+            .await
+            .unwrap();
+        limiter.try_acquire("periods", &plan(&format!("1/{n}h"))).await.unwrap();
+    }
+    assert!(bytes("allowances") <= 13 + 2 * 49, "{}", bytes("allowances"));
+    assert_eq!(bytes("periods"), 13 + 65 * 49);
+    // Those that are full soonest are the ones forgotten.
+    assert_eq!(limiter.available("periods", &plan("1/135h")).await, Ok(1));
+    assert_eq!(limiter.available("periods", &plan("1/136h")).await, Ok(0));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_full_server_refuses_a_spent_key_that_comes_with_another_plan_or_quota() {
+    let server = Server::start();
+    plan_limiter(&server).try_acquire_n("k", &plan("10/s; 5/3650days fixed"), 5).await.unwrap();
+    limiter(&server, "5/day").try_acquire_n("lone", 5).await.unwrap();
+    server.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+
+    let plans = plan_limiter(&server).with_fallback(Fallback::Allow).unwrap();
+    let denied = plans.try_acquire("k", &plan("20/s; 5/3650days fixed")).await.unwrap_err();
+    assert_eq!((denied.reason(), plans.failures()), (Reason::NotYet, 0));
+    let lone = limiter(&server, "4/day").with_fallback(Fallback::Allow).unwrap();
+    assert_eq!((passes(&lone, "lone", 100).await, lone.failures()), (0, 0));
+}

@@ -1,0 +1,171 @@
+//! The line of waiters: order, time limits, callers that give up, and what a crowd costs the server.
+
+use std::cell::Cell;
+use std::pin::pin;
+
+use futures_util::future::{join, join_all};
+use futures_util::poll;
+use tickbucket::Denied;
+use tickbucket::redis::{Fallback, Grant};
+use tokio::time::{Instant, advance, sleep, timeout};
+
+use super::paused::Paused;
+use super::*;
+
+fn millis(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// When a wait ended, in milliseconds from the first poll, and its refusal's reason if it had one.
+async fn timed(wait: impl Future<Output = Result<Grant, Denied>>) -> (u128, Option<Reason>) {
+    let start = Instant::now();
+    let reason = wait.await.err().map(|denied| denied.reason());
+    (start.elapsed().as_millis(), reason)
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn callers_that_give_up_leave_the_rate_to_the_rest() {
+    let server = Server::start();
+    for (callers, most_permits, text) in [
+        (60, 1, "40/s"),
+        (60, 3, "40/s"),
+        (60, 1, "40/s; 9000/h counts calls"),
+        (1, 1, "2/s burst 1"),
+    ] {
+        let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan(text));
+        let (rate, burst) = (plan.quotas()[0].rate(), plan.quotas()[0].burst());
+        limiter.try_acquire_n("k", &plan, burst as u64).await.unwrap();
+        let (start, granted) = (Instant::now(), Cell::new(0));
+        let call_until_the_end = async |caller: u64| {
+            let permits = 1 + caller % most_permits;
+            sleep(millis(caller * 5)).await;
+            while start.elapsed() < SECOND * 10 {
+                if let Ok(grant) =
+                    timeout(millis(300), limiter.acquire_async("k", &plan, permits)).await
+                {
+                    assert!(!grant.unwrap().is_fallback());
+                    granted.set(granted.get() + permits);
+                    assert!(granted.get() as f64 <= rate * start.elapsed().as_secs_f64() + 1e-6);
+                }
+            }
+        };
+        join_all((0..callers).map(call_until_the_end)).await;
+        assert!(granted.get() as f64 >= rate * 9.0, "{text}, up to {most_permits}: {granted:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_crowd_is_served_in_order_for_a_few_scripts_each() {
+    let server = Server::start();
+    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));
+    let before = server.round_trips();
+    let ends = join_all((0..300).map(|_| timed(limiter.acquire_async("k", &plan, 1)))).await;
+    let expected: Vec<_> = (0..300_u128).map(|n| (n.saturating_sub(9) * 100, None)).collect();
+    assert_eq!(ends, expected);
+    assert!(server.round_trips() - before <= 310, "{}", server.round_trips() - before);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_rate_above_one_permit_for_each_tick_of_the_timer_holds() {
+    let server = Server::start();
+    let limiter = Paused::new(&server).limiter("5000/s burst 1");
+    let ends = join_all((0..501).map(|_| timed(limiter.acquire_async("k", 1)))).await;
+    assert!(
+        ends.is_sorted_by_key(|end| end.0) && (100..=102).contains(&ends[500].0),
+        "{:?}",
+        ends[500]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
+    let server = Server::start();
+    let limiter = Paused::new(&server).limiter("5/s fixed");
+    let waits = [(5, HOUR), (2, HOUR), (5, HOUR), (3, SECOND * 2), (3, SECOND * 3)];
+    let ends =
+        join_all(waits.map(|(n, most)| timed(limiter.acquire_async_within("k", n, most)))).await;
+    assert_eq!(
+        ends,
+        [(0, None), (1000, None), (2000, None), (0, Some(Reason::NotYet)), (3000, None)]
+    );
+
+    let leaky = Paused::new(&server).limiter("1/s leaky queue 2");
+    let ends = join_all([(); 4].map(|()| timed(leaky.acquire_async("k", 1)))).await;
+    assert_eq!(ends, [(0, None), (1000, None), (2000, None), (0, Some(Reason::QueueFull))]);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn instances_take_turns_and_a_waiter_they_delay_is_refused_within_its_limit() {
+    let server = Server::start();
+    let paused = Paused::new(&server);
+    let fleet = [(); 2].map(|()| paused.limiter("1/s"));
+    fleet[0].try_acquire("k").await.unwrap();
+    let waits = [(0, HOUR), (0, HOUR), (0, millis(3500)), (1, HOUR), (1, HOUR)];
+    let ends =
+        join_all(waits.map(|(at, most)| timed(fleet[at].acquire_async_within("k", 1, most)))).await;
+    assert_eq!(
+        ends,
+        [(1000, None), (3000, None), (3000, Some(Reason::NotYet)), (2000, None), (4000, None)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn waiters_that_are_not_polled_hold_up_nobody() {
+    let server = Server::start();
+    let limiter = Paused::new(&server).limiter("1/s");
+    limiter.try_acquire("k").await.unwrap();
+    let (mut first, mut second) =
+        (pin!(limiter.acquire_async("k", 1)), pin!(limiter.acquire_async("k", 1)));
+    assert!(poll!(&mut first).is_pending() && poll!(&mut second).is_pending());
+    assert_eq!(timed(limiter.acquire_async("k", 1)).await, (3000, None));
+    assert_eq!(second.await.unwrap().waited(), SECOND * 2);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_line_follows_a_reset_at_once_or_within_three_seconds_from_another_instance() {
+    let server = Server::start();
+    for (resetter, expected_millis) in [(0, 0), (1, 2000)] {
+        let paused = Paused::new(&server);
+        let fleet = [(); 2].map(|()| paused.limiter("1/day"));
+        fleet[0].try_acquire("k").await.unwrap();
+        assert!(timeout(SECOND, fleet[0].acquire_async("k", 1)).await.is_err());
+        fleet[resetter].reset("k").await.unwrap();
+        assert_eq!(timed(fleet[0].acquire_async("k", 1)).await, (expected_millis, None));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_reservation_that_fell_due_with_nobody_waiting_is_not_kept() {
+    let server = Server::start();
+    let limiter = Paused::new(&server).limiter("1/s");
+    limiter.try_acquire("k").await.unwrap();
+    assert!(timeout(millis(100), limiter.acquire_async("k", 1)).await.is_err());
+    advance(millis(1400)).await;
+    assert_eq!(timed(limiter.acquire_async("k", 1)).await, (500, None));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn when_the_server_fails_the_whole_line_goes_to_the_fallback_and_is_counted() {
+    let mut server = Server::start();
+    let limiter = limiter(&server, "1/2s").with_fallback(Fallback::Allow).unwrap();
+    limiter.try_acquire("k").await.unwrap();
+    let stop_once_the_first_has_reserved = async {
+        while limiter.try_acquire("k").await.unwrap_err().retry_after() <= Some(SECOND * 2) {
+            sleep(millis(5)).await;
+        }
+        server.stop();
+    };
+    let waits = join_all([(); 20].map(|()| limiter.acquire_async("k", 1)));
+    let (grants, ()) = join(waits, stop_once_the_first_has_reserved).await;
+    let fallbacks = grants.iter().filter(|grant| grant.unwrap().is_fallback()).count();
+    assert_eq!((fallbacks, limiter.failures()), (19, 19));
+}
