@@ -1,6 +1,6 @@
 //! What answers when the server does not.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -11,9 +11,12 @@ use super::windows::WindowStarts;
 use crate::clock::{Clock, DefaultClock};
 use crate::error::{Denied, Reason, SetupError};
 use crate::keyed::KeyedLimiter;
-use crate::quota::{CENTURY, Policy, Quota};
+use crate::quota::{Policy, Quota};
 use crate::sync::lock;
 use crate::units::Timestamp;
+
+/// The least time between two sweeps of the local buckets while the server answers.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn unavailable() -> Denied {
     Denied::new(Reason::Unavailable, Some(REST))
@@ -42,8 +45,9 @@ type LocalBuckets = Arc<KeyedLimiter<Vec<u8>>>;
 pub(super) struct StandIn {
     fallback: Fallback,
     pub(super) max_keys: Option<usize>,
-    /// The local buckets from the first failure on, and when they will all be full again.
-    local: Mutex<Option<(LocalBuckets, Instant)>>,
+    /// The buckets of [`Fallback::Local`], from the first failure on.
+    local: OnceLock<LocalBuckets>,
+    last_sweep: Mutex<Option<Instant>>,
 }
 
 impl StandIn {
@@ -52,18 +56,19 @@ impl StandIn {
             quota.check_alone()?;
             quota.check_forgettable()?;
         }
-        *self = Self { fallback, max_keys: self.max_keys, local: Mutex::default() };
+        *self = Self { fallback, max_keys: self.max_keys, ..Self::default() };
         Ok(())
     }
 
     pub(super) async fn acquire(&self, key: &[u8], permits: u64, max_wait: Duration) -> Reply {
-        let buckets = match self.buckets() {
-            Ok(Some(buckets)) => buckets,
-            without_buckets => return reply(without_buckets.map(|_| Duration::ZERO)),
+        // Read first: a time after the grant might lie in a later window than the one that paid.
+        let asked_at = DefaultClock::new().now();
+        let outcome = match self.buckets() {
+            Ok(Some(buckets)) => (buckets.acquire_async_within(key, permits, max_wait).await)
+                .map_err(Denied::by_fallback),
+            without_buckets => without_buckets.map(|_| Duration::ZERO),
         };
-        let outcome = buckets.acquire_async_within(key, permits, max_wait).await;
-        self.keep_until_full(&buckets, key, permits);
-        reply(outcome.map_err(Denied::by_fallback))
+        reply(outcome, asked_at)
     }
 
     /// [`acquire`](Self::acquire), but a request that would wait is charged at once.
@@ -72,17 +77,16 @@ impl StandIn {
         let tried = self.acquire(key, permits, Duration::ZERO).await;
         let not_yet = tried.outcome.err().filter(|denied| denied.reason() == Reason::NotYet);
         match not_yet.and_then(|denied| denied.retry_after()) {
-            Some(wait) if wait <= max_wait => reply(self.charge(key, permits).map(|()| wait)),
+            Some(wait) if wait <= max_wait => {
+                reply(self.charge(key, permits).map(|()| wait), tried.paid_at)
+            }
             _ => tried,
         }
     }
 
     pub(super) fn charge(&self, key: &[u8], permits: u64) -> Result<(), Denied> {
-        if let Some(buckets) = self.buckets()? {
-            buckets.charge(key, permits).map_err(Denied::by_fallback)?;
-            self.keep_until_full(&buckets, key, permits);
-        }
-        Ok(())
+        let Some(buckets) = self.buckets()? else { return Ok(()) };
+        buckets.charge(key, permits).map_err(Denied::by_fallback)
     }
 
     pub(super) fn refund(&self, key: &[u8], permits: u64) -> Result<(), Denied> {
@@ -98,7 +102,7 @@ impl StandIn {
 
     /// Gives back permits that the fallback granted, unless the fixed window that paid is over.
     pub(super) fn give_back(&self, key: &[u8], permits: u64, paid_at: Timestamp) {
-        let Some(buckets) = self.buckets_in_use() else { return };
+        let Some(buckets) = self.local.get() else { return };
         let quota = buckets.quota();
         let window_at =
             |time: Timestamp| WindowStarts::of(&quota).window_at((time.as_nanos() / 1000) as f64);
@@ -116,68 +120,43 @@ impl StandIn {
     }
 
     pub(super) fn reset(&self, key: &[u8]) {
-        if let Some(buckets) = self.buckets_in_use() {
+        if let Some(buckets) = self.local.get() {
             buckets.reset(key);
         }
     }
 
-    /// Frees the local buckets once they are all full, since no call comes to forget them while the
-    /// server answers. Any sooner, and a server that comes and goes would refill them.
+    /// Forgets the local keys that are full again. A keyed limiter does that in the course of its
+    /// calls, and gets none while the server answers.
     pub(super) fn server_answered(&self) {
-        if let Fallback::Local(_) = self.fallback
-            && let Some(idle) = lock(&self.local).take_if(|(buckets, full)| {
-                Arc::strong_count(buckets) == 1 && *full <= Instant::now()
-            })
-        {
+        let Some(buckets) = self.local.get().filter(|buckets| !buckets.is_empty()) else { return };
+        let (mut last_sweep, now) = (lock(&self.last_sweep), Instant::now());
+        if last_sweep.is_none_or(|last| now >= last + SWEEP_INTERVAL) {
+            *last_sweep = Some(now);
             // Freeing a million keys would hold up the caller's thread.
-            tokio::task::spawn_blocking(|| drop(idle));
+            let buckets = Arc::clone(buckets);
+            tokio::task::spawn_blocking(move || buckets.sweep());
         }
     }
 
-    fn buckets_in_use(&self) -> Option<LocalBuckets> {
-        lock(&self.local).as_ref().map(|(buckets, _)| Arc::clone(buckets))
-    }
-
     /// `None` if everything is allowed.
-    fn buckets(&self) -> Result<Option<LocalBuckets>, Denied> {
+    fn buckets(&self) -> Result<Option<&LocalBuckets>, Denied> {
         let quota = match self.fallback {
             Fallback::Refuse => return Err(unavailable()),
             Fallback::Allow => return Ok(None),
             Fallback::Local(quota) => quota,
         };
-        let mut local = lock(&self.local);
-        let (buckets, _) = local.get_or_insert_with(|| {
+        Ok(Some(self.local.get_or_init(|| {
             let buckets = KeyedLimiter::new(quota).expect("the quota was checked when it was set");
-            let buckets = match self.max_keys {
+            Arc::new(match self.max_keys {
                 Some(max_keys) => buckets.with_max_keys(max_keys),
                 None => buckets,
-            };
-            (Arc::new(buckets), Instant::now())
-        });
-        Ok(Some(Arc::clone(buckets)))
-    }
-
-    /// Notes when `key`, which has just taken `permits`, will be full. Any debt from before those
-    /// is left out, as the buckets do not tell it.
-    fn keep_until_full(&self, buckets: &LocalBuckets, key: &[u8], permits: u64) {
-        let quota = buckets.quota();
-        let short_permits = match buckets.available(key) {
-            0 => quota.burst() + permits as f64,
-            stored => quota.burst() - stored as f64,
-        };
-        // An unlimited quota gives NaN, and has nothing to keep.
-        let seconds = (short_permits / quota.rate()).clamp(0.0, CENTURY.as_secs_f64());
-        let mut refill = Duration::try_from_secs_f64(seconds).unwrap_or_default();
-        if quota.policy == Policy::FixedWindow {
-            refill += quota.period;
-        }
-        if let Some((_, full)) = &mut *lock(&self.local) {
-            *full = (Instant::now() + refill).max(*full);
-        }
+            })
+        })))
     }
 }
 
-fn reply(outcome: Result<Duration, Denied>) -> Reply {
+fn reply(outcome: Result<Duration, Denied>, asked_at: Timestamp) -> Reply {
     let is_fallback = outcome.err().is_none_or(|denied| denied.is_fallback());
-    Reply { is_fallback, paid_at: DefaultClock::new().now(), ..Reply::new(outcome) }
+    let paid_at = asked_at.after(outcome.unwrap_or_default());
+    Reply { is_fallback, paid_at, ..Reply::new(outcome) }
 }

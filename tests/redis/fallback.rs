@@ -1,3 +1,5 @@
+//! What answers while the server does not.
+
 use std::alloc::System;
 use std::env;
 use std::process::Command;
@@ -53,6 +55,26 @@ async fn local_buckets_have_a_cap_and_outlast_a_short_recovery() {
         server.restart();
         time_until_granted(&limiter, "a").await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_local_debt_outlasts_a_recovery_that_is_longer_than_its_last_charge_takes_to_repay() {
+    let mut server = Server::start();
+    let local = Fallback::Local(quota("100/s burst 1"));
+    let limiter = limiter(&server, "1000/s").with_fallback(local).unwrap();
+    server.stop();
+    for permits in [720_000, 1] {
+        limiter.charge("k", permits).await.unwrap();
+    }
+    server.restart();
+    for _ in 0..3 {
+        time_until_granted(&limiter, "k").await;
+        tokio::time::sleep(Duration::from_millis(30)).await;
+    }
+    server.stop();
+    let denied = limiter.try_acquire("k").await.unwrap_err();
+    assert!(denied.is_fallback() && denied.retry_after() > Some(HOUR), "{denied:?}");
 }
 
 #[tokio::test]
