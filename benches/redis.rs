@@ -1,5 +1,5 @@
-//! Decisions a second on Redis, beside a bare `PING`, and what a plan costs beside one quota. It
-//! starts its own `redis-server`.
+//! Decisions a second on Redis: beside a bare `PING`, beside the least script that could decide, and
+//! for a plan beside one quota. It starts its own `redis-server`.
 //!
 //! `cargo bench --features redis --bench redis`
 
@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{Cmd, IntoConnectionInfo};
-use support::{Run, Subject, median, paired, ratio};
+use support::{Load, Run, Subject, median, paired, ratio};
 use tickbucket::Plan;
 use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
 use tokio::runtime::{Builder, Runtime};
@@ -22,6 +22,12 @@ use tokio::runtime::{Builder, Runtime};
 /// The least that any script can do to decide on the server's clock.
 const BARE_SCRIPT: &str = "redis.call('TIME') redis.call('GET', KEYS[1]) \
     redis.call('SET', KEYS[1], 'state', 'PX', '1000') return 0";
+
+/// Slow enough that the key is there at every call, and large enough that no call is refused.
+const STEADY: &str = "1000/s burst 1000000000";
+const DAILY: &str = "1000000000/day fixed";
+/// Enough callers that the server's time, and not the round trip, is the limit.
+const CROWD: u64 = 32;
 
 /// `tasks` callers on one thread, each waiting for an answer before it asks again.
 fn subject(runtime: &Arc<Runtime>, tasks: u64, call: impl AsyncFn() + 'static) -> Subject {
@@ -47,6 +53,18 @@ fn send(
     subject(runtime, tasks, async move || {
         command.exec_async(&mut connection.clone()).await.unwrap()
     })
+}
+
+/// The server's own figure for the time that a script of `subject`'s takes.
+fn script_micros(server: &server::Server, subject: &mut Subject) -> String {
+    server.query::<()>(&["CONFIG", "RESETSTAT"]);
+    subject(Load { threads: 1, calls: 30_000, times_calls: false });
+    let stats: String = server.query(&["INFO", "commandstats"]);
+    let line = stats.lines().find(|line| line.starts_with("cmdstat_evalsha:")).unwrap_or_default();
+    line.split(',')
+        .find_map(|field| field.strip_prefix("usec_per_call="))
+        .unwrap_or_default()
+        .into()
 }
 
 fn main() {
@@ -81,27 +99,46 @@ fn main() {
         "\n| Batch | Calls in flight | Thousand decisions/s | × PING |\n|--:|--:|--:|--:|\n{table}"
     );
 
-    let mut bare = redis::cmd("EVALSHA");
-    bare.arg(server.query::<String>(&["SCRIPT", "LOAD", BARE_SCRIPT])).arg(1).arg("bare");
-    let mut bare = send(&runtime, 16, &connection, bare);
-    let pairs = paired(&mut group, "bare script, 16 in flight", 1, &mut bare, &mut ping(16));
-    if !pairs.is_empty() {
-        println!("A script of only TIME, GET and SET, 16 in flight: {:.2} × PING", ratio(&pairs));
-    }
-
-    // Slow enough that the key is there at every call, and large enough that none is refused.
-    let (quota, daily) = ("1000/s burst 1000000000", "1000000000/day fixed");
-    let on_plan = |key: &'static str, plan: Plan, tasks| {
+    let on_quota = |key: &'static str, quota: &str, tasks| {
+        let limiter = RedisLimiter::new(&server.url(), "bench", quota.parse().unwrap()).unwrap();
+        subject(&runtime, tasks, async move || _ = limiter.try_acquire(key).await.unwrap())
+    };
+    let on_plan = |key: &'static str, plan: &str, tasks| {
         let limiter = RedisPlanLimiter::new(&server.url(), "bench").unwrap();
+        let plan: Plan = plan.parse().unwrap();
         subject(&runtime, tasks, async move || _ = limiter.try_acquire(key, &plan).await.unwrap())
     };
+    let plan_of_two = format!("{STEADY}; {DAILY}");
+
+    let mut bare = redis::cmd("EVALSHA");
+    bare.arg(server.query::<String>(&["SCRIPT", "LOAD", BARE_SCRIPT])).arg(1).arg("bare");
+    let mut table = String::new();
+    for (name, mut ours) in [
+        ("PING", ping(CROWD)),
+        ("bare script", send(&runtime, CROWD, &connection, bare.clone())),
+        ("RedisLimiter", on_quota("lone", STEADY, CROWD)),
+        // A plan of one with this quota is stored as a `RedisLimiter` stores it, but uses `plan.lua`.
+        ("a plan of one, stored as text", on_plan("text", "1000000000/1000000s", CROWD)),
+        ("a plan of one", on_plan("one", STEADY, CROWD)),
+        ("a plan of two", on_plan("two", &plan_of_two, CROWD)),
+    ] {
+        let mut bare = send(&runtime, CROWD, &connection, bare.clone());
+        let title = format!("{name} beside the bare script, {CROWD} in flight");
+        let pairs = paired(&mut group, &title, 1, &mut ours, &mut bare);
+        if !pairs.is_empty() {
+            let thousands = median(pairs.iter().map(|(run, _)| run.calls_per_second())) / 1e3;
+            let micros = script_micros(&server, &mut ours);
+            table += &format!("| {name} | {thousands:.0} | {:.2} | {micros} |\n", ratio(&pairs));
+        }
+    }
+    println!(
+        "\n| {CROWD} in flight | Thousand calls/s | × the bare script | µs in the script |\n|---|--:|--:|--:|\n{table}"
+    );
+
     let mut table = String::new();
     for tasks in [1, 16] {
-        let limiter = RedisLimiter::new(&server.url(), "bench", quota.parse().unwrap()).unwrap();
-        let lone =
-            subject(&runtime, tasks, async move || _ = limiter.try_acquire("lone").await.unwrap());
-        let one = on_plan("one", quota.parse().unwrap(), tasks);
-        let mut two = on_plan("two", format!("{quota}; {daily}").parse().unwrap(), tasks);
+        let (lone, one) = (on_quota("lone", STEADY, tasks), on_plan("one", STEADY, tasks));
+        let mut two = on_plan("two", &plan_of_two, tasks);
         for (name, mut rival) in [("RedisLimiter", lone), ("a plan of one", one)] {
             let title = format!("plan of two beside {name}, {tasks} in flight");
             let pairs = paired(&mut group, &title, 1, &mut two, &mut rival);
