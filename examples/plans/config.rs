@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use serde::Deserialize;
-use tickbucket::Plan;
+use tickbucket::{Plan, Quota, QuotaError};
 
 use crate::Error;
 
@@ -22,6 +22,7 @@ struct ConfigFile {
 #[serde(deny_unknown_fields)]
 struct CustomerEntry {
     plan: String,
+    billed_from: Option<String>,
     api_key: String,
     password: String,
 }
@@ -53,10 +54,14 @@ impl Config {
             plans.insert(name, plan(&format!("plans.{name}"), text)?);
         }
         let mut customers_by_api_key = HashMap::new();
-        for (name, CustomerEntry { plan, api_key, password }) in file.customers {
-            let Some(plan) = plans.get(&plan).cloned() else {
+        for (name, CustomerEntry { plan, billed_from, api_key, password }) in file.customers {
+            let Some(mut plan) = plans.get(&plan).cloned() else {
                 return Err(format!("customers.{name}: there is no plan {plan:?}").into());
             };
+            if let Some(date) = billed_from {
+                plan = with_billing_date(&plan, &date)
+                    .map_err(|error| format!("customers.{name}.billed_from: {error}"))?;
+            }
             if api_key.is_empty() || password.is_empty() {
                 return Err(format!("customers.{name}: a secret is empty").into());
             }
@@ -68,6 +73,15 @@ impl Config {
         let failed_logins = plan("failed_logins", &file.failed_logins)?;
         Ok(Self { text, failed_logins, customers_by_api_key })
     }
+}
+
+/// Turns `5000/month fixed` into `5000/month fixed from 2027-01-31`, and leaves shorter quotas alone.
+fn with_billing_date(plan: &Plan, date: &str) -> Result<Plan, QuotaError> {
+    let dated = plan.quotas().iter().map(|quota| {
+        let is_in_months = quota.period().is_none() && quota.rate().is_finite();
+        if is_in_months { format!("{quota} from {date}").parse() } else { Ok(*quota) }
+    });
+    Plan::new(dated.collect::<Result<Vec<Quota>, _>>()?)
 }
 
 impl LiveConfig {

@@ -1,5 +1,9 @@
 //! The whole service over loopback, on a manual clock.
 
+mod billing;
+mod on_redis;
+mod strangers;
+
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, process};

@@ -39,7 +39,7 @@ pub fn save(limiter: &PlanLimiter<String, impl Clock>, path: &Path) -> Result<()
     Ok(fs::rename(draft_path, path)?)
 }
 
-/// No file means a first start. A damaged one is an error, since it would give the day away.
+/// No file means a first start. A damaged one is an error, since it would give the month away.
 pub fn restore(limiter: &PlanLimiter<String, impl Clock>, path: &Path) -> Result<(), Error> {
     let text = match fs::read_to_string(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
