@@ -76,6 +76,19 @@ impl QuotaBucket {
         }
     }
 
+    /// Adds use that was made under another plan, whose own debt is paid at `paid_nanos`. It goes
+    /// past empty only by a debt that ends as soon.
+    ///
+    /// Without that debt, a key could take a pay-later request at each visit to such a plan for free.
+    fn charge_along(&mut self, permits: u64, paid_nanos: u64, now: Timestamp) {
+        let (reading, rules) = (self.read(now), &self.quota.rules);
+        let debt_units = rules.moment(paid_nanos).units - rules.moment(now.as_nanos()).units;
+        let most_units = u128::from(reading.deficit_up_to_empty(permits)) + debt_units;
+        let cost_units = permits.saturating_mul(rules.permit_units());
+        let in_full_units = reading.deficit_units().saturating_add(cost_units);
+        self.raise_to(most_units.min(in_full_units.into()) as u64, now);
+    }
+
     /// Leaves it as a pause does at its end.
     fn resume(&mut self, resume_at: Timestamp) {
         let (_, state) = self.read(resume_at).paused_until(resume_at.as_nanos());
@@ -117,15 +130,26 @@ impl Account {
             self.keep_readable(then, now);
         }
         self.seen_at = then.max(now);
-        let seen_at = self.seen_at;
-        if self.split().1.iter().any(|held| held.is_full(seen_at)) {
-            let list = std::mem::take(&mut self.list).into_iter().enumerate();
-            self.list = list
-                .filter(|(index, held)| *index < planned_count || !held.is_full(seen_at))
-                .map(|(_, held)| held)
-                .collect();
-        }
+        self.forget_rested();
         now.max(Timestamp::from_nanos(then.as_nanos().saturating_sub(READABLE_NANOS)))
+    }
+
+    /// Forgets each remembered bucket that is full, with all that are alike to it.
+    pub(super) fn forget_rested(&mut self) {
+        self.forget_full(|held, account| {
+            let mut alike = account.list.iter().filter(|other| other.is_alike(&held.quota));
+            alike.all(|other| other.is_full(account.seen_at))
+        });
+    }
+
+    /// Forgets those of the full remembered buckets that are `chosen`.
+    fn forget_full(&mut self, chosen: impl Fn(&QuotaBucket, &Self) -> bool) {
+        let (planned, remembered) = self.split();
+        let goes = |held: &QuotaBucket| held.is_full(self.seen_at) && chosen(held, self);
+        if remembered.iter().any(goes) {
+            let kept = remembered.iter().filter(|held| !goes(held));
+            self.list = planned.iter().chain(kept).cloned().collect();
+        }
     }
 
     /// Once a day, moves the time of each long-full bucket up to a day ago. Any nearer, and a late
@@ -163,7 +187,7 @@ impl Account {
         let (planned, remembered) = self.split();
         for (index, own) in planned.iter().enumerate() {
             self.read(own, now, |reading| look(index, own, reading));
-            for window in remembered.iter().filter(|window| window.binds(own)) {
+            for window in remembered.iter().filter(|held| held.binds(own) && !held.is_full(now)) {
                 let excess =
                     window.allowance().unwrap_or(0).saturating_sub(own.allowance().unwrap_or(0));
                 self.read(window, now, |reading| {
@@ -219,19 +243,23 @@ impl Account {
         Ok(())
     }
 
-    /// Charges the plan's buckets, which can hold it. The remembered ones of the same meters are
-    /// charged along, up to exactly empty: use under one plan never leaves a debt under another.
+    /// Charges the plan's buckets, which can hold it, and the remembered ones that are alike to them.
+    /// Any of those that is full is forgotten instead, or a busy key would remember it for ever.
     fn add_use(&mut self, now: Timestamp, permits: impl Fn(&QuotaBucket) -> u64) {
+        self.forget_full(|held, account| {
+            permits(held) > 0 && account.split().0.iter().any(|own| held.is_alike(&own.quota))
+        });
         let (planned_count, seen_at) = (self.planned_count(), self.seen_at);
         let (planned, remembered) = self.list.split_at_mut(planned_count);
-        for held in
-            remembered.iter_mut().filter(|held| planned.iter().any(|own| held.is_alike(&own.quota)))
-        {
-            held.raise_to(held.read(seen_at).deficit_up_to_empty(permits(held)), seen_at);
-        }
-        for held in planned {
+        for held in &mut *planned {
             let permits = permits(held);
             let _checked_by_the_caller = held.bucket.charge(&held.quota, permits, now);
+        }
+        for held in remembered {
+            let alike = planned.iter().filter(|own| held.is_alike(&own.quota));
+            if let Some(paid_nanos) = alike.map(|own| own.read(seen_at).due_tick(0)).max() {
+                held.charge_along(permits(held), paid_nanos, seen_at);
+            }
         }
     }
 
@@ -277,18 +305,27 @@ impl Account {
 
     /// A row for each bucket that is short of full, and one for a pause. A bucket's row holds the
     /// pause as a debt, so the key comes back from it with at most one permit there too.
+    ///
+    /// A full bucket has a row too while an alike one is not full, or it would start with that use.
+    /// Among alike rows the last to fill comes first, since a full row alone adds no key.
     pub(super) fn usage(&self, now: Timestamp) -> impl Iterator<Item = Usage> {
-        let rows = self.list.iter().enumerate().filter_map(move |(index, held)| {
-            let is_held_back = self.is_paused() && index < self.planned_count();
-            let mut reading = held.read(self.seen_at);
-            if is_held_back {
-                reading = held
-                    .quota
-                    .rules
-                    .read(reading.paused_until(self.resume_at.as_nanos()).1, reading.tick);
+        let read = |(index, held)| {
+            let mut reading = QuotaBucket::read(held, self.seen_at);
+            if self.is_paused() && index < self.planned_count() {
+                let (_, state) = reading.paused_until(self.resume_at.as_nanos());
+                reading = held.quota.rules.read(state, reading.tick);
             }
-            Usage::of(held.quota.quota, &reading, now)
+            (held, reading)
+        };
+        let readings: Vec<_> = self.list.iter().enumerate().map(read).collect();
+        let (outlasted, lasting): (Vec<_>, Vec<_>) = readings.iter().partition(|(held, own)| {
+            let mut alike = readings.iter().filter(|(other, _)| other.is_alike(&held.quota));
+            alike.any(|(_, other)| other.until_full() > own.until_full())
         });
-        rows.chain(Usage::of_pause(now.until(self.resume_at), now))
+        let lasting = lasting.into_iter().filter(|(_, reading)| reading.deficit_units() > 0);
+        let row =
+            |(held, reading): (&QuotaBucket, _)| Usage::of_any(held.quota.quota, &reading, now);
+        let rows: Vec<_> = lasting.chain(outlasted).map(row).collect();
+        rows.into_iter().chain(Usage::of_pause(now.until(self.resume_at), now))
     }
 }

@@ -1,13 +1,18 @@
 //! The rule for a key that comes with another plan. `src/redis/plan.lua` has the same rule.
 //!
-//! Two quotas are *alike* if they count the same thing over the same period.
+//! Two quotas are *alike* if they count the same thing over the same period. Alike quotas are of one
+//! *kind* if both are steady, or both are fixed windows that end at the same time.
 //!
 //! 1. A quota that the key still has a bucket for keeps it. Any other starts with the most that the
 //!    key has used under an alike quota, but at worst empty: only real debt carries over as debt.
-//! 2. The old buckets are remembered until they are full, and use under an alike quota is charged to
-//!    them too, until they are empty.
+//! 2. The old buckets are remembered, and use under an alike quota is charged to them on the same
+//!    terms. One that is full is forgotten at the next such use, or once all alike ones are full.
 //! 3. Where the new plan has an alike quota, one bucket of each kind is enough to remember, and none
 //!    if the plan's own buckets of that kind hold all that was used.
+//!
+//! A full bucket is remembered because it shows that its kind has earned the use back, so a new quota
+//! of that kind starts full too. Otherwise two windows with different boundaries could hand the same
+//! use to and fro for ever.
 //!
 //! A key that has used 90 of `100/min` starts empty under `10/min`, and the 90 are remembered. It takes
 //! 5 more half a minute later. Back under `100/min` it has then used 90 - 50 + 5, and has 55 left.
@@ -30,15 +35,14 @@ impl Account {
             let (old, now) = (std::mem::take(&mut self.list), self.seen_at);
             let mut list: Vec<_> =
                 plan.prepared().iter().map(|quota| start(quota, &old, now)).collect();
-            let left = old
-                .into_iter()
-                .filter(|held| !plan.quotas().contains(&held.quota.quota) && !held.is_full(now));
+            let left = old.into_iter().filter(|held| !plan.quotas().contains(&held.quota.quota));
             let remembered = remember(left, &list, now);
             list.extend(remembered);
             self.list = list.into();
         }
         if !self.plan().is_some_and(|own| own.is_clone_of(plan)) {
             self.source = Source::Plan(plan.clone());
+            self.forget_rested();
         }
         is_moving
     }
@@ -46,11 +50,12 @@ impl Account {
     /// Adds a bucket from the export that was made at `exported_at`. The buckets of one export were
     /// kept side by side, and stay so. With any other alike bucket, use carries over both ways.
     pub(super) fn restore(&mut self, mut row: QuotaBucket, exported_at: Timestamp) {
-        let is_same_export = match self.source {
-            Source::Export(at) => at == exported_at,
-            _ => self.list.is_empty(),
-        };
         let (mut list, now) = (std::mem::take(&mut self.list).into_vec(), self.seen_at);
+        if list.iter().all(|held| held.is_full(now)) {
+            list.clear();
+        }
+        let is_same_export =
+            list.is_empty() || matches!(self.source, Source::Export(at) if at == exported_at);
         let had_units = start(&row.quota, &list, now).read(now).deficit_units();
         let alike = list.iter_mut().filter(|held| held.is_alike(&row.quota));
         for held in alike.filter(|held| !is_same_export || held.quota.quota == row.quota.quota) {
@@ -60,7 +65,6 @@ impl Account {
             row.raise_to(if is_same_export { 0 } else { had_units }, now);
             list.push(row);
         }
-        list.retain(|held| !held.is_full(now));
         keep_the_last_to_fill(&mut list, MAX_REMEMBERED + crate::plan::MAX_QUOTAS, now);
         self.list = list.into();
         self.source = if is_same_export { Source::Export(exported_at) } else { Source::Other };
@@ -69,13 +73,17 @@ impl Account {
 
 /// The bucket that `quota` starts with, for a key that has the buckets `old`.
 fn start(quota: &Arc<PreparedQuota>, old: &[QuotaBucket], now: Timestamp) -> QuotaBucket {
-    let kept = old.iter().find(|held| held.quota.quota == quota.quota).map(|held| held.bucket);
-    let bucket = kept.unwrap_or_else(|| {
-        let alike = old.iter().filter(|held| held.is_alike(quota));
-        let used_units = alike.map(|held| held.read(now).carried_units(&quota.rules)).max();
-        Bucket::with_deficit(quota, used_units.unwrap_or(0), now)
-    });
-    QuotaBucket { quota: Arc::clone(quota), bucket }
+    let mut new = QuotaBucket { quota: Arc::clone(quota), bucket: Bucket::full() };
+    if let Some(kept) = old.iter().find(|held| held.quota.quota == quota.quota) {
+        return QuotaBucket { bucket: kept.bucket, ..new };
+    }
+    let same_kind = old.iter().filter(|held| is_same_kind(held, &new, now));
+    let is_earned_back =
+        same_kind.map(|held| held.is_full(now)).reduce(|a, b| a && b) == Some(true);
+    let alike = old.iter().filter(|held| held.is_alike(quota) && !is_earned_back);
+    let used_units = alike.map(|held| held.read(now).carried_units(&quota.rules)).max();
+    new.bucket = Bucket::with_deficit(quota, used_units.unwrap_or(0), now);
+    new
 }
 
 /// What to remember of the buckets that a key has `left`, beside those of its new plan.
@@ -87,12 +95,8 @@ fn remember(
     let mut remembered: Vec<QuotaBucket> = Vec::new();
     for mut held in left {
         let is_in_use = planned.iter().any(|own| held.is_alike(&own.quota));
-        let is_same_kind = |other: &&mut QuotaBucket| {
-            is_in_use
-                && held.is_alike(&other.quota)
-                && window_end(&held, now) == window_end(other, now)
-        };
-        let Some(other) = remembered.iter_mut().find(is_same_kind) else {
+        let can_hold_it = |other: &&mut QuotaBucket| is_in_use && is_same_kind(&held, other, now);
+        let Some(other) = remembered.iter_mut().find(can_hold_it) else {
             remembered.push(held);
             continue;
         };
@@ -109,14 +113,9 @@ fn remember(
     remembered
 }
 
-/// Whether the plan has alike buckets of this kind, and each holds all of its use for as long.
+/// Whether the plan has buckets of this kind, and each holds all of its use.
 fn is_taken_over(held: &QuotaBucket, planned: &[QuotaBucket], now: Timestamp) -> bool {
-    let mut heirs = (planned.iter())
-        .filter(|own| {
-            held.is_alike(&own.quota) && own.allowance().is_some() == held.allowance().is_some()
-        })
-        .filter(|own| window_end(own, now) >= window_end(held, now))
-        .peekable();
+    let mut heirs = planned.iter().filter(|own| is_same_kind(held, own, now)).peekable();
     heirs.peek().is_some()
         && heirs.all(|own| {
             held.read(now).deficit_in(own.quota.rules.permit_units())
@@ -137,9 +136,11 @@ fn widen_window(held: &mut QuotaBucket, planned: &[QuotaBucket], now: Timestamp)
     }
 }
 
-/// The nanoseconds until the current window ends; `None` for a steady quota.
-fn window_end(held: &QuotaBucket, now: Timestamp) -> Option<u64> {
-    held.allowance().map(|_| held.quota.rules.wait(now.as_nanos(), 1).units)
+fn is_same_kind(a: &QuotaBucket, b: &QuotaBucket, now: Timestamp) -> bool {
+    let until_window_ends = |held: &QuotaBucket| {
+        held.allowance().map(|_| held.quota.rules.wait(now.as_nanos(), 1).units)
+    };
+    a.is_alike(&b.quota) && until_window_ends(a) == until_window_ends(b)
 }
 
 fn keep_the_last_to_fill(list: &mut Vec<QuotaBucket>, most: usize, now: Timestamp) {

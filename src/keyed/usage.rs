@@ -68,8 +68,11 @@ impl Usage {
 
     /// `None` for a bucket that is full.
     pub(super) fn of(quota: Quota, reading: &Reading<'_>, at: Timestamp) -> Option<Self> {
-        let permits = reading.deficit_in(1);
-        (permits > 0).then_some(Self { quota, permits, at })
+        Some(Self::of_any(quota, reading, at)).filter(|row| row.permits > 0)
+    }
+
+    pub(super) fn of_any(quota: Quota, reading: &Reading<'_>, at: Timestamp) -> Self {
+        Self { quota, permits: reading.deficit_in(1), at }
     }
 
     /// `None` if the pause is over.

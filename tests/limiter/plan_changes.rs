@@ -42,6 +42,37 @@ fn the_example_of_the_rule_holds() {
 }
 
 #[test]
+fn a_visit_to_a_plan_that_pays_later_is_paid_for_under_the_others() {
+    for text in ["5/s leaky queue 30", "4/s smooth burst 8 initial 8"] {
+        let ((limiter, clock), both) = (plans(), [plan("20/s"), plan(text)]);
+        let granted = (0..10_000).filter(|step| {
+            clock.advance(ms(1));
+            limiter.try_acquire(&1, &both[step % 2]).is_ok()
+        });
+        // A burst of 20, ten seconds at 20 a second, and pay-later's last request.
+        let granted = granted.count();
+        assert!((200..=221).contains(&granted), "{text}: {granted}");
+    }
+}
+
+#[cfg(feature = "calendar")]
+#[test]
+fn windows_with_different_boundaries_do_not_hand_the_same_use_to_and_fro() {
+    let (at_noon, at_midnight) = ("/day fixed from 1970-01-01T12:00", "/day fixed");
+    let texts = [(10, at_midnight), (10, at_noon), (12, at_midnight), (12, at_noon)];
+    let all = texts.map(|(allowance, rest)| plan(&format!("{allowance}{rest}")));
+    for count in [2, 4] {
+        let (limiter, clock) = plans();
+        limiter.try_acquire_n(&1, &all[0], 10).unwrap();
+        for _ in 0..24 {
+            assert!(all[..count].iter().all(|plan| limiter.try_acquire_n(&1, plan, 5).is_err()));
+            clock.advance(HOUR);
+        }
+        assert_eq!(all.each_ref().map(|plan| limiter.available(&1, plan)), [10, 10, 12, 12]);
+    }
+}
+
+#[test]
 fn a_refund_under_one_plan_gives_nothing_to_another() {
     let ((limiter, _), window, steady) = (plans(), plan("5/day fixed"), plan("100/day"));
     limiter.try_acquire_n(&1, &window, 5).unwrap();
@@ -77,6 +108,18 @@ fn rows_of_one_export_do_not_carry_over_to_each_other() {
         [&limiter, &restarted(&limiter, &clock)].map(|it| it.available(&1, &steady)),
         [833; 2]
     );
+}
+
+#[test]
+fn a_quota_that_is_full_stays_so_through_a_restart_beside_one_that_is_not() {
+    let ((limiter, clock), both) = (plans(), plan("50/s burst 20; 7/s burst 40"));
+    limiter.try_acquire_n(&1, &both, 20).unwrap();
+    let early = restarted(&limiter, &clock);
+    clock.advance(SECOND);
+    for limiter in [&limiter, &early, &restarted(&limiter, &clock)] {
+        let balances = limiter.balances(&1, &both);
+        assert_eq!([balances[0].remaining(), balances[1].remaining()], [20, 27]);
+    }
 }
 
 #[test]
