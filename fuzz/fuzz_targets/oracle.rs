@@ -4,6 +4,9 @@
 
 #[path = "../../tests/oracle/bounds.rs"]
 mod bounds;
+#[cfg(feature = "calendar")]
+#[path = "../../tests/oracle/calendar.rs"]
+mod calendar;
 #[path = "../../tests/oracle/fault.rs"]
 mod fault;
 #[path = "../../tests/oracle/history.rs"]
@@ -14,6 +17,10 @@ mod layers;
 mod limit;
 #[path = "../../tests/oracle/local.rs"]
 mod local;
+#[path = "../../tests/oracle/probes.rs"]
+mod probes;
+#[path = "../../tests/oracle/quotas.rs"]
+mod quotas;
 #[path = "../../tests/oracle/run.rs"]
 mod run;
 #[path = "../../tests/oracle/script.rs"]
@@ -26,6 +33,8 @@ mod shrink;
 #[path = "../../tests/oracle/subject.rs"]
 #[allow(dead_code, reason = "nothing here is on Redis")]
 mod subject;
+#[path = "../../tests/oracle/waiters.rs"]
+mod waiters;
 
 use libfuzzer_sys::arbitrary::Unstructured;
 use libfuzzer_sys::fuzz_target;

@@ -70,7 +70,15 @@ pub fn check(history: &History<'_>) {
                 || event.ended.ms == pause.ended.ms;
             let stands = event.began < pause.began && may_be_older;
             let at_ms = event.ended.ms - START_MS;
-            ensure!(event.granted().is_none() || stands, "a pause holds", "a grant at {at_ms} ms");
+            // A call to Redis that no quota limits makes no trip, and so does not hear of the pause.
+            let is_unlimited =
+                plans[event.plan].iter().all(|limit| limit.policy == Policy::Unlimited);
+            let is_unaware = script.kind.is_on_redis() && is_unlimited;
+            ensure!(
+                event.granted().is_none() || stands || is_unaware,
+                "a pause holds",
+                "a grant at {at_ms} ms"
+            );
         }
     }
 }
@@ -108,51 +116,75 @@ fn excess(
         };
         event.began.max(Moment { ms: event.ended.ms - back_ms, order: 0 })
     };
+    // The limits all count the same thing.
+    let counted = |cost, calls| limits[0].count(cost, calls);
     let given_back = |event: &Event| match event.what {
-        What::Refund(permits) => permits,
-        What::GiveBack { permits, paid_ms } => {
+        What::Refund(permits) => counted(permits, 0),
+        What::GiveBack { permits, calls, paid_ms } => {
             let is_same_window = |limit: &&Limit| event.ended.ms < limit.window_end_ms(paid_ms);
-            if !steady.is_empty() || fixed.iter().any(is_same_window) { permits } else { 0 }
+            let may_gain = !steady.is_empty() || fixed.iter().any(is_same_window);
+            if may_gain { counted(permits, calls) } else { 0 }
         }
         _ => 0,
+    };
+    let next_boundary_ms = |ms| fixed.iter().map(|limit| limit.window_end_ms(ms)).min();
+    // The window that pays for a grant holds to its end, wherever other plans put their boundaries,
+    // unless the permits go back.
+    let has_give_backs = history.events.iter().any(|event| given_back(event) > 0);
+    let first_boundary_ms = |grant: &Event| {
+        let own = history.plans[grant.plan]
+            .iter()
+            .filter(|own| fixed.iter().any(|limit| limit.text == own.text));
+        let start = earliest(grant);
+        let own_ms = own.map(|own| own.window_end_ms(start.ms)).max();
+        own_ms
+            .filter(|_| steady.is_empty() && !has_give_backs && start == grant.ended)
+            .or_else(|| next_boundary_ms(start.ms))
     };
 
     let events = &history.events;
     let breaks: Vec<&Event> = events.iter().filter(|event| breaks(event)).collect();
     let is_counted = |event: &Event| event.granted().is_some() && counts(event.plan);
-    for start in events.iter().filter(|event| is_counted(event)).map(earliest) {
+    let total: u64 = events.iter().filter_map(Event::granted).map(|grant| grant.permits).sum();
+    for first in events.iter().filter(|event| is_counted(event)) {
+        let start = earliest(first);
         let (before, after) = events.split_at(events.partition_point(|event| event.ended < start));
         let last_break =
             breaks.iter().map(|event| event.ended).filter(|ended| *ended < start).max();
         let next_break =
             breaks.iter().filter(|event| event.ended >= start).map(|event| event.began).min();
-        // A refund may pay off the debt of a reservation that is still to be released.
-        let oldest_reservation =
-            after.iter().filter(|event| history.is_reserved(event)).map(|event| event.began).min();
-        let is_after_it =
-            |event: &&Event| oldest_reservation.is_some_and(|began| began < event.ended);
-        let mut refunded: u64 = before.iter().filter(is_after_it).map(given_back).sum();
+        // A refund may pay off the debt of a reservation, or of a waiter's claim, that is still to be
+        // released. A give-back may not, where that would move permits to a later window.
+        let may_be_charged = |event: &&Event| {
+            history.is_reserved(event)
+                || (event.wait().is_some() && !history.script.kind.takes_plans())
+        };
+        let oldest_reservation = after.iter().filter(may_be_charged).map(|event| event.began).min();
+        let pays_it_off = |event: &&Event| {
+            oldest_reservation.is_some_and(|began| began < event.ended)
+                && (!steady.is_empty() || matches!(event.what, What::Refund(_)))
+        };
+        let mut refunded: u64 = before.iter().filter(pays_it_off).map(given_back).sum();
         let (mut released, mut largest, mut windows) = (0, 0, 1);
-        let mut window_end_ms = fixed.iter().map(|limit| limit.window_end_ms(start.ms)).min();
+        let mut window_end_ms = first_boundary_ms(first);
 
         for event in
             after.iter().take_while(|event| next_break.is_none_or(|began| event.ended < began))
         {
             refunded += given_back(event);
-            let is_from_before = history.is_reserved(event) && Some(event.began) < last_break;
+            let is_from_before = last_break.is_some_and(|at| {
+                event.began < at && (history.is_reserved(event) || history.may_be_pinned(event, at))
+            });
             if !is_counted(event) || earliest(event) < start || is_from_before {
                 continue;
             }
             while let Some(end_ms) = window_end_ms.filter(|end_ms| *end_ms <= event.ended.ms) {
-                // Past this many windows, any script is within the bound.
                 windows += 1;
-                window_end_ms = fixed
-                    .iter()
-                    .map(|limit| limit.window_end_ms(end_ms))
-                    .min()
-                    .filter(|_| windows < 1000);
+                // Once the bound is above all that the script was granted, there is no need to count on.
+                window_end_ms = next_boundary_ms(end_ms)
+                    .filter(|_| allowance * f64::from(windows) < total as f64);
             }
-            let permits = event.granted().unwrap().permits;
+            let permits = counted(event.granted().unwrap().permits, 1);
             (released, largest) = (released + permits, largest.max(permits));
             let bound = burst
                 + per_ms * (event.ended.ms - start.ms) as f64

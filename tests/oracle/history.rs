@@ -1,9 +1,11 @@
 //! The record of what happened to one key, which is all that the checks see.
 
+use std::cmp::Reverse;
+
 use tickbucket::Denied;
 
 use super::limit::Limit;
-use super::script::{Door, Script, Wait};
+use super::script::{Door, Kind, Script, Wait};
 
 /// A time, with a count that orders what happens within one millisecond.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,6 +32,7 @@ pub enum What {
     /// What a receipt gave back, of permits that were paid at `paid_ms`.
     GiveBack {
         permits: u64,
+        calls: u64,
         paid_ms: u64,
     },
     Pause {
@@ -92,6 +95,12 @@ impl Event {
         }
     }
 
+    /// Whether this wait is to be served before `other`, if both are in one line.
+    pub fn goes_before(&self, other: &Self) -> bool {
+        let rank = |event: &Self| (Reverse(event.wait().map(|wait| wait.priority)), event.began);
+        rank(self) < rank(other)
+    }
+
     /// Whether it says which plan the key is on.
     pub fn names_plan(&self) -> bool {
         !matches!(self.what, What::Pause { .. } | What::Reset | What::Restart)
@@ -112,6 +121,19 @@ pub struct History<'a> {
 impl History<'_> {
     pub fn during(&self, from: Moment, to: Moment) -> impl Iterator<Item = &Event> {
         self.events.iter().filter(move |event| event.overlaps(from, to))
+    }
+
+    /// Whether a waiter's claim may have had a debt put behind it before `until`. The claim cannot
+    /// be released then: the waiter stays first, and its time stands through a change of quota.
+    pub fn may_be_pinned(&self, waiter: &Event, until: Moment) -> bool {
+        let is_debt = |other: &Event| {
+            matches!(other.what, What::Charge(_) | What::Restore)
+                || other.manner() == Some(Manner::Reserve)
+        };
+        matches!(self.script.kind, Kind::Single | Kind::Keyed)
+            && waiter.wait().is_some()
+            && waiter.began < until
+            && self.during(waiter.began, until).any(is_debt)
     }
 
     /// Whether the request's time was fixed when it began, so that nothing later moves it.

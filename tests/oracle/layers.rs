@@ -121,8 +121,11 @@ async fn spend(layer: RateLimitLayer, call: Call) -> Result<Answer, Denied> {
         refusal = &mut reply => return refusal,
         () = signals[0].notified() => {}
     }
-    Ok(Answer::Spent(Box::new(move || {
-        signals[1].notify_one();
-        reply
-    })))
+    Ok(Answer::Spent(
+        Box::new(move |_| {
+            signals[1].notify_one();
+            reply
+        }),
+        None,
+    ))
 }

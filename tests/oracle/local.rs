@@ -10,7 +10,7 @@ use tickbucket::{
 
 use super::layers;
 use super::script::{Door, Kind, Script};
-use super::subject::{Answer, Call, Reply, ScriptClock, Subject, Verb};
+use super::subject::{Answer, Call, Reply, ScriptClock, Subject, Verb, spent};
 
 /// The script's limiter, behind its layer if it has one. `first` has the quota to start with.
 pub fn subject(script: &Script, first: &Call, clock: &ScriptClock) -> Rc<dyn Subject> {
@@ -56,7 +56,7 @@ impl Subject for Single {
                     acquire_all_async([(other, 1), (main, wait.permits)]).await?;
                 }
                 Verb::Wait(wait) => {
-                    _ = main.acquire_async_within(wait.permits, wait.max_wait()).await?
+                    _ = main.acquire_async_with(wait.permits, wait.options()).await?
                 }
                 Verb::Reserve(permits) => {
                     let (held, main) = (main.reserve(permits)?, Arc::clone(main));
@@ -83,7 +83,7 @@ impl Subject for Arc<KeyedLimiter<u8, ScriptClock>> {
             match call.verb {
                 Verb::Try(permits, _) => self.try_acquire_n(key, permits)?,
                 Verb::Wait(wait) => {
-                    _ = self.acquire_async_within(key, wait.permits, wait.max_wait()).await?
+                    _ = self.acquire_async_with(key, wait.permits, wait.options()).await?
                 }
                 Verb::Available => return Ok(Answer::Count(self.available(key))),
                 Verb::Charge(permits) => self.charge(key, permits)?,
@@ -91,6 +91,7 @@ impl Subject for Arc<KeyedLimiter<u8, ScriptClock>> {
                 Verb::Pause(pause) => self.pause_for(key, pause)?,
                 Verb::SetQuota => self.set_quota(call.quota).unwrap(),
                 Verb::Reset => self.reset(key),
+                Verb::Sweep => return Ok(Answer::Count(self.sweep() as u64)),
                 Verb::Export => return Ok(Answer::Rows(self.usage())),
                 Verb::Restore(usage) => self.restore(key, &usage)?,
                 Verb::CountKeys => return Ok(Answer::Count(self.len() as u64)),
@@ -107,10 +108,28 @@ impl Subject for Arc<PlanLimiter<u8, ScriptClock>> {
             let (key, plan) = (&call.key, &call.plan);
             match call.verb {
                 Verb::Try(permits, _) => self.try_acquire_n(key, plan, permits)?,
+                Verb::Wait(wait) => {
+                    _ = self.acquire_async_with(key, plan, wait.permits, wait.options()).await?
+                }
+                Verb::Spend(permits) => {
+                    let (receipt, key) = (self.spend(key, plan, permits), call.key);
+                    let (result, balances) = (receipt.result(), receipt.balances().to_vec());
+                    return spent(result, balances, move |true_cost| async move {
+                        match true_cost {
+                            Some(true_cost) => self.settle(&key, receipt, true_cost)?,
+                            None => self.cancel(&key, receipt),
+                        }
+                        Ok(())
+                    })
+                    .await;
+                }
+                Verb::Balances => return Ok(Answer::Balances(self.balances(key, plan))),
+                Verb::Pause(pause) => self.pause_for(key, pause)?,
                 Verb::Available => return Ok(Answer::Count(self.available(key, plan))),
                 Verb::Charge(permits) => self.charge(key, plan, permits)?,
                 Verb::Refund(permits) => self.refund(key, plan, permits),
                 Verb::Reset => self.reset(key),
+                Verb::Sweep => return Ok(Answer::Count(self.sweep() as u64)),
                 Verb::Export => return Ok(Answer::Rows(self.usage())),
                 Verb::Restore(usage) => self.restore(key, &usage)?,
                 Verb::CountKeys => return Ok(Answer::Count(self.len() as u64)),

@@ -7,6 +7,8 @@
 //! `--nocapture` it prints how many seeds and steps it ran.
 
 mod bounds;
+#[cfg(feature = "calendar")]
+mod calendar;
 mod fault;
 mod history;
 mod layers;
@@ -14,11 +16,14 @@ mod limit;
 mod local;
 #[cfg(feature = "redis")]
 mod on_redis;
+mod probes;
+mod quotas;
 mod run;
 mod script;
 mod service;
 mod shrink;
 mod subject;
+mod waiters;
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -27,20 +32,6 @@ use history::Outcome;
 use run::Make;
 use script::{Choices, Front, Kind, Script};
 
-/// Promises that the limiters are known to break.
-const KNOWN_FAILURES: &[&str] = &[
-    "rule 1: never early",
-    "rule 7: a change mints nothing",
-    "a pause holds",
-    "a caller gets what it is owed",
-    "`available` is true",
-    "nothing is gained in no time",
-    "a restart loses nothing",
-    "Rust and Lua agree",
-    "waiters are served in order",
-    "the first waiter gets its turn",
-    "a waiter that is queued is served",
-];
 const STEPS: usize = 80;
 const FRONTS: &[Front] = &[Front::Direct, Front::Direct, Front::RateLimitLayer, Front::WaitLayer];
 
@@ -73,7 +64,7 @@ fn play(kind: Kind, fronts: &[Front], seeds: u64, make: Make<'_>) {
                     refusals += u64::from(matches!(request.outcome, Outcome::Refused(_)));
                 }
             }
-            Err(fault) if KNOWN_FAILURES.contains(&fault.promise) => {}
+
             Err(fault) => {
                 let report = || format!("seed {seed}: {}", shrink::report(script, &fault, make));
                 reports.entry(fault.promise).or_insert_with(report);

@@ -14,8 +14,9 @@ use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
 use tickbucket::{Denied, Quota};
 
 use super::fault::ensure;
+use super::probes::{are_same, is_same_time};
 use super::script::{Kind, Script};
-use super::subject::{Answer, Call, Reply, ScriptClock, Subject, Verb};
+use super::subject::{Answer, Call, Reply, ScriptClock, Subject, Verb, spent};
 use super::{layers, local};
 
 fn quota(text: &str) -> Quota {
@@ -70,6 +71,7 @@ impl Subject for Arc<RedisLimiter> {
                 Verb::Charge(permits) => self.charge(key, permits).await?,
                 Verb::Refund(permits) => self.refund(key, permits).await?,
                 Verb::SetQuota => self.set_quota(call.quota).unwrap(),
+                Verb::Pause(pause) => self.pause_for(key, pause).await?,
                 Verb::Reset => self.reset(key).await?,
                 _ => return Ok(Answer::NoSuchVerb),
             }
@@ -84,9 +86,25 @@ impl Subject for Arc<RedisPlanLimiter> {
             let (key, plan) = (&call.key.to_string(), &call.plan);
             match call.verb {
                 Verb::Try(permits, _) => _ = self.try_acquire_n(key, plan, permits).await?,
+                Verb::Wait(wait) => {
+                    _ = self.acquire_async_within(key, plan, wait.permits, wait.max_wait()).await?
+                }
+                Verb::Spend(permits) => {
+                    let (receipt, key) = (self.spend(key, plan, permits).await, key.clone());
+                    let (result, balances) = (receipt.result(), receipt.balances().to_vec());
+                    return spent(result, balances, move |true_cost| async move {
+                        match true_cost {
+                            Some(true_cost) => self.settle(key, receipt, true_cost).await,
+                            None => self.cancel(key, receipt).await,
+                        }
+                    })
+                    .await;
+                }
+                Verb::Balances => return self.balances(key, plan).await.map(Answer::Balances),
                 Verb::Available => return self.available(key, plan).await.map(Answer::Count),
                 Verb::Charge(permits) => self.charge(key, plan, permits).await?,
                 Verb::Refund(permits) => self.refund(key, plan, permits).await?,
+                Verb::Pause(pause) => self.pause_for(key, pause).await?,
                 Verb::Reset => self.reset(key).await?,
                 _ => return Ok(Answer::NoSuchVerb),
             }
@@ -123,16 +141,25 @@ fn agree(
 ) -> Result<Answer, Denied> {
     let is_same = match (&in_rust, &in_lua) {
         (Ok(Answer::Count(a)), Ok(Answer::Count(b))) => a == b,
+        (Ok(Answer::Balances(a)), Ok(Answer::Balances(b)))
+        | (Ok(Answer::Spent(_, Some(a))), Ok(Answer::Spent(_, Some(b)))) => are_same(a, b),
         (Ok(_), Ok(_)) => true,
         (Err(a), Err(b)) => {
-            // The server counts in microseconds, and may round one up.
             let waits = a.retry_after().zip(b.retry_after());
             (a.reason(), a.quota_index()) == (b.reason(), b.quota_index())
-                && waits.is_none_or(|(a, b)| a.abs_diff(b).as_micros() <= 2)
+                && waits.is_none_or(|(a, b)| is_same_time(a, b))
         }
         _ => false,
     };
     let indexes = [&in_rust, &in_lua].map(|answer| answer.as_ref().err().map(Denied::quota_index));
     ensure!(is_same, "Rust and Lua agree", "{in_rust:?} and {in_lua:?}, by quotas {indexes:?}");
-    in_lua
+    match (in_rust, in_lua) {
+        (Ok(Answer::Spent(in_rust, _)), Ok(Answer::Spent(in_lua, balances))) => {
+            let both = |true_cost| -> Reply {
+                Box::pin(async move { agree(in_rust(true_cost).await, in_lua(true_cost).await) })
+            };
+            Ok(Answer::Spent(Box::new(both), balances))
+        }
+        (_, in_lua) => in_lua,
+    }
 }

@@ -2,39 +2,8 @@
 
 use std::fmt;
 
-/// Quotas that any key can have. Those of a row share a period, so that use carries over.
-const QUOTAS: [&[&str]; 3] = [
-    &[
-        "10/s",
-        "12/s",
-        "20/s",
-        "20/s burst 5",
-        "50/s burst 20",
-        "7/s burst 40",
-        "2000/s burst 5",
-        "5/s fixed",
-        "8/s fixed",
-        "5/s leaky queue 30",
-        "4/s smooth burst 8 initial 8",
-    ],
-    &[
-        "10/min",
-        "12/min",
-        "100/min",
-        "100/min burst 5",
-        "20/min burst 100",
-        "at most 60/min burst 10",
-        "10/min fixed",
-        "30/min fixed",
-    ],
-    &["5/h", "100/h", "40/h fixed", "5/h fixed", "unlimited"],
-];
-/// Quotas of one burst, so that one bound holds through `set_quota`. The slack gives leases and batches.
-const SAME_BURST: &[&str] =
-    &["100/s burst 200", "100/s burst 200 slack 3000ms", "1000/10s burst 200 slack 50ms"];
-/// Quotas that only a `RateLimiter` can have.
-const NOT_FOR_KEYS: &[&str] =
-    &["50/s smooth", "80/s warmup 1s", "90/s leaky queue 300", "60/s fixed"];
+use super::quotas::{COUNTING_CALLS, FOR_KEYS, NOT_FOR_KEYS, SAME_BURST};
+
 /// Every quota grants a request of this size in time.
 const SMALL_PERMITS: u64 = 5;
 pub const KEYS: u8 = 3;
@@ -82,6 +51,7 @@ pub enum Door {
 pub struct Wait {
     pub permits: u64,
     pub max_wait_ms: Option<u64>,
+    pub priority: i8,
     pub door: Door,
 }
 
@@ -110,8 +80,12 @@ pub enum Step {
     },
     /// Looks, tries, and after a refusal comes back when it was told to.
     Probe(u64),
+    /// Reads the balances, and comes back when that of this quota says there will be more.
+    Look(usize),
     /// Tries, and refunds at once.
     Undo(u64),
+    /// Spends, and cancels at once.
+    Unspend(u64),
     Wait(Wait),
     /// Stops polling a waiter, or starts again.
     Neglect(usize),
@@ -121,6 +95,8 @@ pub enum Step {
     Spend(u64),
     /// Cancels a receipt or a reservation.
     Cancel(usize),
+    /// Settles a receipt at a true cost.
+    Settle(usize, u64),
     Charge(u64),
     Refund(u64),
     Pause {
@@ -132,6 +108,7 @@ pub enum Step {
     },
     DropHandle,
     Reset,
+    Sweep,
     /// Restores a usage of this many permits, under the plan's first quota.
     Restore(u64),
     /// Exports all usage, and imports it into a new limiter.
@@ -148,6 +125,8 @@ pub struct Script {
     pub max_keys: Option<usize>,
     /// On Redis, the plans are dealt out among this many instances.
     pub instances: usize,
+    /// Sleeps and pauses are up to twice this long.
+    pub period_ms: u64,
     pub steps: Vec<Step>,
 }
 
@@ -167,19 +146,24 @@ pub trait Choices {
 
 impl Script {
     pub fn choose(choices: &mut impl Choices, kind: Kind, front: Front, length: usize) -> Self {
-        let row = choices.pick(&[0, 0, 1, 1, 2]);
-        let main_quotas = match kind {
-            Kind::Single => choices.pick(&[QUOTAS[row], SAME_BURST, NOT_FOR_KEYS]),
-            Kind::Keyed => choices.pick(&[QUOTAS[row], QUOTAS[row], SAME_BURST]),
-            _ => QUOTAS[row],
+        let family = choices.pick(FOR_KEYS);
+        let counting_calls = choices.pick(COUNTING_CALLS);
+        let family = match kind {
+            Kind::Single => choices.pick(&[family, family, SAME_BURST, NOT_FOR_KEYS]),
+            Kind::Keyed => choices.pick(&[family, family, SAME_BURST]),
+            _ if kind.takes_plans() && choices.one_in(8) => counting_calls,
+            _ => family,
         };
         let most_quotas = if kind.takes_plans() { choices.pick(&[1, 2, 3]) } else { 1 };
         let mut plans = vec![Vec::new(); choices.pick(&[1, 2, 2, 3, 4])];
         for plan in &mut plans {
             for index in 0..=choices.below(most_quotas) {
-                let is_main = index == 0 && !choices.one_in(8);
-                let quotas = if is_main { main_quotas } else { choices.pick(&QUOTAS) };
-                plan.push(choices.pick(quotas));
+                let family = match index {
+                    0 if !choices.one_in(8) => family,
+                    1.. if choices.one_in(4) => counting_calls,
+                    _ => choices.pick(FOR_KEYS),
+                };
+                plan.push(choices.pick(family.texts));
             }
         }
         let has_cap = matches!(kind, Kind::Keyed | Kind::Plans) && choices.one_in(5);
@@ -191,22 +175,25 @@ impl Script {
             other_quota: choices.pick(&["8/s burst 2", "1000/s"]),
             max_keys: has_cap.then(|| choices.pick(&[1, 2])),
             instances: if has_two { 2 } else { 1 },
+            period_ms: family.period_ms,
             steps: Vec::new(),
         };
 
-        let period_ms =
-            if main_quotas == QUOTAS[row] { [1000, 60_000, 3_600_000][row] } else { 1000 };
         // Each script has its own mix of steps, since resets and refunds in all would hide most
         // faults. Some do little but take all they can, which tests a bound, or build up a queue.
         let mut mix = vec![SLEEP, SLEEP, PLAN, TRY];
         for sort in 0..SORTS_OF_STEP {
             mix.extend(vec![sort; choices.pick(&[0, 0, 1, 2])]);
         }
-        let (habit, length) =
-            choices.pick(&[(None, length), (Some(TOUR), length / 4), (Some(WAIT), length / 2)]);
+        let (habit, length) = choices.pick(&[
+            (None, length),
+            (Some(TOUR), length / 4),
+            (Some(WAIT), length / 2),
+            (None, length),
+        ]);
         for _ in 0..length {
             let sort = habit.filter(|_| !choices.one_in(3)).unwrap_or_else(|| choices.pick(&mix));
-            script.steps.push(script.choose_step(choices, sort, period_ms));
+            script.steps.push(script.choose_step(choices, sort));
         }
         script
     }
@@ -216,19 +203,21 @@ impl Script {
         self.kind == Kind::Keyed && self.plans.iter().any(|plan| plan[0].contains("leaky"))
     }
 
-    fn choose_step(&self, choices: &mut impl Choices, sort: u64, period_ms: u64) -> Step {
+    fn choose_step(&self, choices: &mut impl Choices, sort: u64) -> Step {
         // Redis answers a request that can never pass without moving the key, so twins would part.
         let is_large = self.kind != Kind::Twins && choices.one_in(4);
         let permits = 1 + choices.below(if is_large { 30 } else { SMALL_PERMITS });
         let ms = match choices.below(4) {
-            0 => period_ms / 10 * choices.below(21),
-            _ => choices.below(2 * period_ms) >> choices.below(8),
+            0 => self.period_ms / 10 * choices.below(21),
+            _ => choices.below(2 * self.period_ms) >> choices.below(8),
         };
         let index = choices.below(8) as usize;
         let has_doors = self.kind == Kind::Single && self.front == Front::Direct;
+        let has_priorities = self.front == Front::Direct && !self.kind.is_on_redis();
+        let priority =
+            if has_priorities { choices.pick(&[0, 0, 0, 0, 1, 1, i8::MIN, i8::MAX]) } else { 0 };
+        let wait = Wait { permits, max_wait_ms: None, priority, door: Door::Plain };
         let mut door = |doors| if has_doors { choices.pick(doors) } else { Door::Plain };
-        let wait =
-            Wait { permits, max_wait_ms: None, door: door(&[Door::Plain, Door::Plain, Door::All]) };
         match sort {
             SLEEP => Step::Sleep { ms },
             1 if self.kind != Kind::Single => Step::Key(index as u8 % KEYS),
@@ -237,10 +226,11 @@ impl Script {
             5 => Step::Flood { tries: 2 + index as u64, gap_ms: ms / 8 },
             6 => Step::Probe(permits),
             7 => Step::Undo(permits),
-            WAIT | 9 | 10 if index < 5 => Step::Wait(wait),
-            WAIT | 9 | 10 => {
-                Step::Wait(Wait { max_wait_ms: Some((4 * ms).max(1)), door: Door::Plain, ..wait })
+            WAIT | 9 | 10 if index < 2 && has_doors => {
+                Step::Wait(Wait { door: Door::All, priority: 0, ..wait })
             }
+            WAIT | 9 | 10 if index < 5 => Step::Wait(wait),
+            WAIT | 9 | 10 => Step::Wait(Wait { max_wait_ms: Some((4 * ms).max(1)), ..wait }),
             11 => Step::Neglect(index),
             12 => Step::Drop(index),
             13 if has_doors => Step::Reserve(permits),
@@ -254,6 +244,12 @@ impl Script {
             19 => Step::Reset,
             20 => Step::Restore(permits),
             21 => Step::Restart,
+            23 if self.kind.takes_plans() => Step::Look(index),
+            24 => Step::Unspend(permits),
+            // The layer can only cancel.
+            25 if self.front == Front::RateLimitLayer => Step::Cancel(index),
+            25 => Step::Settle(index, permits - 1),
+            26 if self.kind != Kind::Single => Step::Sweep,
             // `set_quota` visits every shard of a `KeyedLimiter`, which is slow in a debug build.
             TOUR if self.kind == Kind::Keyed => Step::Drain,
             TOUR => Step::Tour { stops: 2 + 2 * index as u64, gap_ms: ms / 8 },
@@ -268,7 +264,7 @@ const PLAN: u64 = 2;
 const TRY: u64 = 3;
 const WAIT: u64 = 8;
 const TOUR: u64 = 22;
-const SORTS_OF_STEP: u64 = 23;
+const SORTS_OF_STEP: u64 = 27;
 
 impl fmt::Display for Script {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

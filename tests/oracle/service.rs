@@ -37,7 +37,15 @@ fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied:
             Manner::Wait { wait, .. } => wait.max_wait_ms.is_some(),
             manner => manner != Manner::Reserve,
         },
-        Reason::ExceedsBurst => limits.any(|limit| request.permits as f64 > limit.burst),
+        Reason::ExceedsBurst => {
+            // Handles may hold a quarter of the burst.
+            let has_handle = history
+                .events
+                .iter()
+                .any(|other| other.manner() == Some(Manner::Try(Door::Handle)));
+            let share = if has_handle { 0.75 } else { 1.0 };
+            limits.any(|limit| limit.count(request.permits, 1) as f64 > limit.burst * share)
+        }
         Reason::QueueFull => limits.any(|limit| limit.text.contains("leaky")),
         Reason::TooManyKeys => history.script.max_keys.is_some(),
         _ => false,
@@ -48,12 +56,21 @@ fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied:
     }
 
     if event.ended.ms > event.began.ms && event.polled_wait().is_some() {
-        // Plain waiters on the same plan that come and go cannot make a forecast later.
-        let is_plain = |other: &Event| {
-            other.plan == event.plan && other.wait().is_some_and(|wait| wait.door == Door::Plain)
-        };
-        let is_disturbed = !history.during(event.began, event.ended).all(is_plain);
-        ensure!(is_disturbed, "a waiter that is queued is served", "{denied:?} at {at_ms} ms");
+        // Waiters in its own line cannot make a forecast later, unless they pass it.
+        let is_harmless = |other: &Event| is_in_line(other, event) && !passes(other, event);
+        let is_disturbed = !history.during(event.began, event.ended).all(is_harmless);
+        // A forecast asks each quota alone, and counts a window's forfeits in the order of arrival.
+        let limits = &history.plans[event.plan];
+        let has_priorities = history
+            .during(event.began, event.ended)
+            .any(|other| other.wait().is_some_and(|wait| wait.priority != 0));
+        let may_be_early =
+            limits.len() > 1 || (limits[0].policy == Policy::Fixed && has_priorities);
+        ensure!(
+            is_disturbed || may_be_early,
+            "a waiter that is queued is served",
+            "{denied:?} at {at_ms} ms"
+        );
     } else if event.ended.ms == event.began.ms
         && history.during(event.began, event.ended).count() == 1
         && !matches!(request.manner, Manner::Try(Door::All | Door::Handle))
@@ -69,6 +86,16 @@ fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied:
     }
 }
 
+/// Whether `other` is a plain wait on the plan of `event`.
+fn is_in_line(other: &Event, event: &Event) -> bool {
+    other.plan == event.plan && other.wait().is_some_and(|wait| wait.door == Door::Plain)
+}
+
+/// Whether `other` is a wait that came after `event`, with a higher priority.
+fn passes(other: &Event, event: &Event) -> bool {
+    other.wait().is_some() && other.began > event.began && other.goes_before(event)
+}
+
 /// Whether the two stand in one line.
 fn share_a_line(history: &History<'_>, a: &Event, b: &Event) -> bool {
     let kind = history.script.kind;
@@ -82,18 +109,23 @@ fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
     }
     for second in history.during(first.began, first.ended) {
         let is_behind = second.wait().is_some()
-            && second.began > first.began
+            && first.goes_before(second)
             && share_a_line(history, first, second);
         // A reservation's time stands, so a refund or another quota lets a later caller pass it.
         let is_excused = || {
             let is_a_wait = |other: &Event| other.wait().is_some() && other.plan == first.plan;
             history.is_reserved(first) && !history.during(first.began, second.ended).all(is_a_wait)
         };
-        let has_passed =
-            is_behind && second.granted().is_some() && second.ended.ms < first.ended.ms;
+        // One that was there before may have been served already, and only be collecting its answer.
+        let was_unserved = second.began > first.began
+            || (second.polled_wait().is_some() && second.ended.ms > first.began.ms);
+        let has_passed = is_behind
+            && was_unserved
+            && second.granted().is_some()
+            && second.ended.ms < first.ended.ms;
         let [first_ms, second_ms] = [first, second].map(|event| event.began.ms - START_MS);
         ensure!(
-            !has_passed || is_excused(),
+            !has_passed || is_excused() || history.may_be_pinned(second, first.began),
             "waiters are served in order",
             "one of {second_ms} ms passed one of {first_ms} ms"
         );
@@ -102,22 +134,28 @@ fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
 
 fn check_waiting_time(history: &History<'_>, event: &Event, wait: Wait) {
     let (began_ms, waited_ms) = (event.began.ms - START_MS, event.ended.ms - event.began.ms);
-    let is_in_time = wait.max_wait_ms.is_none_or(|max_ms| waited_ms <= max_ms + BACKDATING_MS);
+    let is_passed = history.during(event.began, event.ended).any(|other| {
+        passes(other, event) && share_a_line(history, other, event) && other.granted().is_some()
+    });
+    let grace_ms = if is_passed { 0 } else { BACKDATING_MS };
+    let is_in_time = wait.max_wait_ms.is_none_or(|max_ms| waited_ms <= max_ms + grace_ms);
     ensure!(is_in_time, "`max_wait` holds", "the waiter of {began_ms} ms waited {waited_ms} ms");
     if wait.door == Door::All {
         return;
     }
 
-    let is_in_line = |other: &Event| {
-        other.plan == event.plan && other.wait().is_some_and(|wait| wait.door == Door::Plain)
+    let is_in_line = |other: &Event| is_in_line(other, event);
+    let is_behind = |other: &Event| {
+        let was_unserved = other.began > event.began
+            || (other.polled_wait().is_some() && other.ended.ms > event.began.ms);
+        is_in_line(other) && event.goes_before(other) && was_unserved
     };
-    let is_behind = |other: &Event| is_in_line(other) && other.began > event.began;
     let is_a_try = |other: &Event| {
         other.plan == event.plan && other.manner() == Some(Manner::Try(Door::Plain))
     };
     let ahead = history
         .during(event.began, event.ended)
-        .filter(|other| is_in_line(other) && other.began < event.began);
+        .filter(|other| is_in_line(other) && other.goes_before(event));
     let first_from = ahead.map(|other| other.ended).max().unwrap_or(event.began);
     let is_harmless = |other: &Event| is_in_line(other) || is_a_try(other);
     if first_from > event.ended || !history.during(event.began, event.ended).all(is_harmless) {
@@ -156,6 +194,7 @@ fn latest_due_ms(
     let new_buckets = || limits.iter().map(WorstBucket::new).collect::<Vec<_>>();
     let (mut buckets, mut may_owe, mut is_elsewhere, mut is_known) =
         (new_buckets(), false, false, true);
+    let mut paused_until_ms = 0;
     let earlier =
         history.events.iter().filter(|event| event.began <= at && event.began != request.began);
     for event in earlier.filter(|event| !is_ignored(event)) {
@@ -169,10 +208,10 @@ fn latest_due_ms(
         if is_elsewhere {
             // A debt is kept through a change, and `set_quota` on Redis can make one.
             is_known &= !may_owe && script.kind != Kind::Redis;
-            buckets.iter_mut().for_each(|bucket| bucket.empty_until(event.ended.ms));
+            buckets.iter_mut().for_each(|bucket| bucket.move_here(event.ended.ms, history));
             is_elsewhere = !is_here || is_never || event.request().is_none();
         }
-        let taken = match event.what {
+        let (cost, calls) = match event.what {
             What::Request(Request { permits, outcome, manner }) => {
                 let is_reserved = history.is_reserved(event) && event.ended.ms > event.began.ms;
                 let was_neglected = matches!(manner, Manner::Wait { was_neglected: true, .. });
@@ -182,38 +221,48 @@ fn latest_due_ms(
                 may_owe |= is_reserved || pays_later;
                 let is_free = matches!(outcome, Outcome::Refused(_))
                     || (outcome == Outcome::Dropped && !was_neglected && !may_owe);
-                if is_free { 0 } else { permits }
+                if is_free { (0, 0) } else { (permits, 1) }
             }
             What::Charge(permits) => {
                 may_owe = true;
-                permits
+                (permits, 0)
             }
             What::Restore => {
                 (may_owe, is_known) = (true, false);
-                0
+                (0, 0)
+            }
+            // A pause is saved as a debt too, which is rounded up.
+            What::Restart => {
+                is_known &= event.ended.ms >= paused_until_ms;
+                (0, 0)
             }
             What::Pause { until_ms } => {
+                paused_until_ms = paused_until_ms.max(until_ms);
                 buckets.iter_mut().for_each(|bucket| bucket.pause(event.ended.ms, until_ms));
-                0
+                (0, 0)
             }
 
             What::Reset => {
                 (buckets, may_owe, is_known) = (new_buckets(), false, true);
                 is_elsewhere = script.may_empty_new_keys();
-                0
+                (0, 0)
             }
-            _ => 0,
+            _ => (0, 0),
         };
         if is_here {
-            buckets.iter_mut().for_each(|bucket| bucket.take(event.ended.ms, taken));
+            buckets
+                .iter_mut()
+                .for_each(|bucket| bucket.take(event.ended.ms, bucket.limit.count(cost, calls)));
         }
     }
     if is_elsewhere {
         is_known &= !may_owe;
-        buckets.iter_mut().for_each(|bucket| bucket.empty_until(at.ms));
+        buckets.iter_mut().for_each(|bucket| bucket.move_here(at.ms, history));
     }
     let permits = request.request()?.permits;
-    let fits = limits.iter().all(|limit| limit.pays_later() || permits as f64 <= limit.burst);
+    let fits = limits
+        .iter()
+        .all(|limit| limit.pays_later() || limit.count(permits, 1) as f64 <= limit.burst);
     (is_known && fits)
         .then(|| buckets.into_iter().map(|bucket| bucket.due_ms(at.ms, permits)).max())?
 }
@@ -224,16 +273,23 @@ struct WorstBucket<'a> {
     deficit: f64,
     /// Nothing is earned or released before this.
     at_ms: u64,
+    /// Until when another plan's window may refuse.
+    bound_until_ms: u64,
 }
 
 impl<'a> WorstBucket<'a> {
     fn new(limit: &'a Limit) -> Self {
         // Pay-later may start empty.
-        Self { limit, deficit: if limit.pays_later() { limit.burst } else { 0.0 }, at_ms: START_MS }
+        Self {
+            limit,
+            deficit: if limit.pays_later() { limit.burst } else { 0.0 },
+            at_ms: START_MS,
+            bound_until_ms: 0,
+        }
     }
 
     fn take(&mut self, now_ms: u64, permits: u64) {
-        let Self { limit, deficit, at_ms } = self;
+        let Self { limit, deficit, at_ms, .. } = self;
         while limit.policy == Policy::Fixed
             && *deficit > 0.0
             && limit.window_end_ms(*at_ms) <= now_ms
@@ -246,8 +302,20 @@ impl<'a> WorstBucket<'a> {
         (*deficit, *at_ms) = (deficit.max(0.0) + permits as f64, now_ms.max(*at_ms));
     }
 
-    fn empty_until(&mut self, until_ms: u64) {
-        (self.deficit, self.at_ms) = (self.limit.burst, self.at_ms.max(until_ms));
+    /// Leaves it empty. A window is also held to the alike windows of other plans, until they end.
+    fn move_here(&mut self, now_ms: u64, history: &History<'_>) {
+        (self.deficit, self.at_ms) = (self.limit.burst, self.at_ms.max(now_ms));
+        let is_window = |limit: &Limit| limit.policy == Policy::Fixed;
+        let binds = |other: &&Limit| {
+            is_window(self.limit) && is_window(other) && other.shares_use_with(self.limit)
+        };
+        let ends = history
+            .plans
+            .iter()
+            .flatten()
+            .filter(binds)
+            .map(|other| other.window_end_ms(self.at_ms));
+        self.bound_until_ms = ends.max().unwrap_or(0);
     }
 
     fn pause(&mut self, now_ms: u64, until_ms: u64) {
@@ -256,8 +324,8 @@ impl<'a> WorstBucket<'a> {
     }
 
     fn due_ms(mut self, now_ms: u64, permits: u64) -> u64 {
-        self.take(now_ms, if self.limit.pays_later() { 0 } else { permits });
-        let Self { limit, deficit, mut at_ms } = self;
+        self.take(now_ms, if self.limit.pays_later() { 0 } else { self.limit.count(permits, 1) });
+        let Self { limit, deficit, mut at_ms, bound_until_ms } = self;
         let short = deficit - limit.burst;
         match limit.policy {
             Policy::Unlimited => {}
@@ -268,6 +336,6 @@ impl<'a> WorstBucket<'a> {
             // A limiter may round a hair against the caller.
             _ => at_ms += ((short + 1e-6) / limit.per_ms).ceil() as u64 + limit.slack_ms,
         }
-        at_ms
+        at_ms.max(bound_until_ms)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::fault::Fault;
 use super::run::{Make, check};
-use super::script::{Script, Step};
+use super::script::{Door, Script, Step};
 
 /// The shortest script found, each of its calls with the answer, and the broken promise.
 pub fn report(mut script: Script, fault: &Fault, make: Make<'_>) -> String {
@@ -39,14 +39,8 @@ fn simpler_scripts(script: &Script) -> impl Iterator<Item = Script> {
             (0..quotas.len()).map(|index| changed(&|script| _ = script.plans[plan].remove(index))),
         );
     }
-    for (index, step) in script.steps.iter().enumerate() {
-        let shorter = match *step {
-            Step::Flood { tries: tries @ 2.., gap_ms } => Step::Flood { tries: tries - 1, gap_ms },
-            Step::Tour { stops: stops @ 2.., gap_ms } => Step::Tour { stops: stops - 1, gap_ms },
-            _ => continue,
-        };
-        others.push(changed(&|script| script.steps[index] = shorter));
-    }
+    others.push(changed(&|script| script.steps = unrolled(script)));
+    others.retain(|other| (&other.plans, &other.steps) != (&script.plans, &script.steps));
     let last_plan = script.plans.len() - 1;
     if last_plan > 0 && !script.steps.contains(&Step::Plan(last_plan)) {
         others.push(changed(&|script| _ = script.plans.pop()));
@@ -54,4 +48,30 @@ fn simpler_scripts(script: &Script) -> impl Iterator<Item = Script> {
     others.extend(script.max_keys.map(|_| changed(&|script| script.max_keys = None)));
     others.extend((script.instances > 1).then(|| changed(&|script| script.instances = 1)));
     fewer_steps.chain(others)
+}
+
+/// The steps with each flood and tour written out, so that single calls of them can be cut.
+fn unrolled(script: &Script) -> Vec<Step> {
+    let (mut steps, mut plan) = (Vec::new(), 0);
+    for &step in &script.steps {
+        match step {
+            Step::Flood { tries, gap_ms } => {
+                for _ in 0..tries {
+                    steps.extend([Step::Try(1, Door::Plain), Step::Sleep { ms: gap_ms }]);
+                }
+            }
+            Step::Tour { stops, gap_ms } => {
+                for _ in 0..stops {
+                    plan = (plan + 1) % script.plans.len();
+                    steps.extend([Step::Plan(plan), Step::Drain, Step::Sleep { ms: gap_ms }]);
+                }
+            }
+            Step::Plan(next) => {
+                plan = next;
+                steps.push(step);
+            }
+            _ => steps.push(step),
+        }
+    }
+    steps
 }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tickbucket::{Clock, Denied, Plan, Quota, Timestamp, TokioClock, Usage};
+use tickbucket::{Balance, Clock, Denied, Plan, Quota, Timestamp, TokioClock, Usage, WaitOptions};
 
 use super::script::{Door, Wait};
 
@@ -29,6 +29,7 @@ pub enum Verb {
     Reserve(u64),
     Spend(u64),
     Available,
+    Balances,
     Charge(u64),
     Refund(u64),
     Pause(Duration),
@@ -36,6 +37,7 @@ pub enum Verb {
     DropHandle,
     SetQuota,
     Reset,
+    Sweep,
     Export,
     Restore(Usage),
     CountKeys,
@@ -47,13 +49,15 @@ pub enum Answer {
     Done,
     Count(u64),
     Rows(Vec<(u8, Usage)>),
-    Spent(Receipt),
+    Balances(Vec<Balance>),
+    /// With the balances that it left, unless it went through a layer.
+    Spent(Receipt, Option<Vec<Balance>>),
     /// The delay, and a function that cancels the reservation and says whether it could.
     Reserved(Duration, Box<dyn FnOnce() -> bool>),
 }
 
-/// Gives back what was spent.
-pub type Receipt = Box<dyn FnOnce() -> Reply>;
+/// Settles a spend at a true cost, or cancels it if given none.
+pub type Receipt = Box<dyn FnOnce(Option<u64>) -> Reply>;
 pub type Reply = Pin<Box<dyn Future<Output = Result<Answer, Denied>>>>;
 
 pub trait Subject {
@@ -61,9 +65,29 @@ pub trait Subject {
     fn call(self: Rc<Self>, call: Call) -> Reply;
 }
 
+/// The answer to a spend. A refusal's receipt is cancelled at once, which must give nothing back.
+pub async fn spent<F: Future<Output = Result<(), Denied>> + 'static>(
+    result: Result<(), Denied>,
+    balances: Vec<Balance>,
+    close: impl FnOnce(Option<u64>) -> F + 'static,
+) -> Result<Answer, Denied> {
+    if let Err(denied) = result {
+        return close(None).await.and(Err(denied));
+    }
+    let receipt = |true_cost| -> Reply {
+        Box::pin(async move { close(true_cost).await.map(|()| Answer::Done) })
+    };
+    Ok(Answer::Spent(Box::new(receipt), Some(balances)))
+}
+
 impl Wait {
     pub fn max_wait(&self) -> Duration {
         self.max_wait_ms.map_or(Duration::MAX, Duration::from_millis)
+    }
+
+    pub fn options(&self) -> WaitOptions {
+        let options = WaitOptions::new().with_priority(self.priority);
+        self.max_wait_ms.map_or(options, |_| options.with_max_wait(self.max_wait()))
     }
 }
 
@@ -97,7 +121,8 @@ impl fmt::Debug for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoSuchVerb => f.write_str("no such verb"),
-            Self::Done | Self::Spent(_) => f.write_str("done"),
+            Self::Done | Self::Spent(_, None) => f.write_str("done"),
+            Self::Balances(balances) | Self::Spent(_, Some(balances)) => balances.fmt(f),
             Self::Count(count) => write!(f, "{count}"),
             Self::Rows(rows) => write!(f, "{} rows", rows.len()),
             Self::Reserved(delay, _) => write!(f, "due in {delay:?}"),
