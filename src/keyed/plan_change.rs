@@ -35,8 +35,9 @@ impl Account {
             let (old, now) = (std::mem::take(&mut self.list), self.seen_at);
             let mut list: Vec<_> =
                 plan.prepared().iter().map(|quota| start(quota, &old, now)).collect();
-            let left = old.into_iter().filter(|held| !plan.quotas().contains(&held.quota.quota));
-            let remembered = remember(left, &list, now);
+            let mut left = old.into_vec();
+            left.retain(|held| !plan.quotas().contains(&held.quota.quota));
+            let remembered = remember(&left, &list, now);
             list.extend(remembered);
             self.list = list.into();
         }
@@ -87,13 +88,13 @@ fn start(quota: &Arc<PreparedQuota>, old: &[QuotaBucket], now: Timestamp) -> Quo
 }
 
 /// What to remember of the buckets that a key has `left`, beside those of its new plan.
-fn remember(
-    left: impl Iterator<Item = QuotaBucket>,
-    planned: &[QuotaBucket],
-    now: Timestamp,
-) -> Vec<QuotaBucket> {
+fn remember(left: &[QuotaBucket], planned: &[QuotaBucket], now: Timestamp) -> Vec<QuotaBucket> {
     let mut remembered: Vec<QuotaBucket> = Vec::new();
-    for mut held in left {
+    let is_needed = |held: &&QuotaBucket| {
+        let mut kind = left.iter().filter(|other| is_same_kind(held, other, now));
+        kind.any(|other| !is_taken_over(other, planned, now))
+    };
+    for mut held in left.iter().filter(is_needed).cloned() {
         let is_in_use = planned.iter().any(|own| held.is_alike(&own.quota));
         let can_hold_it = |other: &&mut QuotaBucket| is_in_use && is_same_kind(&held, other, now);
         let Some(other) = remembered.iter_mut().find(can_hold_it) else {
@@ -105,7 +106,7 @@ fn remember(
         }
         other.raise_to(held.read(now).carried_units(&other.quota.rules), now);
     }
-    remembered.retain(|held| !is_taken_over(held, planned, now));
+
     for held in &mut remembered {
         widen_window(held, planned, now);
     }

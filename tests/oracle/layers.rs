@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::request::Parts;
@@ -108,6 +108,9 @@ async fn spend(layer: RateLimitLayer, call: Call) -> Result<Answer, Denied> {
     let signals = Arc::new([Notify::new(), Notify::new()]);
     let for_service = Arc::clone(&signals);
     let layer = layer.with_refund(|response| response.status.is_server_error());
+    let balances = Arc::new(OnceLock::new());
+    let observed = Arc::clone(&balances);
+    let layer = layer.with_observer(move |decision| _ = observed.set(decision.balances().to_vec()));
     let mut reply = send(layer.with_max_wait(Duration::ZERO), call, move || {
         let signals = Arc::clone(&for_service);
         async move {
@@ -126,6 +129,6 @@ async fn spend(layer: RateLimitLayer, call: Call) -> Result<Answer, Denied> {
             signals[1].notify_one();
             reply
         }),
-        None,
+        balances.get().unwrap().clone(),
     ))
 }

@@ -142,7 +142,7 @@ fn agree(
     let is_same = match (&in_rust, &in_lua) {
         (Ok(Answer::Count(a)), Ok(Answer::Count(b))) => a == b,
         (Ok(Answer::Balances(a)), Ok(Answer::Balances(b)))
-        | (Ok(Answer::Spent(_, Some(a))), Ok(Answer::Spent(_, Some(b)))) => are_same(a, b),
+        | (Ok(Answer::Spent(_, a)), Ok(Answer::Spent(_, b))) => are_same(a, b),
         (Ok(_), Ok(_)) => true,
         (Err(a), Err(b)) => {
             let waits = a.retry_after().zip(b.retry_after());

@@ -28,15 +28,20 @@ impl Run<'_> {
             && self.script.max_keys.is_none()
     }
 
-    /// What `key` has of each quota, in each plan that it could come with.
+    /// What `key` has of each quota of a plan.
+    pub async fn remaining_under(&self, key: u8, plan: usize) -> Vec<u64> {
+        let call = |verb| Call { key, plan: self.plans[plan].clone(), ..self.call(verb) };
+        match Rc::clone(&self.subject).call(call(Verb::Balances)).await {
+            Ok(Answer::Balances(balances)) => balances.iter().map(Balance::remaining).collect(),
+            _ => vec![self.count(call(Verb::Available)).await],
+        }
+    }
+
+    /// The same, for each plan that it could come with.
     async fn remaining(&self, key: u8) -> Vec<Vec<u64>> {
         let mut counts = Vec::new();
-        for plan in &self.plans {
-            let call = |verb| Call { key, plan: plan.clone(), ..self.call(verb) };
-            counts.push(match Rc::clone(&self.subject).call(call(Verb::Balances)).await {
-                Ok(Answer::Balances(balances)) => balances.iter().map(Balance::remaining).collect(),
-                _ => vec![self.count(call(Verb::Available)).await],
-            });
+        for plan in 0..self.plans.len() {
+            counts.push(self.remaining_under(key, plan).await);
         }
         counts
     }
@@ -58,14 +63,13 @@ impl Run<'_> {
 
     pub async fn probe(&mut self, permits: u64) {
         let (verb, is_quiet) = (Verb::Try(permits, Door::Plain), self.is_quiet());
-        let (available, remaining) =
-            (self.count(self.call(Verb::Available)).await, self.remaining(self.key).await);
+        let available = self.count(self.call(Verb::Available)).await;
+        let remaining = self.remaining_under(self.key, self.plan).await;
         let answer = self.request(verb).await;
         if !is_quiet {
             return;
         }
-        let (limits, remaining) = (&self.limits[self.plan], &remaining[self.plan]);
-        let mut quotas = limits.iter().zip(remaining);
+        let mut quotas = self.limits[self.plan].iter().zip(&remaining);
         let agrees = match answer {
             Ok(()) => quotas.all(|(limit, left)| {
                 *left >= limit.count(permits, 1) || limit.pays_later() || limit.slack_ms > 0
@@ -119,8 +123,14 @@ impl Run<'_> {
 
     /// A receipt's balances are those that a look just after the spend finds.
     pub async fn compare_with_balances(&mut self, of_receipt: &[Balance]) {
-        let found = self.balances().await;
-        ensure!(are_same(of_receipt, &found), "a receipt is true", "{of_receipt:?}, {found:?}");
+        if self.script.kind.takes_plans() {
+            let found = self.balances().await;
+            ensure!(are_same(of_receipt, &found), "a receipt is true", "{of_receipt:?}, {found:?}");
+        } else if self.is_exact() {
+            let found = self.count(self.call(Verb::Available)).await;
+            let is_same = of_receipt.iter().map(Balance::remaining).eq([found]);
+            ensure!(is_same, "a receipt is true", "{of_receipt:?}, but {found} are available");
+        }
     }
 
     pub async fn take_and_refund(&mut self, permits: u64) {
@@ -191,21 +201,34 @@ impl Run<'_> {
         rows
     }
 
-    pub async fn sweep(&mut self) {
-        let Some(held) = self.count_keys().await else { return };
-        let (swept, rows) = (self.count(self.call(Verb::Sweep)).await, self.export().await);
-        let left = self.count_keys().await.unwrap();
-        self.note(self.key, format_args!("sweeps {swept} of {held} keys"));
-        let in_use = rows.chunk_by(|a, b| a.0 == b.0).count() as u64;
+    /// How many keys are short of full or paused. `None` if others may be held too.
+    async fn keys_in_use(&mut self) -> Option<u64> {
         // A `KeyedLimiter` counts a window's time in whole windows, so a pause holds a key to its end.
         let has_paused_window = self.script.kind == Kind::Keyed
             && self.limits.iter().flatten().any(|limit| limit.policy == Policy::Fixed)
             && self.events.iter().any(|event| matches!(event.what, What::Pause { .. }));
+        if has_paused_window || !self.waiters.is_empty() {
+            return None;
+        }
+        Some(self.export().await.chunk_by(|a, b| a.0 == b.0).count() as u64)
+    }
+
+    pub async fn ensure_cap_is_reached(&mut self) {
+        if let Some((in_use, max_keys)) = self.keys_in_use().await.zip(self.script.max_keys) {
+            ensure!(in_use == max_keys as u64, "a full key gives up its place", "{in_use} in use");
+        }
+    }
+
+    pub async fn sweep(&mut self) {
+        let Some(held) = self.count_keys().await else { return };
+        let in_use = self.keys_in_use().await;
+        let swept = self.count(self.call(Verb::Sweep)).await;
+        let left = self.count_keys().await.unwrap();
+        self.note(self.key, format_args!("sweeps {swept} of {held} keys"));
         ensure!(
-            held - swept == left
-                && (left == in_use || !self.waiters.is_empty() || has_paused_window),
+            held - swept == left && in_use.is_none_or(|in_use| in_use == left),
             "a sweep forgets the full keys",
-            "{swept} of {held} went, {left} are left, and {in_use} are in use"
+            "{swept} of {held} went, {left} are left, and {in_use:?} were in use"
         );
     }
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tickbucket::{Denied, Plan};
+use tickbucket::{Denied, Plan, Reason};
 use tokio::sync::Notify;
 
 use super::fault::{Fault, catch, ensure};
@@ -114,6 +114,7 @@ impl<'a> Run<'a> {
         for &step in &self.script.steps {
             self.step(step).await;
             self.sleep(0).await;
+            self.ensure_none_is_kept_waiting().await;
             if let Some(max_keys) = self.script.max_keys {
                 let held = self.count(self.call(Verb::CountKeys)).await;
                 ensure!(held <= max_keys as u64, "the cap holds", "{held} keys");
@@ -251,12 +252,14 @@ impl<'a> Run<'a> {
         if manner == Manner::Try(Door::Handle) {
             event.began = *self.handle_made.get_or_insert(event.began);
         }
+        if answer.as_ref().is_err_and(|denied| denied.reason() == Reason::TooManyKeys) {
+            self.ensure_cap_is_reached().await;
+            return answer.map(drop);
+        }
         match answer? {
             Answer::Spent(receipt, balances) => {
                 self.undos.push(Undo::Receipt(index, receipt));
-                if let Some(balances) = balances {
-                    self.compare_with_balances(&balances).await;
-                }
+                self.compare_with_balances(&balances).await;
             }
             Answer::Reserved(delay, cancel) => {
                 event.ended.ms += whole_ms(delay);

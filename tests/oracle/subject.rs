@@ -50,8 +50,8 @@ pub enum Answer {
     Count(u64),
     Rows(Vec<(u8, Usage)>),
     Balances(Vec<Balance>),
-    /// With the balances that it left, unless it went through a layer.
-    Spent(Receipt, Option<Vec<Balance>>),
+    /// With the balances that it left.
+    Spent(Receipt, Vec<Balance>),
     /// The delay, and a function that cancels the reservation and says whether it could.
     Reserved(Duration, Box<dyn FnOnce() -> bool>),
 }
@@ -77,7 +77,7 @@ pub async fn spent<F: Future<Output = Result<(), Denied>> + 'static>(
     let receipt = |true_cost| -> Reply {
         Box::pin(async move { close(true_cost).await.map(|()| Answer::Done) })
     };
-    Ok(Answer::Spent(Box::new(receipt), Some(balances)))
+    Ok(Answer::Spent(Box::new(receipt), balances))
 }
 
 impl Wait {
@@ -121,8 +121,8 @@ impl fmt::Debug for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoSuchVerb => f.write_str("no such verb"),
-            Self::Done | Self::Spent(_, None) => f.write_str("done"),
-            Self::Balances(balances) | Self::Spent(_, Some(balances)) => balances.fmt(f),
+            Self::Done => f.write_str("done"),
+            Self::Balances(balances) | Self::Spent(_, balances) => balances.fmt(f),
             Self::Count(count) => write!(f, "{count}"),
             Self::Rows(rows) => write!(f, "{} rows", rows.len()),
             Self::Reserved(delay, _) => write!(f, "due in {delay:?}"),

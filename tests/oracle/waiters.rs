@@ -10,9 +10,9 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::fault::ensure;
-use super::history::{Manner, Outcome, Request, What};
+use super::history::{Event, Manner, Outcome, Request, What};
 use super::run::Run;
-use super::script::Wait;
+use super::script::{Door, Wait};
 use super::subject::{Answer, Reply, Verb};
 
 /// A waiter that is polled this often is spinning.
@@ -73,6 +73,46 @@ impl Run<'_> {
             self.events[event].plan = self.plan;
         }
         self.close(event, outcome);
+    }
+
+    /// Whatever has brought a first waiter's permits nearer must have woken it. On Redis a waiter's
+    /// time is fixed by its reservation instead.
+    pub async fn ensure_none_is_kept_waiting(&self) {
+        for waiter in self.waiters.iter().filter(|_| !self.script.kind.is_on_redis()) {
+            let event = &self.events[waiter.event];
+            let is_ahead = |other: &Event| {
+                other.key == event.key
+                    && (other.plan == event.plan || !self.script.kind.takes_plans())
+                    && (other.goes_before(event) || other.wait().unwrap().door == Door::All)
+            };
+            // A call under another plan may change how the key refills, and wakes nobody.
+            let moves_key = |other: &Event| {
+                other.key == event.key
+                    && other.names_plan()
+                    && other.plan != event.plan
+                    && (other.began > event.began || other.wait().is_some())
+            };
+            let may_have_moved =
+                self.script.kind.takes_plans() && self.events.iter().any(moves_key);
+            if waiter.is_neglected
+                || may_have_moved
+                || self.waiters.iter().any(|other| is_ahead(&self.events[other.event]))
+            {
+                continue;
+            }
+            let plan = if self.follows_set_quota() { self.plan } else { event.plan };
+            let (remaining, permits) =
+                (self.remaining_under(event.key, plan).await, event.wait().unwrap().permits);
+            ensure!(
+                self.limits[plan]
+                    .iter()
+                    .zip(&remaining)
+                    .any(|(limit, left)| *left < limit.count(permits, 1)),
+                "a waiter is served once its permits are there",
+                "#{} is not, with {remaining:?}",
+                waiter.event
+            );
+        }
     }
 
     pub fn ensure_no_live_waiter(&self) {
