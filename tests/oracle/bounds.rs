@@ -8,6 +8,8 @@ use super::subject::START_MS;
 
 /// A waiter that a timer serves may be charged as of this long before its release.
 pub const BACKDATING_MS: u64 = 3;
+/// A line on Redis reserves for a waiter up to this long before the one ahead is due.
+const LOOK_AHEAD_MS: u64 = 20;
 
 pub fn check(history: &History<'_>) {
     let History { script, plans, events } = history;
@@ -62,11 +64,20 @@ pub fn check(history: &History<'_>) {
 
     for pause in events {
         let What::Pause { until_ms } = pause.what else { continue };
+        // On Redis only the first waiter in a line has reserved, with those due just after it.
+        let is_far_back = |event: &Event| {
+            events.iter().any(|ahead| {
+                ahead.polled_wait().and(ahead.granted()).and(event.wait()).is_some()
+                    && ahead.plan == event.plan
+                    && ahead.began < event.began
+                    && ahead.ended.ms > pause.ended.ms + LOOK_AHEAD_MS
+            })
+        };
         let later = events.iter().filter(|event| event.ended > pause.ended);
         for event in later.take_while(|event| event.ended.ms < until_ms && !is_reset(event)) {
             // Its permits may have been taken before the pause began.
-            let may_be_older = history.is_reserved(event)
-                || event.polled_wait().is_none()
+            let may_be_older = (history.is_reserved(event) && !is_far_back(event))
+                || event.wait() != event.polled_wait()
                 || event.ended.ms == pause.ended.ms;
             let stands = event.began < pause.began && may_be_older;
             let at_ms = event.ended.ms - START_MS;
