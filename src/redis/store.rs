@@ -78,6 +78,11 @@ impl RedisStore {
         let known = cached
             .as_ref()
             .and_then(|cached| cached.answer(terms, permits, max_wait, deadline.started, None));
+        // A batch is paid for already. Any other try must not take what the line's waiters are due.
+        let known = match known {
+            from_batch @ Some(Reply { outcome: Ok(_), .. }) => from_batch,
+            remembered => self.lines.refuse_try(key, terms, permits).or(remembered),
+        };
         if let Some(reply) = known {
             return reply;
         }

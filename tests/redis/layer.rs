@@ -4,12 +4,13 @@ use std::convert::Infallible;
 use std::future::ready;
 use std::sync::{Arc, Mutex};
 
+use futures_util::future::{join_all, join3};
 use http::request::Parts;
 use http::{Request, Response};
 use tickbucket::redis::Fallback;
 use tickbucket::tower::{Backend, RateLimitLayer};
 use tickbucket::{PlanLimiter, TokioClock};
-use tokio::time::{Instant, advance};
+use tokio::time::{Instant, advance, sleep};
 use tower::{Layer, ServiceExt, service_fn};
 
 use super::paused::Paused;
@@ -147,4 +148,67 @@ async fn without_the_server_a_plan_says_503_or_shows_its_fallback() {
     let (layer, log) = observed(on_plans(limiter));
     assert_eq!(get(&layer, "/k/200").await.status(), 200);
     assert_eq!(*log.lock().unwrap(), ["k: fallback"]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_fallbacks_refusal_says_so_and_gives_no_numbers() {
+    let mut server = Server::start();
+    server.stop();
+    let limiter = plan_limiter(&server).with_fallback(Fallback::Local(quota("5/day"))).unwrap();
+    let (plan, log) = (plan("100/s; 100k/day fixed"), Arc::new(Mutex::new(Vec::new())));
+    let shared = Arc::clone(&log);
+    let layer = RateLimitLayer::keyed(limiter, move |it| (key_of(it), plan.clone())).with_observer(
+        move |it| shared.lock().unwrap().push((it.is_fallback(), it.balances().len())),
+    );
+    for status in [200, 200, 200, 200, 200, 429] {
+        let response = get(&layer, "/k/200").await;
+        assert_eq!(response.status(), status);
+        assert!(!response.headers().contains_key("ratelimit"));
+        assert_eq!(response.headers().contains_key("retry-after"), status == 429);
+    }
+    assert_eq!(*log.lock().unwrap(), [(true, 0); 6]);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refund_after_midnight_gives_nothing_to_the_new_day() {
+    let (server, text) = (Server::start(), "3/day fixed");
+    for is_plan in [false, true] {
+        let paused = Paused::new(&server);
+        let layer = match is_plan {
+            true => {
+                RateLimitLayer::keyed(paused.plan_limiter(), move |it| (key_of(it), plan(text)))
+            }
+            false => RateLimitLayer::keyed(paused.limiter(text), key_of),
+        };
+        let layer = layer.with_refund(|response| response.status == 500);
+        let slow_failure = layer.layer(service_fn(async |_: Request<()>| {
+            sleep(SECOND * 10).await;
+            Ok::<_, Infallible>(Response::builder().status(500).body(()).unwrap())
+        }));
+        let fail = || slow_failure.clone().oneshot(Request::get("/k").body(()).unwrap());
+        let try_four = async |after| {
+            sleep(after).await;
+            statuses(&join_all([(); 4].map(|()| get(&layer, "/k/200"))).await)
+        };
+        advance(HOUR * 24 - SECOND).await;
+        let (failed, before, after) =
+            join3(join_all([fail(), fail(), fail()]), try_four(SECOND * 2), try_four(SECOND * 20))
+                .await;
+        assert!(failed.iter().all(|response| response.as_ref().unwrap().status() == 500));
+        assert_eq!([before, after], [[200, 200, 200, 429], [429; 4]], "on a plan: {is_plan}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_crowd_that_waits_on_a_plan_costs_a_few_scripts_each() {
+    let server = Server::start();
+    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));
+    let layer = RateLimitLayer::keyed(limiter, move |it| (key_of(it), plan.clone()));
+    let (layer, start) = (layer.with_max_wait(HOUR), Instant::now());
+    let responses = join_all([(); 300].map(|()| get(&layer, "/k/200"))).await;
+    assert_eq!((statuses(&responses), start.elapsed()), (vec![200; 300], SECOND * 29));
+    assert!((300..=600).contains(&server.round_trips()), "{}", server.round_trips());
 }

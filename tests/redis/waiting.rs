@@ -100,6 +100,22 @@ async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_try_does_not_pass_the_line_between_two_reservations() {
+    let server = Server::start();
+    let limiter = Paused::new(&server).limiter("5/s fixed");
+    limiter.try_acquire_n("k", 5).await.unwrap();
+    let (mut first, mut second) =
+        (pin!(limiter.acquire_async("k", 2)), pin!(limiter.acquire_async("k", 5)));
+    assert!(poll!(&mut first).is_pending() && poll!(&mut second).is_pending());
+    // One poll moves the time, and gives the line's task no turn in which to reserve for the second.
+    assert!(poll!(pin!(advance(SECOND))).is_pending());
+    let denied = limiter.try_acquire_n("k", 2).await.unwrap_err();
+    assert_eq!((denied.reason(), denied.retry_after()), (Reason::NotYet, Some(SECOND * 2)));
+    assert_eq!(second.await.unwrap().waited(), SECOND * 2);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn instances_take_turns_and_a_waiter_they_delay_is_refused_within_its_limit() {
     let server = Server::start();
     let paused = Paused::new(&server);
@@ -159,7 +175,8 @@ async fn when_the_server_fails_the_whole_line_goes_to_the_fallback_and_is_counte
     let limiter = limiter(&server, "1/2s").with_fallback(Fallback::Allow).unwrap();
     limiter.try_acquire("k").await.unwrap();
     let stop_once_the_first_has_reserved = async {
-        while limiter.try_acquire("k").await.unwrap_err().retry_after() <= Some(SECOND * 2) {
+        let (onlooker, plan) = (plan_limiter(&server), plan("1/2s"));
+        while onlooker.balances("k", &plan).await.unwrap()[0].debt() == 0 {
             sleep(millis(5)).await;
         }
         server.stop();

@@ -118,6 +118,13 @@ impl KeyLines {
         Joined::Waiting(PlaceInLine { line, ticket, answer })
     }
 
+    /// The refusal of a try that would pass this instance's waiters, if there are any.
+    pub(super) fn refuse_try(&self, key: &[u8], terms: &Terms, permits: u64) -> Option<Reply> {
+        let by_key = lock(&self.by_key);
+        let line = line_for(by_key.get(key)?, terms)?;
+        lock(&line.roster).refuse_try(terms, permits, Instant::now())
+    }
+
     /// Tells the line for `terms` what a call from outside the line has made of the key.
     pub(super) fn note_state(&self, key: &[u8], terms: &Terms, state: &KeyState) {
         self.change_each(key, |line, roster| match line.terms.plan == terms.plan {

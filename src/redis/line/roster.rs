@@ -119,6 +119,23 @@ impl Roster {
         Ok((ticket, receiver))
     }
 
+    /// Refuses a try unless its permits are stored even after every waiter has been served.
+    ///
+    /// The server refuses a try while a reservation is not yet due. But between two reservations it
+    /// does not know that anybody is waiting.
+    pub(super) fn refuse_try(
+        &mut self,
+        terms: &Terms,
+        permits: u64,
+        now: Instant,
+    ) -> Option<Reply> {
+        if self.waiters.is_empty() {
+            return None;
+        }
+        let denied = self.forecast(now).admit(terms, permits, Duration::ZERO, now).err()?;
+        Some(Reply::with_state(Err(denied), self.state_at(now)))
+    }
+
     /// Says whether the waiter was still in the line.
     pub(super) fn remove(&mut self, ticket: u64) -> bool {
         self.take_waiter(ticket).is_some()
