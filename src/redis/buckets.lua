@@ -1,15 +1,4 @@
--- The sums on one bucket. This is the first of the plan script's three parts: script.rs joins this
--- file, read_key.lua and plan.lua, in that order.
---
--- Amounts are in units: a permit costs `cost` units, and `rate` units are earned each microsecond.
--- A bucket's `deficit` is how many units it is short of full. A fixed window's unit is a permit.
--- A quota's `terms` are the 41 bytes that `pack` in terms.rs writes.
-local floor, ceil, pack, unpack, sub = math.floor, math.ceil, struct.pack, struct.unpack, string.sub
-
--- The first byte of the terms is the quota's `kind`: its policy plus any of the three flags.
-local PAY_FIRST, PAY_LATER, WINDOW, COUNTS_CALLS, CALENDAR, MONTHS = 0, 1, 2, 4, 8, 16
-local TERMS, TERMS_BYTES, LISTED_STARTS = '<Bddddd', 41, 8
-local MAX_EXACT, MAX_SPAN_US, MAX_LONG, CENTURY_US = 2 ^ 53, 2 ^ 52, 2 ^ 31, 36525 * 86400e6
+-- Part of the plan script, which begin.lua describes: the sums on a bucket.
 
 local function bucket_of(terms, deficit)
   local kind, period_us, cost, rate, burst, horizon = unpack(TERMS, terms)
@@ -58,6 +47,12 @@ local function time_to_earn(bucket, from_us, units)
     return start_of(bucket, window_at(bucket, from_us) + ceil(units / bucket.burst)) - from_us
   end
   return ceil(units / bucket.rate)
+end
+
+-- The deficit that leaves `bucket` empty, with a debt that lasts as long as any debt of `other`.
+local function emptied_like(bucket, other, at_us)
+  local paid_us = at_us + time_to_earn(other, at_us, other.deficit - other.capacity)
+  return bucket.burst + earned(bucket, at_us, paid_us)
 end
 
 -- Restates the deficits as of `to_us`, and returns that time. Moving time back turns what was earned

@@ -1,29 +1,33 @@
 -- Takes permits from the one bucket of the key KEYS[1], on the server's clock. It reads and writes
--- only the format `tb1` of docs/redis.md, and leaves any other format to plan.lua.
+-- only the format `tb1` of docs/redis.md, and leaves any other format to the plan script.
 --
--- The reply is five integers: the verdict; the wait in microseconds; the permits taken for a batch,
--- or for a refusal the microseconds until earlier reservations are due; and the bucket's deficit
--- once all reservations are due, as whole permits and a rest in 1,024ths of a unit.
+-- Amounts are in units: a permit costs `cost` of them, and `rate` are earned each microsecond. The
+-- bucket's deficit is how many units it is short of full. For a quota of whole permits in whole
+-- microseconds, every amount is a whole number.
 --
--- Amounts are in units: a permit costs `cost` of them, and `rate` are earned each microsecond.
--- For a quota of whole permits in whole microseconds, every amount is a whole number.
+-- A granted try is answered with one integer, the deficit, if that is whole. Any other reply is five
+-- integers: the verdict; the wait in microseconds; the permits taken for a batch, or for a refusal the
+-- microseconds until earlier reservations are due; and the deficit once all reservations are due, as
+-- whole permits and a rest in 1,024ths of a unit.
 --
--- A script's time goes on calls, closures, and turning numbers into text and back. So the usual
--- path compares in place of `math.max`, reads a number by `+ 0.0`, and reuses the text that it has.
--- Adding 0.0, and not 0, keeps Lua 5.4 from making integers, whose products would overflow.
+-- A script's time goes on arguments, calls, closures, and turning numbers into text and back. So the
+-- usual path compares in place of `math.max`, reads a number by `+ 0.0`, and reuses the text that it
+-- has. Adding 0.0, and not 0, keeps Lua 5.4 from making integers, whose products would overflow.
 local arguments, format, ceil = ARGV, string.format, math.ceil
 local cost_text, rate_text = arguments[1], arguments[2]
 local cost, rate, burst = cost_text + 0.0, rate_text + 0.0, arguments[3] + 0.0
--- What must be stored for each permit (0 when paying later), and the most that may be owed.
-local upfront, horizon_text = arguments[4] == cost_text and cost or arguments[4] + 0.0, arguments[5]
--- The request. It may wait, and may take more permits for a batch if they are stored.
-local permits, max_wait_us, batch = arguments[6] + 0.0, (arguments[7] or 0) + 0.0, (arguments[8] or 0) + 0.0
+-- A try for one permit of a token bucket sends no more. Otherwise there follow what must be stored
+-- for each permit (0 when paying later), the most that may be owed, and the permits. A request that
+-- is more than a try then adds its longest wait, and how many permits to take for a batch.
+local upfront, horizon_text = (arguments[4] or cost) + 0.0, arguments[5]
+local permits, max_wait_us, batch = (arguments[6] or 1) + 0.0, (arguments[7] or 0) + 0.0, (arguments[8] or 0) + 0.0
 
 local GRANTED, NOT_YET, NO_ROOM, UNKNOWN_FORMAT, DAMAGED = 0, 1, 2, 3, 4
 local MAX_EXACT, MAX_SPAN_US, MAX_LONG, INFINITY = 2 ^ 53, 2 ^ 52, 2 ^ 31, 1 / 0
 
 local time = redis.call('TIME')
-local now_us = time[1] * 1e6 + time[2]
+local micros = time[2] + 0.0
+local now_us = time[1] * 1e6 + micros
 
 -- The bucket is `deficit` short of full at `at_us`, before which nothing more is released.
 local at_us, deficit, is_repriced = now_us, 0, false
@@ -79,12 +83,17 @@ if verdict == GRANTED then
   end
 end
 
+local is_whole = deficit % 1 == 0 and deficit < MAX_EXACT
+
 -- A refusal writes a new price too, or a key drained under a slower quota would refill at that pace.
 if verdict == GRANTED or is_repriced then
+  local at_text = at_us == now_us and micros >= 1e5 and time[1] .. time[2] or format('%.0f', at_us)
   -- `%d` is much the quickest, but a 32-bit server holds no more than MAX_LONG in it.
-  local at_text = at_us == now_us and format('%s%06d', time[1], time[2]) or format('%.0f', at_us)
+  local last_digits = deficit % 1e9
   local deficit_text = deficit == cost and cost_text
-    or format(deficit < MAX_LONG and deficit % 1 == 0 and '%d' or '%.17g', deficit)
+    or not is_whole and format('%.17g', deficit)
+    or deficit == last_digits and format('%d', deficit)
+    or format('%d%09d', (deficit - last_digits) / 1e9, last_digits)
   local value = 'tb1 ' .. at_text .. ' ' .. deficit_text .. ' ' .. cost_text .. ' ' .. rate_text
   local full_in_ms = ceil((at_us - now_us + deficit / rate) / 1000)
   full_in_ms = full_in_ms <= 1 and '1' or format(full_in_ms < MAX_LONG and '%d' or '%.0f', full_in_ms)
@@ -96,6 +105,9 @@ if verdict == GRANTED or is_repriced then
   end
 end
 
+if verdict == GRANTED and is_whole and not arguments[7] then
+  return deficit
+end
 local used = deficit / cost
 used = used - used % 1
 local rest = deficit - used * cost

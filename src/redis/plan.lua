@@ -1,8 +1,6 @@
--- Any verb on all the buckets of one key. This is the last of the plan script's three parts, and uses
--- the names that buckets.lua and read_key.lua define. decide.lua is a quicker script for the commonest
--- case, and says why the scripts avoid function calls on their usual path.
---
--- The reply is a string of doubles, which `read_plan_reply` in script.rs reads.
+-- The last part of the plan script, which begin.lua describes: moving the key to the caller's plan,
+-- and then deciding, counting, writing and answering.
+
 local MAX_REMEMBERED = 64
 
 -- A pause that names no quota leaves the key on the plan that it has.
@@ -16,10 +14,31 @@ end
 if is_moved or #buckets > planned then
   local min, max = math.min, math.max
 
-  -- Whether two quotas count the same thing over the same period.
-  local function are_alike(a, b)
-    return a.period_us == b.period_us and a.counts_calls == b.counts_calls
-      and (a.kind >= MONTHS) == (b.kind >= MONTHS)
+  -- Two buckets are alike if they have the same meter: they count the same thing over the same period.
+  local function with_meter(bucket)
+    bucket.meter = pack('<dBB', bucket.period_us, bucket.counts_calls and 1 or 0, bucket.kind >= MONTHS and 1 or 0)
+    return bucket
+  end
+
+  -- When the bucket's current window ends; false for a steady bucket.
+  local function window_end(bucket)
+    return bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us) + 1)
+  end
+
+  local function is_same_kind(a, b)
+    return a.meter == b.meter and window_end(a) == window_end(b)
+  end
+
+  -- Forgets each bucket after the first `kept_count` that is full, if all that are alike to it are too.
+  local function forget_rested(kept_count)
+    local is_in_use, kept = {}, {}
+    for _, bucket in ipairs(buckets) do
+      is_in_use[bucket.meter] = is_in_use[bucket.meter] or bucket.deficit > 0
+    end
+    for index, bucket in ipairs(buckets) do
+      kept[#kept + 1] = (index <= kept_count or is_in_use[bucket.meter]) and bucket or nil
+    end
+    buckets = kept
   end
 
   -- The permits that `old` has used, in the units of `new`. A window counts only whole permits.
@@ -33,33 +52,30 @@ if is_moved or #buckets > planned then
     return min(new.policy == WINDOW and ceil(used) or used, (MAX_SPAN_US - 1) * new.rate)
   end
 
-  -- `used_in`, but at worst an empty bucket, plus a debt that lasts as long as the debt of `old`.
+  -- `used_in`, but at worst an empty bucket: only real debt carries over as debt.
   local function carried(old, new)
-    local paid_us = at_us + time_to_earn(old, at_us, old.deficit - old.capacity)
-    return min(used_in(old, new), new.burst + earned(new, at_us, paid_us))
-  end
-
-  -- When the bucket's current window ends; false for a steady bucket.
-  local function window_end(bucket)
-    return bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us) + 1)
+    return min(used_in(old, new), emptied_like(new, old, at_us))
   end
 
   -- The bucket that the quota with `terms` starts with. An old bucket that it keeps is marked.
   local function start(terms, old_buckets)
-    local new, kept = bucket_of(terms, 0), nil
+    local new, kept, used, is_earned_back = with_meter(bucket_of(terms, 0)), nil, 0, nil
     new.starts = sent_starts and sent_starts[terms]
     for _, old in ipairs(old_buckets) do
       -- A lone quota keeps a lone bucket whatever its period, as in decide.lua. But a count of calls
       -- is not a cost, and a calendar's window must go on binding after a move to another zone.
       local is_lone_heir = is_lone == 1 and #old_buckets == 1 and not old.counts_calls
-        and not ((old.starts or new.starts) and are_alike(old, new))
+        and not ((old.starts or new.starts) and old.meter == new.meter)
       if old.terms == terms or is_lone_heir then
         kept, old.is_kept = kept or old, true
-      elseif are_alike(old, new) then
-        new.deficit = max(new.deficit, carried(old, new))
+      elseif old.meter == new.meter then
+        used = max(used, carried(old, new))
+        if is_same_kind(old, new) then
+          is_earned_back = is_earned_back ~= false and old.deficit == 0
+        end
       end
     end
-    new.deficit = kept and used_in(kept, new) or new.deficit
+    new.deficit = kept and used_in(kept, new) or is_earned_back and 0 or used
     return new
   end
 
@@ -67,17 +83,17 @@ if is_moved or #buckets > planned then
   local function alike_in_plan(old)
     local indexes = {}
     for index = 1, planned do
-      indexes[#indexes + 1] = are_alike(old, buckets[index]) and index or nil
+      indexes[#indexes + 1] = old.meter == buckets[index].meter and index or nil
     end
     return indexes
   end
 
-  -- Whether the plan has alike buckets of this kind, and each holds all of its use for as long.
+  -- Whether the plan has buckets of this kind, and each holds all of its use.
   local function is_taken_over(old)
-    local end_us, has_heir = window_end(old), false
-    for _, index in ipairs(alike_in_plan(old)) do
+    local has_heir = false
+    for index = 1, planned do
       local own = buckets[index]
-      if (own.policy == WINDOW) == (old.policy == WINDOW) and (not end_us or window_end(own) >= end_us) then
+      if is_same_kind(old, own) then
         -- A merge may have rounded the use a little differently on its way into `old`.
         if used_in(old, own) > own.deficit * (1 + 2 ^ -50) then
           return false
@@ -104,12 +120,12 @@ if is_moved or #buckets > planned then
   local function remember(old_buckets)
     local remembered = {}
     for _, old in ipairs(old_buckets) do
-      if not old.is_kept and old.deficit > 0 then
+      if not old.is_kept then
         -- Where the plan has an alike quota, buckets of one kind merge into the largest of them.
         local place = #remembered + 1
         for index = 1, alike_in_plan(old)[1] and #remembered or 0 do
           local other = remembered[index]
-          if are_alike(old, other) and window_end(old) == window_end(other) then
+          if is_same_kind(old, other) then
             if old.burst / old.cost <= other.burst / other.cost then
               old, other = other, old
             end
@@ -147,6 +163,10 @@ if is_moved or #buckets > planned then
     buckets = kept
   end
 
+  for _, bucket in ipairs(buckets) do
+    with_meter(bucket)
+  end
+  forget_rested(stored_planned)
   if is_moved then
     local old_buckets = buckets
     buckets = {}
@@ -159,18 +179,19 @@ if is_moved or #buckets > planned then
   if #buckets > planned + MAX_REMEMBERED then
     keep_the_last_to_fill()
   end
+  if is_moved then
+    forget_rested(planned)
+  end
 
-  -- A remembered bucket is charged along with the plan's alike buckets. A remembered window also
+  -- A remembered bucket is charged along with the plan's `alike` buckets. A remembered window also
   -- `binds` the alike windows: until it ends, what it has counted is held to their allowance.
   for index = planned + 1, #buckets do
     local old = buckets[index]
-    for own = 1, planned do
-      if are_alike(old, buckets[own]) then
-        old.is_charged_along = true
-        if old.policy == WINDOW and buckets[own].policy == WINDOW then
-          old.binds = old.binds or {}
-          old.binds[#old.binds + 1] = own
-        end
+    old.alike = alike_in_plan(old)
+    for _, own in ipairs(old.alike) do
+      if old.policy == WINDOW and buckets[own].policy == WINDOW then
+        old.binds = old.binds or {}
+        old.binds[#old.binds + 1] = own
       end
     end
   end
@@ -254,14 +275,23 @@ elseif verb <= CHARGE then
     end
     detail = math.min(batch, math.max(0, stored_permits - permits))
   end
-  for index = 1, #buckets do
+  for index = 1, planned do
     local bucket = buckets[index]
-    local deficit = bucket.deficit + (bucket.counts_calls and calls or permits + detail) * bucket.cost
-    if index <= planned then
-      bucket.deficit = deficit
-    elseif bucket.is_charged_along and bucket.deficit > 0 then
-      -- Up to exactly empty: use under one plan never leaves a debt under another.
-      bucket.deficit = math.max(bucket.deficit, math.min(deficit, bucket.burst))
+    bucket.deficit = bucket.deficit + (bucket.counts_calls and calls or permits + detail) * bucket.cost
+  end
+  for index = #buckets, planned + 1, -1 do
+    local bucket = buckets[index]
+    local counted = bucket.counts_calls and calls or permits + detail
+    local in_full = bucket.deficit + counted * bucket.cost
+    if bucket.deficit > 0 then
+      -- A remembered bucket goes past empty only by a debt that ends when the plan's own debt does.
+      for _, alike in ipairs(bucket.alike) do
+        local most = emptied_like(bucket, buckets[alike], at_us)
+        bucket.deficit = math.max(bucket.deficit, math.min(in_full, most))
+      end
+    elseif counted > 0 and bucket.alike[1] then
+      -- A full one is forgotten instead, or a busy key would remember it for ever.
+      table.remove(buckets, index)
     end
   end
 elseif verb == REFUND or verb == RETURN then
@@ -269,6 +299,8 @@ elseif verb == REFUND or verb == RETURN then
     -- A return gives nothing to a window that began after the permits were paid.
     bucket.is_refunded = (index <= planned or bucket.binds) and not (verb == RETURN
       and bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us)) > verb_us)
+    -- No waiter has reserved from a full remembered bucket, so it stays full as time moves back.
+    bucket.counted_from_us = index > planned and bucket.deficit == 0 and unreserved_us or nil
   end
   -- What waiters have reserved becomes debt, so that the refund can pay it off.
   at_us = move_time(buckets, at_us, unreserved_us)

@@ -1,27 +1,12 @@
--- Reads the call and the key KEYS[1], and brings the key's buckets up to the server's time. This is
--- the second of the plan script's three parts. docs/redis.md has the stored formats.
---
--- ARGV[1]  the terms of each of the caller's quotas
--- ARGV[2]  the call: the fields that are unpacked below
--- ARGV[3]  and onwards: for each calendar quota, the times at which some consecutive windows start
-local plan_terms = ARGV[1]
--- `permits` go to or from the quotas that count cost, and `calls` to or from those that count calls.
--- `verb_us` is a take's longest wait, a pause's length, or when the permits of a return were paid.
--- `is_lone` is 1 for the one quota of a RedisLimiter. `batch` is how many more to take if they are stored.
-local verb, is_lone, permits, calls, verb_us, batch = unpack('<BBdddd', ARGV[2])
-
-local TAKE, CHARGE, REFUND, RETURN, LOOK, PAUSE = 0, 1, 2, 3, 4, 5
-local GRANTED, NOT_YET, NO_ROOM, UNKNOWN_FORMAT, DAMAGED, NEEDS_WINDOWS = 0, 1, 2, 3, 4, 5
-
-local time = redis.call('TIME')
-local now_us = time[1] * 1e6 + time[2]
+-- Part of the plan script, which begin.lua describes: turning the stored value into buckets, and
+-- bringing them up to the server's time. docs/redis.md has the stored formats.
 
 -- Each bucket's deficit is as of `at_us`, before which nothing more is released. That time is later
 -- than now while a waiter holds a reservation. The first `stored_planned` buckets belong to the plan
 -- that the key is on, and the rest are remembered from earlier plans.
 local at_us, buckets, stored_planned, paused_until_us = now_us, {}, 0, 0
--- How many quotas the caller's plan has, and whether the key is on another plan.
-local planned, is_moved = floor(#plan_terms / TERMS_BYTES), true
+-- Whether the key is on another plan than the caller's.
+local is_moved = true
 
 -- The window starts that the caller sent, by the terms of their quota.
 local sent_starts
@@ -36,11 +21,7 @@ if ARGV[3] then
   end
 end
 
-local stored = redis.pcall('GET', KEYS[1])
-if type(stored) == 'table' then
-  -- Any other error, such as a missing permission, says nothing about the value.
-  return string.find(stored.err, 'WRONGTYPE') and pack('<d', DAMAGED) or stored
-elseif stored then
+if stored then
   local version = sub(stored, 1, 4)
   if version == 'tb1 ' then
     local at, owed, cost, rate = string.match(stored, '^tb1 (%d+) (%S+) (%S+) (%S+)$')
@@ -119,12 +100,5 @@ end
 local has_pause_ended = paused_until_us > 0 and paused_until_us <= now_us
 if has_pause_ended then
   buckets, paused_until_us = after_pause(buckets, stored_planned, at_us, paused_until_us), 0
-end
-
--- A remembered bucket is forgotten once it is full.
-for index = #buckets, stored_planned + 1, -1 do
-  if buckets[index].deficit == 0 then
-    table.remove(buckets, index)
-  end
 end
 

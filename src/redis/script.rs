@@ -11,12 +11,13 @@ use super::reply::Reply;
 use super::terms::{Terms, Units};
 use super::windows::{LISTED_STARTS, WindowStarts};
 use crate::error::{Denied, Reason};
-use crate::quota::CENTURY;
+use crate::quota::{CENTURY, Policy};
 use crate::units::Timestamp;
 
 static DECIDE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("decide.lua")));
 static PLAN: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
+        include_str!("begin.lua"),
         include_str!("buckets.lua"),
         include_str!("read_key.lua"),
         include_str!("plan.lua")
@@ -87,8 +88,13 @@ impl ScriptCall {
             && let Some(terms @ Terms { decide_arguments: Some(arguments), .. }) = terms
         {
             let reply = DECIDE.run(link, name, true, deadline, |command| {
-                command.arg(arguments).arg(permits);
-                if !max_wait.is_zero() || batch_permits > 0 {
+                let is_try = max_wait.is_zero() && batch_permits == 0;
+                if is_try && permits == 1 && terms.quota().policy == Policy::PayFirst {
+                    command.arg(&arguments[..3]);
+                } else {
+                    command.arg(arguments).arg(permits);
+                }
+                if !is_try {
                     command.arg(&[max_wait.min(CENTURY).as_micros() as u64, batch_permits]);
                 }
             });
@@ -203,8 +209,17 @@ impl ScriptCall {
     }
 }
 
-/// The header of `decide.lua` lists the reply's five numbers.
+/// The header of `decide.lua` describes the reply's two forms.
 fn read_decide_reply(terms: &Terms, reply: &Value) -> Option<Reply> {
+    // A steady bucket does not depend on the time of day, so the reply's moment can count as zero.
+    let state = |held_micros, deficit_units| {
+        let mut state = KeyState::new(0.0, held_micros, 0.0);
+        state.add_bucket(terms, 0, deficit_units);
+        state
+    };
+    if let Value::Int(deficit_units) = reply {
+        return Some(Reply::with_state(Ok(Duration::ZERO), state(0.0, *deficit_units as f64)));
+    }
     let mut numbers = reply.as_sequence()?.iter().map_while(|value| match value {
         Value::Int(number) => Some(*number as f64),
         other => redis::from_redis_value_ref(other).ok(),
@@ -217,11 +232,8 @@ fn read_decide_reply(terms: &Terms, reply: &Value) -> Option<Reply> {
         NO_ROOM => (refusal(terms.overflow_reason(0)), detail, 0),
         _ => return Some(unreadable_value(verdict)),
     };
-    // A steady bucket does not depend on the time of day, so the reply's moment can count as zero.
-    let mut state = KeyState::new(0.0, held_micros, 0.0);
     let deficit_units = numbers.next()? * Units::of(&terms.quota()).cost + numbers.next()? / 1024.0;
-    state.add_bucket(terms, 0, deficit_units);
-    Some(Reply { batch_permits, ..Reply::with_state(outcome, state) })
+    Some(Reply { batch_permits, ..Reply::with_state(outcome, state(held_micros, deficit_units)) })
 }
 
 fn unreadable_value(verdict: u8) -> Reply {

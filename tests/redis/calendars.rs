@@ -85,6 +85,21 @@ async fn a_move_to_another_date_gives_no_second_allowance() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_spent_key_that_goes_to_and_fro_between_two_zones_is_not_shut_out_for_ever() {
+    let server = Server::start();
+    let limiter = Paused::new(&server).plan_limiter();
+    let plans = ["10/day fixed", "10/day fixed in Europe/Berlin"].map(plan);
+    limiter.try_acquire_n("k", &plans[0], 10).await.unwrap();
+    let mut hours = 0;
+    while limiter.try_acquire("k", &plans[hours % 2]).await.is_err() && hours < 100 {
+        advance(HOUR).await;
+        hours += 1;
+    }
+    assert_eq!(hours, 24);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn a_long_pause_ends_in_the_right_month() {
     let server = Server::start();
     let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/month fixed"));

@@ -13,6 +13,7 @@ async fn a_key_that_alternates_gets_no_more_than_the_larger_plan_and_no_less_tha
     for (texts, step_millis, steps, expected) in [
         (["120/min", "100/min"], 100, 3000, 500..=720),
         (["20/s", "20/s burst 5"], 2, 1500, 60..=80),
+        (["20/s", "5/s leaky queue 30"], 2, 1500, 15..=81),
     ] {
         let (paused, plans, mut granted) = (Paused::new(&server), texts.map(plan), 0);
         let (fleet, mut random) =
