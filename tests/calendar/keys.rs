@@ -1,6 +1,6 @@
-//! Keys under a calendar: forgetting them, and saving their usage.
+//! Keys under a calendar: forgetting them, saving their usage, moving their dates, and billing them.
 
-use tickbucket::{KeyedLimiter, Plan, PlanLimiter, Usage};
+use tickbucket::{Balance, KeyedLimiter, Plan, PlanLimiter, Usage};
 
 use super::*;
 
@@ -42,4 +42,105 @@ fn restored_usage_lasts_until_the_billing_date() {
     assert_eq!((new_keyed.available(&7), new_plans.available(&7, &plan)), (0, 0));
     clock.set(billing_date);
     assert_eq!((new_keyed.available(&7), new_plans.available(&7, &plan)), (6, 6));
+}
+
+fn plans_at(unix_time: Duration) -> (PlanLimiter<u8, ManualClock>, ManualClock) {
+    let clock = clock_at(unix_time);
+    (PlanLimiter::with_clock(clock.clone()), clock)
+}
+
+fn plan(text: &str) -> Plan {
+    text.parse().unwrap()
+}
+
+fn restarted(
+    old: &PlanLimiter<u8, ManualClock>,
+    clock: &ManualClock,
+) -> PlanLimiter<u8, ManualClock> {
+    let new = PlanLimiter::with_clock(clock.clone());
+    old.usage().iter().for_each(|(key, usage)| new.restore(key, &stored(usage)).unwrap());
+    new
+}
+
+#[test]
+fn a_move_to_another_zone_or_date_hands_out_no_second_allowance_even_through_a_restart() {
+    // At noon UTC on 31 January, each new window ends before the old one does, at midnight.
+    let noon = NEW_YEAR + DAY * 30 + HOUR * 12;
+    for (old, new, new_boundary) in [
+        ("10/day fixed", "10/day fixed in Asia/Tokyo", HOUR * 3),
+        ("10/month fixed", "10/month fixed in Asia/Tokyo", HOUR * 3),
+        ("10/month fixed", "10/month fixed from 2027-01-31T14:00", HOUR * 2),
+    ] {
+        for restart_at in [None, Some("before the move"), Some("after the move")] {
+            let ((mut limiter, clock), case) = (plans_at(noon), (new, restart_at));
+            limiter.try_acquire_n(&7, &plan(old), 6).unwrap();
+            if restart_at == Some("before the move") {
+                limiter = restarted(&limiter, &clock);
+            }
+            limiter.try_acquire(&7, &plan(new)).unwrap();
+            if restart_at == Some("after the move") {
+                limiter = restarted(&limiter, &clock);
+            }
+            clock.set(noon + new_boundary);
+            assert_eq!(limiter.available(&7, &plan(new)), 3, "{case:?}");
+            limiter.try_acquire_n(&7, &plan(new), 3).unwrap();
+            let wait = retry_after(limiter.try_acquire(&7, &plan(new)));
+            assert_eq!(wait, HOUR * 12 - new_boundary, "{case:?}");
+            clock.advance(wait);
+            assert_eq!(limiter.available(&7, &plan(new)), 7, "{case:?}");
+        }
+    }
+}
+
+#[test]
+fn a_key_that_keeps_moving_its_billing_date_to_today_gets_one_allowance_in_a_month() {
+    let (limiter, clock) = plans_at(NEW_YEAR);
+    let mut granted = 0;
+    for day in 1..=31 {
+        let moved = plan(&format!("10/month fixed from 2027-01-{day}"));
+        granted += (0..20).filter(|_| limiter.try_acquire(&7, &moved).is_ok()).count();
+        clock.advance(DAY);
+    }
+    assert_eq!(granted, 10);
+}
+
+#[test]
+fn calls_and_cost_by_the_month_are_saved_apart() {
+    let api = plan("5/month fixed in Europe/Berlin counts calls; 900/month fixed in Europe/Berlin");
+    let (old, clock) = plans_at(NEW_YEAR);
+    (0..2).for_each(|_| old.try_acquire_n(&7, &api, 300).unwrap());
+    let new = restarted(&old, &clock);
+    let left = || new.balances(&7, &api).iter().map(Balance::remaining).collect::<Vec<_>>();
+    assert_eq!(left(), [3, 300]);
+    clock.advance(DAY * 31 - HOUR);
+    assert_eq!(left(), [5, 900]);
+}
+
+#[test]
+fn balances_follow_a_debt_across_months_of_different_lengths() {
+    let ((limiter, clock), monthly) = (plans_at(NEW_YEAR), plan("10/month fixed"));
+    limiter.charge(&7, &monthly, 34).unwrap();
+    // 1 January, 1 February, 1 March, 1 April and 1 May.
+    for (day, remaining, debt) in [(0, 0, 24), (31, 0, 14), (59, 0, 4), (90, 6, 0), (120, 10, 0)] {
+        clock.set(NEW_YEAR + DAY * day);
+        let balance = limiter.balances(&7, &monthly)[0];
+        assert_eq!((balance.remaining(), balance.debt()), (remaining, debt), "day {day}");
+        let next_day = if day < 90 { 90 } else { 120 };
+        assert_eq!(balance.next_after(), DAY * (next_day - day), "day {day}");
+        assert_eq!(balance.full_after(), DAY * (120 - day), "day {day}");
+    }
+}
+
+#[test]
+fn a_receipt_from_last_month_gives_nothing_back_and_charges_this_month() {
+    let monthly = plan("10/month fixed from 2026-12-01 in Asia/Kathmandu");
+    let billing_date = NEW_YEAR - HOUR * 23 / 4;
+    let (limiter, clock) = plans_at(billing_date - Duration::from_nanos(1));
+    let [cancelled, settled] = [4, 4].map(|cost| limiter.spend(&7, &monthly, cost));
+    clock.set(billing_date);
+    limiter.try_acquire_n(&7, &monthly, 5).unwrap();
+    limiter.cancel(&7, cancelled);
+    assert_eq!(limiter.available(&7, &monthly), 5);
+    limiter.settle(&7, settled, 6).unwrap();
+    assert_eq!(limiter.available(&7, &monthly), 3);
 }

@@ -218,3 +218,20 @@ fn calendar_text_names_the_feature_that_it_needs() {
         assert!(message.contains("\"calendar\" feature"), "{message}");
     }
 }
+
+#[test]
+fn each_form_in_the_manual_means_what_the_manual_says() {
+    for (text, same) in [
+        ("1000/M", "1000/min"),
+        ("500m/s", "500_000_000/s"),
+        ("10kb/s", "10_000/s"),
+        ("1.000/day", "1/day"),
+        ("10MBps", "10_000_000/s"),
+        ("60 rpm counts calls", "60/min counts calls"),
+        ("40000 tpm", "40k/min"),
+        ("30 requests a day", "30/day"),
+        ("1/1h30m", "1/90min"),
+    ] {
+        assert_eq!(quota(text), quota(same), "{text}");
+    }
+}
