@@ -3,7 +3,7 @@
 use super::fault::ensure;
 use super::history::{Event, History, Manner, Moment, What};
 use super::limit::{Limit, Policy};
-use super::script::Kind;
+use super::script::{Door, Kind};
 use super::subject::START_MS;
 
 /// A waiter that a timer serves may be charged as of this long before its release.
@@ -62,33 +62,76 @@ pub fn check(history: &History<'_>) {
         }
     }
 
-    for pause in events {
-        let What::Pause { until_ms } = pause.what else { continue };
-        // On Redis only the first waiter in a line has reserved, with those due just after it.
-        let is_far_back = |event: &Event| {
-            events.iter().any(|ahead| {
-                ahead.polled_wait().and(ahead.granted()).and(event.wait()).is_some()
-                    && ahead.plan == event.plan
-                    && ahead.began < event.began
-                    && ahead.ended.ms > pause.ended.ms + LOOK_AHEAD_MS
-            })
-        };
-        let later = events.iter().filter(|event| event.ended > pause.ended);
-        for event in later.take_while(|event| event.ended.ms < until_ms && !is_reset(event)) {
-            // Its permits may have been taken before the pause began.
-            let may_be_older = (history.is_reserved(event) && !is_far_back(event))
-                || event.wait() != event.polled_wait()
-                || event.ended.ms == pause.ended.ms;
-            let stands = event.began < pause.began && may_be_older;
-            let at_ms = event.ended.ms - START_MS;
-            // A call to Redis that no quota limits makes no trip, and so does not hear of the pause.
-            let is_unlimited =
-                plans[event.plan].iter().all(|limit| limit.policy == Policy::Unlimited);
-            let is_unaware = script.kind.is_on_redis() && is_unlimited;
+    for event in events {
+        if let What::Pause { until_ms } = event.what {
+            check_pause(history, event, until_ms);
+            check_resumption(history, event, until_ms);
+        }
+    }
+}
+
+fn check_pause(history: &History<'_>, pause: &Event, until_ms: u64) {
+    let History { script, plans, events } = history;
+    // On Redis only the first waiter in a line has reserved, with those due just after it.
+    let is_far_back = |event: &Event| {
+        events.iter().any(|ahead| {
+            ahead.polled_wait().and(ahead.granted()).and(event.wait()).is_some()
+                && ahead.plan == event.plan
+                && ahead.began < event.began
+                && ahead.ended.ms > pause.ended.ms + LOOK_AHEAD_MS
+        })
+    };
+    let later = events.iter().filter(|event| event.ended > pause.ended);
+    for event in later.take_while(|event| event.ended.ms < until_ms && event.what != What::Reset) {
+        // Its permits may have been taken before the pause began.
+        let may_be_older = (history.is_reserved(event) && !is_far_back(event))
+            || event.wait() != event.polled_wait()
+            || event.ended.ms == pause.ended.ms;
+        let stands = event.began < pause.began && may_be_older;
+        let at_ms = event.ended.ms - START_MS;
+        // A call to Redis that no quota limits makes no trip, and so does not hear of the pause.
+        let is_unlimited = plans[event.plan].iter().all(|limit| limit.policy == Policy::Unlimited);
+        let is_unaware = script.kind.is_on_redis() && is_unlimited;
+        ensure!(
+            event.granted().is_none() || stands || is_unaware,
+            "a pause holds",
+            "a grant at {at_ms} ms"
+        );
+    }
+}
+
+/// A token bucket comes back from a pause with at most one permit, whatever is dropped meanwhile.
+fn check_resumption(history: &History<'_>, pause: &Event, until_ms: u64) {
+    let end = Moment { ms: until_ms, order: 0 };
+    // A key that makes no call during the pause may be on no plan, and then comes back full.
+    let is_a_call = |event: &&Event| event.request().is_some() && event.began < end;
+    let call = history.during(pause.ended, end).find(is_a_call);
+    let Some(call) = call.filter(|_| until_ms > pause.ended.ms) else { return };
+    let changes = |event: &Event| {
+        matches!(event.what, What::SetQuota | What::Reset | What::Restart)
+            || (event.names_plan() && event.plan != call.plan)
+            || event.manner() == Some(Manner::Try(Door::Handle))
+    };
+    let later = history.events.iter().filter(|event| event.ended > pause.ended);
+    let first_change = later.clone().filter(|event| changes(event)).map(|event| event.began).min();
+    let later = later.take_while(|event| first_change.is_none_or(|change| event.ended < change));
+    for limit in history.plans[call.plan].iter().filter(|limit| limit.policy == Policy::TokenBucket)
+    {
+        let (mut released, mut refunded) = (0, 0);
+        for event in later.clone() {
+            match (event.what, event.granted()) {
+                (What::Refund(permits) | What::GiveBack { permits, .. }, _) => refunded += permits,
+                (_, Some(grant)) if event.began > pause.ended => {
+                    released += limit.count(grant.permits, 1)
+                }
+                _ => {}
+            }
+            let after_ms = event.ended.ms.saturating_sub(until_ms);
             ensure!(
-                event.granted().is_none() || stands || is_unaware,
-                "a pause holds",
-                "a grant at {at_ms} ms"
+                released as f64 <= (1 + refunded) as f64 + limit.per_ms * after_ms as f64 + 1e-4,
+                "a pause ends with one permit",
+                "{}: {released} by {after_ms} ms after it",
+                limit.text
             );
         }
     }
@@ -121,6 +164,8 @@ fn excess(
         let back_ms = match event.manner() {
             Some(Manner::Wait { was_neglected: true, .. }) => return event.began,
             Some(Manner::Wait { .. }) if !steady.is_empty() => BACKDATING_MS,
+            // It may have been served during another call of the same millisecond.
+            Some(Manner::Wait { .. }) => 0,
             // Its due time was rounded up.
             Some(Manner::Reserve) if !steady.is_empty() => 1,
             _ => return event.ended,
@@ -149,7 +194,7 @@ fn excess(
         let start = earliest(grant);
         let own_ms = own.map(|own| own.window_end_ms(start.ms)).max();
         own_ms
-            .filter(|_| steady.is_empty() && !has_give_backs && start == grant.ended)
+            .filter(|_| steady.is_empty() && !has_give_backs && start.ms == grant.ended.ms)
             .or_else(|| next_boundary_ms(start.ms))
     };
 

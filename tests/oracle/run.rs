@@ -156,19 +156,20 @@ impl<'a> Run<'a> {
             Step::Undo(permits) => self.take_and_refund(permits).await,
             Step::Unspend(permits) => self.spend_and_cancel(permits).await,
             Step::Wait(wait) => self.start_waiter(wait),
+            Step::Serve => self.serve().await,
             Step::Neglect(index) if !self.waiters.is_empty() => {
-                self.neglect(index % self.waiters.len())
+                self.neglect(from_last(&self.waiters, index))
             }
             Step::Drop(index) if !self.waiters.is_empty() => {
-                self.end_waiter(index % self.waiters.len(), Outcome::Dropped);
+                self.end_waiter(from_last(&self.waiters, index), Outcome::Dropped);
             }
             Step::Reserve(permits) => _ = self.request(Verb::Reserve(permits)).await,
             Step::Spend(permits) => _ = self.request(Verb::Spend(permits)).await,
             Step::Cancel(index) if !self.undos.is_empty() => {
-                self.cancel(index % self.undos.len(), None).await
+                self.cancel(from_last(&self.undos, index), None).await
             }
             Step::Settle(index, true_cost) if !self.undos.is_empty() => {
-                self.cancel(index % self.undos.len(), Some(true_cost)).await
+                self.cancel(from_last(&self.undos, index), Some(true_cost)).await
             }
             Step::Neglect(_) | Step::Drop(_) | Step::Cancel(_) | Step::Settle(..) => {}
             Step::Charge(permits) => self.act(Verb::Charge(permits), What::Charge(permits)).await,
@@ -319,6 +320,10 @@ impl<'a> Run<'a> {
             self.sleep(0).await;
         }
     }
+}
+
+fn from_last<T>(items: &[T], count: usize) -> usize {
+    items.len() - 1 - count % items.len()
 }
 
 pub fn whole_ms(time: Duration) -> u64 {

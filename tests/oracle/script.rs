@@ -55,7 +55,7 @@ pub struct Wait {
     pub door: Door,
 }
 
-/// A number that picks a waiter or a receipt counts round those that there are.
+/// A number that picks a waiter or a receipt counts back from the newest, and round again.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     Sleep {
@@ -87,6 +87,8 @@ pub enum Step {
     /// Spends, and cancels at once.
     Unspend(u64),
     Wait(Wait),
+    /// Sleeps until the waiters that are polled have ended, or for two periods.
+    Serve,
     /// Stops polling a waiter, or starts again.
     Neglect(usize),
     Drop(usize),
@@ -189,11 +191,15 @@ impl Script {
             (None, length),
             (Some(TOUR), length / 4),
             (Some(WAIT), length / 2),
+            (Some(ROLL_BACK), length / 8),
             (None, length),
         ]);
         for _ in 0..length {
             let sort = habit.filter(|_| !choices.one_in(3)).unwrap_or_else(|| choices.pick(&mix));
-            script.steps.push(script.choose_step(choices, sort));
+            match sort {
+                ROLL_BACK => script.steps.extend(script.choose_roll_back(choices, &mix)),
+                _ => script.steps.push(script.choose_step(choices, sort)),
+            }
         }
         script
     }
@@ -201,6 +207,32 @@ impl Script {
     /// Whether `set_quota` may leave a burst of zero, after which even new keys start empty.
     pub fn may_empty_new_keys(&self) -> bool {
         self.kind == Kind::Keyed && self.plans.iter().any(|plan| plan[0].contains("leaky"))
+    }
+
+    /// A waiter is served while it is neglected, and is dropped after something else has happened.
+    /// Single steps would seldom fall in that order.
+    fn choose_roll_back(&self, choices: &mut impl Choices, mix: &[u64]) -> [Step; 10] {
+        let wait = |permits| {
+            Step::Wait(Wait { permits, max_wait_ms: None, priority: 0, door: Door::Plain })
+        };
+        let (permits, any) = (1 + choices.below(SMALL_PERMITS), choices.pick(mix));
+        let meanwhile = choices.pick(&[DRAIN, PAUSE, any]);
+        let [sleep, meanwhile, last_sleep] =
+            [SLEEP, meanwhile, SLEEP].map(|sort| self.choose_step(choices, sort));
+        let sleep = choices.pick(&[sleep, Step::Serve]);
+        let (neglect, drop) = (Step::Neglect(0), Step::Drop(0));
+        [
+            Step::Drain,
+            wait(permits),
+            neglect,
+            wait(1),
+            sleep,
+            meanwhile,
+            drop,
+            Step::Drain,
+            last_sleep,
+            Step::Drain,
+        ]
     }
 
     fn choose_step(&self, choices: &mut impl Choices, sort: u64) -> Step {
@@ -222,7 +254,7 @@ impl Script {
             SLEEP => Step::Sleep { ms },
             1 if self.kind != Kind::Single => Step::Key(index as u8 % KEYS),
             PLAN => Step::Plan(index % self.plans.len()),
-            4 => Step::Drain,
+            DRAIN => Step::Drain,
             5 => Step::Flood { tries: 2 + index as u64, gap_ms: ms / 8 },
             6 => Step::Probe(permits),
             7 => Step::Undo(permits),
@@ -238,8 +270,8 @@ impl Script {
             15 => Step::Cancel(index),
             16 => Step::Charge(permits),
             17 => Step::Refund(permits),
-            18 if has_doors && index < 2 => Step::PauseOther { ms },
-            18 => Step::Pause { ms },
+            PAUSE if has_doors && index < 2 => Step::PauseOther { ms },
+            PAUSE => Step::Pause { ms },
             19 if has_doors => Step::DropHandle,
             19 => Step::Reset,
             20 => Step::Restore(permits),
@@ -262,9 +294,13 @@ impl Script {
 const SLEEP: u64 = 0;
 const PLAN: u64 = 2;
 const TRY: u64 = 3;
+const DRAIN: u64 = 4;
 const WAIT: u64 = 8;
+const PAUSE: u64 = 18;
 const TOUR: u64 = 22;
 const SORTS_OF_STEP: u64 = 27;
+/// Stands for several steps, and so is only ever a script's habit.
+const ROLL_BACK: u64 = SORTS_OF_STEP;
 
 impl fmt::Display for Script {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

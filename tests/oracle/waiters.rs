@@ -134,6 +134,14 @@ impl Run<'_> {
         self.note(self.events[event].key, format_args!("#{event} ends: {outcome:?}"));
     }
 
+    pub async fn serve(&mut self) {
+        for _ in 0..40 {
+            if self.waiters.iter().any(|waiter| !waiter.is_neglected) {
+                self.sleep(self.script.period_ms / 20).await;
+            }
+        }
+    }
+
     /// Lets time pass, and polls each waiter that is woken and not neglected.
     pub async fn sleep(&mut self, ms: u64) {
         let deadline = Instant::now() + Duration::from_millis(ms);
