@@ -109,6 +109,7 @@ fn main() {
         subject(&runtime, tasks, async move || _ = limiter.try_acquire(key, &plan).await.unwrap())
     };
     let plan_of_two = format!("{STEADY}; {DAILY}");
+    let counting_calls = format!("{STEADY} counts calls; {DAILY}");
 
     let mut bare = redis::cmd("EVALSHA");
     bare.arg(server.query::<String>(&["SCRIPT", "LOAD", BARE_SCRIPT])).arg(1).arg("bare");
@@ -117,10 +118,12 @@ fn main() {
         ("PING", ping(CROWD)),
         ("bare script", send(&runtime, CROWD, &connection, bare.clone())),
         ("RedisLimiter", on_quota("lone", STEADY, CROWD)),
-        // A plan of one with this quota is stored as a `RedisLimiter` stores it, but uses `plan.lua`.
+        // A plan of one with this quota is stored as a `RedisLimiter` stores it, but by the plan script.
         ("a plan of one, stored as text", on_plan("text", "1000000000/1000000s", CROWD)),
         ("a plan of one", on_plan("one", STEADY, CROWD)),
         ("a plan of two", on_plan("two", &plan_of_two, CROWD)),
+        // This one has no short way through the plan script.
+        ("a plan of two that counts calls", on_plan("calls", &counting_calls, CROWD)),
     ] {
         let mut bare = send(&runtime, CROWD, &connection, bare.clone());
         let title = format!("{name} beside the bare script, {CROWD} in flight");

@@ -36,16 +36,16 @@ if type(stored) == 'table' then
   -- Any other error, such as a missing permission, says nothing about the value.
   return string.find(stored.err, 'WRONGTYPE') and { DAMAGED, 0, 0, 0, 0 } or stored
 elseif stored then
-  local at, owed, its_cost, its_rate = string.match(stored, '^tb1 (%d+) (%S+) (%S+) (%S+)$')
+  local at, owed, fraction, its_cost, its_rate = string.match(stored, '^tb1 (%d+) (%d+)(%S*) (%S+) (%S+)$')
   if not at then
     local version = string.match(stored, '^tb(%d+) ')
     return { version and version ~= '1' and UNKNOWN_FORMAT or DAMAGED, 0, 0, 0, 0 }
   end
-  at, owed = at + 0.0, tonumber(owed)
+  at, owed = at + 0.0, fraction == '' and owed + 0.0 or tonumber(owed .. fraction)
   its_cost = its_cost == cost_text and cost or tonumber(its_cost)
   its_rate = its_rate == rate_text and rate or tonumber(its_rate)
   -- Written so that NaN fails too.
-  if not (owed and its_cost and its_rate and at < MAX_EXACT and owed >= 0
+  if not (owed and its_cost and its_rate and at < MAX_EXACT
       and its_cost > 0 and its_cost < INFINITY and its_rate > 0 and its_rate < INFINITY
       and owed / its_rate < MAX_SPAN_US) then
     return { DAMAGED, 0, 0, 0, 0 }
@@ -87,14 +87,17 @@ local is_whole = deficit % 1 == 0 and deficit < MAX_EXACT
 
 -- A refusal writes a new price too, or a key drained under a slower quota would refill at that pace.
 if verdict == GRANTED or is_repriced then
-  local at_text = at_us == now_us and micros >= 1e5 and time[1] .. time[2] or format('%.0f', at_us)
+  local at_start, at_end = time[1], time[2]
+  if at_us ~= now_us or micros < 1e5 then
+    at_start, at_end = format('%.0f', at_us), ''
+  end
   -- `%d` is much the quickest, but a 32-bit server holds no more than MAX_LONG in it.
   local last_digits = deficit % 1e9
   local deficit_text = deficit == cost and cost_text
     or not is_whole and format('%.17g', deficit)
     or deficit == last_digits and format('%d', deficit)
     or format('%d%09d', (deficit - last_digits) / 1e9, last_digits)
-  local value = 'tb1 ' .. at_text .. ' ' .. deficit_text .. ' ' .. cost_text .. ' ' .. rate_text
+  local value = 'tb1 ' .. at_start .. at_end .. ' ' .. deficit_text .. ' ' .. cost_text .. ' ' .. rate_text
   local full_in_ms = ceil((at_us - now_us + deficit / rate) / 1000)
   full_in_ms = full_in_ms <= 1 and '1' or format(full_in_ms < MAX_LONG and '%d' or '%.0f', full_in_ms)
   if verdict == GRANTED then
