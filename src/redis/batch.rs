@@ -1,4 +1,11 @@
-//! Fetching permits ahead of their use, with one trip for all the callers who find none.
+//! Taking permits from the server ahead of their use.
+//!
+//! A *batch* is permits that the server has charged for and this instance holds. A *fetch* is a trip to
+//! the server that refills the batch. A caller who finds the batch spent gets a *share* of the next
+//! fetch, so that one trip serves all such callers.
+//!
+//! Take a batch size of 10, and three callers who each want 2. A finds no batch, and fetches 12. B and
+//! C come meanwhile, and wait. When A's reply arrives, they take their 4 from the batch, which has 6 left.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -15,9 +22,10 @@ use super::terms::Terms;
 use crate::error::{Denied, Reason};
 use crate::quota::CENTURY;
 
-/// A caller waits for one part in this many of the deadline for its trip to start.
+/// A caller waits a quarter of the deadline for an earlier fetch to end. Then it makes its own trip.
 const PATIENCE_PARTS: u32 = 4;
 
+/// A limiter's settings for batches. The default is to fetch none.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Batching {
     most_permits: u64,
@@ -93,7 +101,8 @@ impl BatchTry<'_> {
             Ok(_) => reply.batch_permits < batch_permits || (was_scarce && left < size),
             Err(denied) => denied.reason() == Reason::NotYet,
         };
-        // Going back before the server has a whole batch would make a trip for every few permits.
+        // While permits are scarce, the next fetch waits until the server has earned a whole batch.
+        // Otherwise there would be a trip for every few permits.
         let until_batch = (terms.earning_time(size.saturating_sub(left)))
             .filter(|_| is_scarce)
             .map(|time| time.min(batching.life).min(MAX_MEMORY));

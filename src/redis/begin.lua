@@ -18,7 +18,7 @@ local floor, ceil, pack, unpack, sub = math.floor, math.ceil, struct.pack, struc
 
 local TAKE, CHARGE, REFUND, RETURN, LOOK, PAUSE = 0, 1, 2, 3, 4, 5
 local GRANTED, NOT_YET, NO_ROOM, UNKNOWN_FORMAT, DAMAGED, NEEDS_WINDOWS = 0, 1, 2, 3, 4, 5
--- The first byte of the terms is the quota's `kind`: its policy plus any of the three flags.
+-- The first byte of the terms is the quota's `flags`: its policy, plus any of the last three of these.
 local PAY_FIRST, PAY_LATER, WINDOW, COUNTS_CALLS, CALENDAR, MONTHS = 0, 1, 2, 4, 8, 16
 local TERMS, TERMS_BYTES, LISTED_STARTS = '<Bddddd', 41, 8
 local MAX_EXACT, MAX_SPAN_US, MAX_LONG, CENTURY_US = 2 ^ 53, 2 ^ 52, 2 ^ 31, 36525 * 86400e6
@@ -50,9 +50,9 @@ if verb == TAKE and batch == 0 and stored and #stored == terms_end + planned * 8
   local is_granted = version == 'tb2 ' and stored_planned == planned and at_us >= 0 and at_us <= now_us
   local deficits, full_in_us = '', 0
   for index = 0, is_granted and planned - 1 or -1 do
-    local kind, period_us, cost, rate, burst, horizon = unpack(TERMS, plan_terms, index * TERMS_BYTES + 1)
+    local flags, period_us, cost, rate, burst, horizon = unpack(TERMS, plan_terms, index * TERMS_BYTES + 1)
     local deficit = unpack('<d', stored, terms_end + index * 8 + 1)
-    local window = kind == WINDOW and floor(now_us / period_us)
+    local window = flags == WINDOW and floor(now_us / period_us)
     -- A lone steady quota belongs in the format `tb1`, which plan.lua will write.
     is_granted = is_granted and (window or is_lone == 0) and deficit >= 0 and deficit <= horizon
     deficit = deficit - (window and (window - floor(at_us / period_us)) * burst or (now_us - at_us) * rate)

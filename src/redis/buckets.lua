@@ -1,12 +1,12 @@
 -- Part of the plan script, which begin.lua describes: the sums on a bucket.
 
 local function bucket_of(terms, deficit)
-  local kind, period_us, cost, rate, burst, horizon = unpack(TERMS, terms)
+  local flags, period_us, cost, rate, burst, horizon = unpack(TERMS, terms)
   -- A cost with a fraction makes sums round, so that 4 permits could seem not to fit a burst of 4.
   -- Requests are therefore held to `capacity`, as `rounding_allowance` in terms.rs explains.
   local capacity = cost % 1 == 0 and burst or burst + math.min(burst * 2 ^ -40, cost * 2 ^ -20)
-  return { terms = terms, deficit = deficit, kind = kind, policy = kind % 4, period_us = period_us,
-    counts_calls = kind % CALENDAR >= COUNTS_CALLS,
+  return { terms = terms, deficit = deficit, flags = flags, policy = flags % 4, period_us = period_us,
+    counts_calls = flags % CALENDAR >= COUNTS_CALLS,
     cost = cost, rate = rate, burst = burst, capacity = capacity, horizon = horizon }
 end
 

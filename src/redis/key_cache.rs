@@ -1,4 +1,7 @@
 //! What this instance remembers about keys, so that it need not ask the server each time.
+//!
+//! There are two such things: the server's last refusal, and the permits of a batch. `batch.rs`
+//! explains batches, fetches and shares.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -17,8 +20,8 @@ use crate::units::Timestamp;
 
 /// Keys past this many are not remembered, and each of their calls goes to the server.
 const MAX_KEYS: usize = 16_384;
-/// Nothing is refused from memory for longer, since another instance may have reset the key or
-/// given permits back.
+/// The longest time that a refusal is repeated from memory. Another instance may reset the key or give
+/// permits back, and this one would not hear of it.
 pub(super) const MAX_MEMORY: Duration = Duration::from_secs(3);
 /// The least time between two searches for entries that have run out.
 const TIDYING_INTERVAL: Duration = Duration::from_millis(250);
@@ -31,21 +34,22 @@ pub(super) struct KeyCache {
 
 #[derive(Default)]
 pub(super) struct CachedKey {
-    known: Mutex<Known>,
+    memory: Mutex<KeyMemory>,
     /// Held while fetching a batch, so that the callers who find none make one trip between them.
     pub(super) fetching: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
-struct Known {
+struct KeyMemory {
     /// The permits left of a batch, and when they lapse.
     batch: Option<(u64, Instant)>,
     /// When the server was paid for the last fetch.
     batch_paid_at: Timestamp,
-    /// What the callers who are waiting for a fetch have asked for.
+    /// The sum of all shares: the permits that the callers who wait for a fetch have asked for.
     shared_permits: u64,
     refusal: Option<RememberedRefusal>,
-    /// No batch is fetched before this, because the server could not fill one yet under this quota.
+    /// When the server will have earned a whole batch again, and the quota by which that was worked out.
+    /// Until then, tries are refused without a fetch.
     next_fetch: Option<(Instant, Quota)>,
     /// When the last fetch was sent, and when the last one failed.
     fetch_sent: Option<Instant>,
@@ -56,6 +60,7 @@ struct Known {
 struct RememberedRefusal {
     plan: Plan,
     state: KeyState,
+    /// When the refusal came, and when it is no longer to be repeated.
     heard: Instant,
     forgotten: Instant,
 }
@@ -79,7 +84,7 @@ impl KeyCache {
         }
         if self.tidied.is_none_or(|tidied| now >= tidied + TIDYING_INTERVAL) {
             self.by_key.retain(|_, cached| {
-                Arc::strong_count(cached) > 1 || lock(&cached.known).matters(now)
+                Arc::strong_count(cached) > 1 || lock(&cached.memory).matters(now)
             });
             self.tidied = Some(now);
         }
@@ -89,8 +94,10 @@ impl KeyCache {
 }
 
 impl CachedKey {
-    /// The answer, if what is known here settles it. A caller that has a share of the next fetch
-    /// says since when.
+    /// A grant from the batch or a refusal from memory. `None` if the server must be asked.
+    ///
+    /// `shared_since` is when the caller got a share of a fetch, if it has one. Only such a caller may
+    /// take the permits that were fetched for the shares.
     pub(super) fn answer(
         &self,
         terms: &Terms,
@@ -99,23 +106,24 @@ impl CachedKey {
         now: Instant,
         shared_since: Option<Instant>,
     ) -> Option<Reply> {
-        let mut known = lock(&self.known);
-        // A call on other terms moves the key to them, and what the server said no longer holds.
-        known.refusal.take_if(|refusal| refusal.plan != terms.plan);
-        let spoken_for = if shared_since.is_some() { 0 } else { known.shared_permits };
-        if let Some((held, lapses)) = &mut known.batch
+        let mut memory = lock(&self.memory);
+        // A call with another plan moves the key to that plan, and the old refusal no longer holds.
+        memory.refusal.take_if(|refusal| refusal.plan != terms.plan);
+        let spoken_for = if shared_since.is_some() { 0 } else { memory.shared_permits };
+        if let Some((held, lapses)) = &mut memory.batch
             && now < *lapses
             && held.saturating_sub(spoken_for) >= permits
         {
             *held -= permits;
-            return Some(Reply { paid_at: known.batch_paid_at, ..Reply::new(Ok(Duration::ZERO)) });
+            return Some(Reply { paid_at: memory.batch_paid_at, ..Reply::new(Ok(Duration::ZERO)) });
         }
-        let refusal = known
+        let refusal = memory
             .refusal
             .as_ref()
             .and_then(|refusal| refusal.repeat(terms, permits, max_wait, now));
-        // A fetch that came back short refuses all who were waiting for it, however soon the next is.
-        let until_fetch = (known.next_fetch)
+        // If a fetch brought too few permits, all who were waiting for it are refused, even if the next
+        // fetch is due by now. Otherwise they would each make a trip, one after another.
+        let until_fetch = (memory.next_fetch)
             .filter(|(next, _)| max_wait.is_zero() && shared_since.unwrap_or(now) < *next)
             .filter(|(_, quota)| *quota == terms.quota())
             .map(|(next, _)| (next - now).max(Duration::from_micros(1)));
@@ -126,10 +134,10 @@ impl CachedKey {
         refusal
     }
 
-    /// Keeps a refusal. A grant ends the last refusal, whose wait the grant has made too short.
+    /// Remembers a refusal. After a grant the last refusal is forgotten, since its wait is now too short.
     pub(super) fn remember(&self, terms: &Terms, reply: &Reply, now: Instant) {
         let retry_after = reply.outcome.err().and_then(|denied| denied.retry_after());
-        lock(&self.known).refusal =
+        lock(&self.memory).refusal =
             retry_after.zip(reply.state.as_ref()).map(|(retry_after, state)| RememberedRefusal {
                 plan: terms.plan.clone(),
                 state: state.clone(),
@@ -140,34 +148,34 @@ impl CachedKey {
 
     /// For when this instance has changed the key, so that what the server said no longer holds.
     pub(super) fn forget_refusal(&self) {
-        let mut known = lock(&self.known);
-        (known.refusal, known.next_fetch) = (None, None);
+        let mut memory = lock(&self.memory);
+        (memory.refusal, memory.next_fetch) = (None, None);
     }
 
     /// The permits of the batch that are nobody's share.
     pub(super) fn spare_permits(&self, now: Instant) -> u64 {
-        lock(&self.known).spare_permits(now)
+        lock(&self.memory).spare_permits(now)
     }
 
     /// Takes as many of `permits` as the batch can spare, and says how many that is.
     pub(super) fn spend_spare(&self, permits: u64, now: Instant) -> u64 {
-        let mut known = lock(&self.known);
-        let spent = permits.min(known.spare_permits(now));
-        known.batch = known.batch.map(|(held, lapses)| (held - spent, lapses));
+        let mut memory = lock(&self.memory);
+        let spent = permits.min(memory.spare_permits(now));
+        memory.batch = memory.batch.map(|(held, lapses)| (held - spent, lapses));
         spent
     }
 
     pub(super) fn share_next_fetch(&self, permits: u64, batch_permits: u64) -> FetchShare<'_> {
-        let mut known = lock(&self.known);
-        known.shared_permits += permits;
+        let mut memory = lock(&self.memory);
+        memory.shared_permits += permits;
         FetchShare { cached: self, permits, batch_permits, made: Instant::now() }
     }
 
     pub(super) fn fetch_failed(&self) {
-        lock(&self.known).fetch_failed = Some(Instant::now());
+        lock(&self.memory).fetch_failed = Some(Instant::now());
     }
 
-    /// Adds a fetch to what is left, which all lapses together.
+    /// Adds the fetched permits to what is left of the batch. All of them then lapse at `lapses`.
     pub(super) fn fetched(
         &self,
         fetch: &Reply,
@@ -175,12 +183,12 @@ impl CachedKey {
         next_fetch: Option<(Instant, Quota)>,
         now: Instant,
     ) {
-        let mut known = lock(&self.known);
+        let mut memory = lock(&self.memory);
         if fetch.batch_permits > 0 {
-            known.batch = Some((known.held_permits(now) + fetch.batch_permits, lapses));
-            known.batch_paid_at = fetch.paid_at;
+            memory.batch = Some((memory.held_permits(now) + fetch.batch_permits, lapses));
+            memory.batch_paid_at = fetch.paid_at;
         }
-        known.next_fetch = next_fetch;
+        memory.next_fetch = next_fetch;
     }
 }
 
@@ -204,36 +212,37 @@ impl RememberedRefusal {
 }
 
 impl FetchShare<'_> {
-    /// What to fetch beside this caller's own permits, and whether the server was short last time.
+    /// Notes that a fetch is being sent. Returns the permits to fetch beside this caller's own, and
+    /// whether the server had too few for the last fetch.
     pub(super) fn start_fetch(&self) -> (u64, bool) {
-        let (mut known, now) = (lock(&self.cached.known), Instant::now());
-        known.fetch_sent = Some(now);
-        let wanted = self.batch_permits + known.shared_permits - self.permits;
-        (wanted.saturating_sub(known.held_permits(now)), known.next_fetch.is_some())
+        let (mut memory, now) = (lock(&self.cached.memory), Instant::now());
+        memory.fetch_sent = Some(now);
+        let wanted = self.batch_permits + memory.shared_permits - self.permits;
+        (wanted.saturating_sub(memory.held_permits(now)), memory.next_fetch.is_some())
     }
 
     /// Whether a fetch has been sent that asks for this caller's permits too.
     pub(super) fn is_being_fetched(&self) -> bool {
-        lock(&self.cached.known).fetch_sent >= Some(self.made)
+        lock(&self.cached.memory).fetch_sent >= Some(self.made)
     }
 
     /// Whether the server has failed a fetch that this caller was waiting for.
     pub(super) fn has_failed(&self) -> bool {
-        lock(&self.cached.known).fetch_failed > Some(self.made)
+        lock(&self.cached.memory).fetch_failed > Some(self.made)
     }
 }
 
 impl Drop for FetchShare<'_> {
     fn drop(&mut self) {
-        let mut known = lock(&self.cached.known);
-        known.shared_permits -= self.permits;
+        let mut memory = lock(&self.cached.memory);
+        memory.shared_permits -= self.permits;
         // What was fetched for a caller who has left must not make the batch larger.
-        let most = self.batch_permits + known.shared_permits;
-        known.batch = known.batch.map(|(held, lapses)| (held.min(most), lapses));
+        let most = self.batch_permits + memory.shared_permits;
+        memory.batch = memory.batch.map(|(held, lapses)| (held.min(most), lapses));
     }
 }
 
-impl Known {
+impl KeyMemory {
     fn held_permits(&self, now: Instant) -> u64 {
         self.batch.filter(|(_, lapses)| now < *lapses).map_or(0, |(held, _)| held)
     }
@@ -242,6 +251,7 @@ impl Known {
         self.held_permits(now).saturating_sub(self.shared_permits)
     }
 
+    /// Whether anything here could still answer a call.
     fn matters(&self, now: Instant) -> bool {
         let ends = [
             self.batch.map(|(_, lapses)| lapses),

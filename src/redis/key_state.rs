@@ -1,11 +1,11 @@
 //! A key's buckets as the server reported them, and what follows from the report.
 //!
 //! The server alone grants permits. This copy gives balances, repeats a refusal without a round trip,
-//! and forecasts a waiter's wait. Its sums are those of `plan.lua`, in the same units.
+//! and forecasts a waiter's wait. Its sums are those of `buckets.lua`, in the same units.
 
 use std::time::Duration;
 
-use super::terms::{Terms, Units};
+use super::terms::{ScriptUnits, Terms};
 use super::windows::{LISTED_STARTS, WindowStarts};
 use crate::error::{Denied, Reason};
 use crate::plan::{Balance, Balances};
@@ -28,7 +28,7 @@ pub(super) struct KeyState {
 struct ReportedBucket {
     quota_index: usize,
     quota: Quota,
-    units: Units,
+    units: ScriptUnits,
     /// For a fixed window, its boundaries and the permits that each new window brings.
     window: Option<(WindowStarts, f64)>,
     deficit_units: f64,
@@ -171,7 +171,7 @@ impl KeyState {
         duration(self.at_micros - self.now_micros + bucket.micros_to_earn(self.at_micros, units))
     }
 
-    /// Moving back turns what was earned in between into debt.
+    /// Restates the deficits as of `at_micros`. Moving back turns what was earned in between into debt.
     fn move_to(&mut self, at_micros: f64) {
         if at_micros != self.at_micros {
             for bucket in &mut self.buckets {
@@ -186,7 +186,7 @@ impl KeyState {
 impl ReportedBucket {
     fn new(terms: &Terms, quota_index: usize, deficit_units: f64) -> Self {
         let quota = terms.plan.quotas()[quota_index];
-        let units = Units::of(&quota);
+        let units = ScriptUnits::of(&quota);
         let window =
             (quota.policy == Policy::FixedWindow).then(|| (WindowStarts::of(&quota), units.burst));
         Self { quota_index, quota, units, window, deficit_units }

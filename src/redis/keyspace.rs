@@ -63,7 +63,8 @@ impl Keyspace {
         deadline: Deadline,
     ) -> Option<Reply> {
         let forget_refusal = || self.cached(key).inspect(|cached| cached.forget_refusal());
-        // Also before: the layer does not wait for a refund, and the key's next try must follow it.
+        // Forgotten before the call as well as after it. The layer does not wait for a refund, so the
+        // key's next try may come while the refund is under way, and must go to the server behind it.
         forget_refusal();
         let reply = self.ask(key, terms, call, deadline).await;
         forget_refusal();

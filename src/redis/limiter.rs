@@ -26,7 +26,8 @@ use crate::quota::{Quota, QuotaError};
 /// to 1,024.
 ///
 /// It connects at the first call, and again after a failure. Its calls need a tokio runtime with
-/// I/O and time enabled, and panic outside one. Share it in an [`Arc`].
+/// I/O and time enabled, and panic outside one. Share it in an [`Arc`], but not between two
+/// current-thread runtimes: calls stall while the runtime that made the connection stands still.
 pub struct RedisLimiter {
     store: RedisStore,
     terms: ArcSwap<Terms>,
@@ -135,7 +136,7 @@ impl RedisLimiter {
         self
     }
 
-    /// Takes one of `key`'s permits if that needs no wait.
+    /// Takes one of `key`'s permits if that needs no wait, and passes none of this instance's waiters.
     ///
     /// # Errors
     /// It would need a wait, or the quota can never grant it. Or, as for every verb:

@@ -1,4 +1,5 @@
 //! One quota or plan across many machines, on Redis or Valkey. Needs the `redis` feature.
+//! Dragonfly, which runs another version of Lua, is not supported.
 //!
 //! ```no_run
 //! use tickbucket::redis::{Fallback, RedisLimiter};
@@ -16,6 +17,9 @@
 //! # }
 //! ```
 
+// A call goes from `limiter` or `plan_limiter` to `store`, which has the verbs. The store answers from
+// `key_cache` if it can, and has waiters stand in a `line`. Otherwise `keyspace` names the key, `script`
+// writes the command, and `link` sends it. If no reply comes, `fallback` answers.
 mod batch;
 mod fallback;
 mod grant;

@@ -8,15 +8,15 @@ if planned == 0 then
   planned, is_moved = stored_planned, false
 end
 
--- Moving to the caller's plan. src/keyed/plan_change.rs explains the rule, and has functions of the
--- same names.
+-- Moving to the caller's plan. src/keyed/plan_change.rs explains the rule and its words, "alike" and
+-- "kind", and has most of these functions under the same names.
 
 if is_moved or #buckets > planned then
   local min, max = math.min, math.max
 
   -- Two buckets are alike if they have the same meter: they count the same thing over the same period.
   local function with_meter(bucket)
-    bucket.meter = pack('<dBB', bucket.period_us, bucket.counts_calls and 1 or 0, bucket.kind >= MONTHS and 1 or 0)
+    bucket.meter = pack('<dBB', bucket.period_us, bucket.counts_calls and 1 or 0, bucket.flags >= MONTHS and 1 or 0)
     return bucket
   end
 
@@ -111,7 +111,7 @@ if is_moved or #buckets > planned then
       if allowance > old.burst then
         old.burst, old.capacity, old.rate = allowance, allowance, allowance / old.period_us
         old.horizon = old.starts and old.horizon or old.rate * CENTURY_US
-        old.terms = pack(TERMS, old.kind, old.period_us, 1, old.rate, allowance, old.horizon)
+        old.terms = pack(TERMS, old.flags, old.period_us, 1, old.rate, allowance, old.horizon)
       end
     end
   end
@@ -337,7 +337,7 @@ if is_changed or stored and verb == TAKE and (is_moved or has_pause_ended) then
     local bucket = buckets[index]
     terms = index * TERMS_BYTES > #plan_terms and terms .. bucket.terms or terms
     starts = bucket.starts and starts .. listed_starts(bucket, at_us) or starts
-    is_third_format = is_third_format or bucket.kind > WINDOW
+    is_third_format = is_third_format or bucket.flags > WINDOW
   end
   if is_third_format then
     value = 'tb3 ' .. pack('<dBdB', at_us, planned, paused_until_us, #buckets) .. terms .. deficits .. starts

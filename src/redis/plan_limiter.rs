@@ -16,9 +16,9 @@ use crate::plan::{Balance, Plan, Receipt};
 
 /// A [`Plan`] for each key, shared by every process that uses the same server and name.
 ///
-/// It has the verbs of [`PlanLimiter`](crate::PlanLimiter), except those for saved usage and keys in memory, and the
-/// same rule for a key that comes with another plan. Each call is one atomic script and one round trip
-/// for all of the plan's quotas. It connects, remembers refusals and fails as a [`RedisLimiter`] does.
+/// It takes, waits and bills as a [`PlanLimiter`](crate::PlanLimiter) does, and has the same rule for a
+/// key that comes with another plan. Each call is one atomic script and one round trip for all of the
+/// plan's quotas. It connects, remembers refusals and fails as a [`RedisLimiter`] does.
 ///
 /// ```no_run
 /// use tickbucket::Plan;
@@ -223,6 +223,7 @@ impl RedisPlanLimiter {
 
     /// [`RedisLimiter::pause_for`](super::RedisLimiter::pause_for), whatever plan `key` then comes with.
     /// The exception is a plan whose quotas are all unlimited, for which the server is not asked.
+    /// A key that was full, and makes no call during the pause, comes back full.
     ///
     /// # Errors
     /// As for `RedisLimiter::pause_for`.

@@ -55,7 +55,7 @@ if stored then
       local last = header_bytes + index * TERMS_BYTES
       local deficit = unpack('<d', stored, header_bytes + count * TERMS_BYTES + index * 8 - 7)
       local bucket = bucket_of(sub(stored, last - TERMS_BYTES + 1, last), deficit)
-      if bucket.kind >= CALENDAR then
+      if bucket.flags >= CALENDAR then
         bucket.starts = sub(stored, read_bytes + 1, read_bytes + LISTED_STARTS * 8)
         read_bytes = read_bytes + LISTED_STARTS * 8
       end
@@ -72,7 +72,7 @@ if stored then
   local is_sound = at_us >= 0 and at_us < MAX_EXACT and paused_until_us >= 0 and paused_until_us < MAX_EXACT
   for index = 1, #buckets do
     local b = buckets[index]
-    is_sound = is_sound and b.kind < 2 * MONTHS and b.policy <= WINDOW and b.period_us > 0
+    is_sound = is_sound and b.flags < 2 * MONTHS and b.policy <= WINDOW and b.period_us > 0
       and b.cost > 0 and b.rate > 0 and b.period_us + b.cost + b.rate + b.burst < 1 / 0
       and (b.burst > 0 or b.burst == 0 and b.policy == PAY_LATER)
       and b.deficit >= 0 and b.deficit / b.rate < MAX_SPAN_US

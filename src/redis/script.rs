@@ -8,7 +8,7 @@ use redis::{Cmd, ErrorKind, RedisError, RedisResult, Value};
 use super::key_state::{KeyState, duration};
 use super::link::{Deadline, Link, Message};
 use super::reply::Reply;
-use super::terms::{Terms, Units};
+use super::terms::{ScriptUnits, Terms};
 use super::windows::{LISTED_STARTS, WindowStarts};
 use crate::error::{Denied, Reason};
 use crate::quota::{CENTURY, Policy};
@@ -31,8 +31,9 @@ const NO_ROOM: u8 = 2;
 const UNKNOWN_FORMAT: u8 = 3;
 const NEEDS_WINDOWS: u8 = 5;
 
-/// One list of a calendar's windows finds the server's time, and the next a long wait's end. More
-/// are needed only if another instance changes the key in between.
+/// How often a call is sent before it gives up on having the calendar windows that the server needs.
+/// A second sending covers a server whose clock is far from ours, and a third the end of a long wait.
+/// More are needed only if another instance changes the key in between.
 const MAX_WINDOW_LISTS: usize = 5;
 
 /// What a script is asked to do to a key.
@@ -161,10 +162,14 @@ impl ScriptCall {
         }
     }
 
-    /// After the verdict come the wait, a detail, the three times of a [`KeyState`], and the deficit of
-    /// each counted quota. The detail is the size of a grant's batch, or which quota has no room. Then,
-    /// for each window from an earlier plan that binds: which quota it binds, its use, its allowance
-    /// and its starts.
+    /// Reads the numbers that follow the verdict:
+    ///
+    /// - the wait;
+    /// - a detail: the size of a grant's batch, or which quota has no room for more debt;
+    /// - the three times of a [`KeyState`];
+    /// - the deficit of each counted quota;
+    /// - for each window from an earlier plan that binds a quota: which quota that is, and the window's
+    ///   use, allowance and starts.
     fn read_plan_reply(
         self,
         terms: Option<&Terms>,
@@ -232,7 +237,8 @@ fn read_decide_reply(terms: &Terms, reply: &Value) -> Option<Reply> {
         NO_ROOM => (refusal(terms.overflow_reason(0)), detail, 0),
         _ => return Some(unreadable_value(verdict)),
     };
-    let deficit_units = numbers.next()? * Units::of(&terms.quota()).cost + numbers.next()? / 1024.0;
+    let deficit_units =
+        numbers.next()? * ScriptUnits::of(&terms.quota()).cost + numbers.next()? / 1024.0;
     Some(Reply { batch_permits, ..Reply::with_state(outcome, state(held_micros, deficit_units)) })
 }
 

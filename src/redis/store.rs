@@ -98,7 +98,7 @@ impl RedisStore {
                     keyspace.take(key, terms, ScriptCall::take(permits, max_wait), deadline).await
                 }
             };
-            match self.note(key, terms, reply) {
+            match self.record(key, terms, reply) {
                 Some(reply) => reply,
                 None => self.stand_in.acquire(key, permits, max_wait).await,
             }
@@ -114,9 +114,9 @@ impl RedisStore {
             let state = refused_state.take();
             let joined = self.lines.join(key, terms, permits, max_wait, state, self.deadline);
             if let Joined::Waiting(place) = joined {
-                break self.count(place.served().await);
+                break self.count_failure(place.served().await);
             }
-            // Only now, since a caller that yielded before it joined would lose its place.
+            // Not before `join`: this may yield, and a later caller would then get into the line first.
             consume_budget().await;
             if let Joined::Refused(reply) = joined {
                 return reply;
@@ -127,7 +127,7 @@ impl RedisStore {
             let call = ScriptCall::take(permits, Duration::ZERO);
             let tried = self.keyspace.take(key, terms, call, self.start_deadline()).await;
             joined_at = Instant::now();
-            match self.note(key, terms, tried) {
+            match self.record(key, terms, tried) {
                 Some(Reply { outcome: Err(denied), state: Some(state), .. })
                     if denied.reason() == Reason::NotYet =>
                 {
@@ -144,7 +144,8 @@ impl RedisStore {
         Reply { outcome: reply.outcome.map(|wait| waited + wait), ..reply }
     }
 
-    /// Reserves `permits` if they are due within `max_wait`, and returns at once with the wait.
+    /// For a dry run: reserves `permits` if they are due within `max_wait`, and returns at once with
+    /// the wait that a real caller would have had.
     #[cfg(feature = "tower")]
     pub(super) async fn rehearse(
         &self,
@@ -165,7 +166,7 @@ impl RedisStore {
         }
         let call = ScriptCall::take(permits, max_wait);
         let reply = self.keyspace.take(key, terms, call, self.start_deadline()).await;
-        match self.note(key, terms, reply) {
+        match self.record(key, terms, reply) {
             Some(reply) => reply.when_due(),
             None => self.stand_in.rehearse(key, permits, max_wait).await,
         }
@@ -256,7 +257,7 @@ impl RedisStore {
             (terms.filter(|terms| terms.keeps_count()), ScriptCall::Pause { length });
         let reply = self.keyspace.change(key, terms, call, self.start_deadline()).await;
         self.spend_batch(key, u64::MAX);
-        let Some(reply) = self.count(reply) else {
+        let Some(reply) = self.count_failure(reply) else {
             self.stand_in.pause(key, length);
             return Err(unavailable());
         };
@@ -290,7 +291,7 @@ impl RedisStore {
     pub(super) async fn reset(&self, key: &[u8]) -> Result<(), Denied> {
         begin(key).await?;
         self.stand_in.reset(key);
-        self.count(self.keyspace.delete(key, self.start_deadline()).await)
+        self.count_failure(self.keyspace.delete(key, self.start_deadline()).await)
             .ok_or_else(unavailable)?;
         self.spend_batch(key, u64::MAX);
         self.lines.note_reset(key);
@@ -305,7 +306,7 @@ impl RedisStore {
         self.keyspace.last_failure()
     }
 
-    /// A limiter's `Debug` form so far. It leaves the URL out, since that may hold a password.
+    /// The fields that both limiters show in `Debug`. The URL is left out, since it may hold a password.
     pub(super) fn describe<'a, 'b>(
         &self,
         f: &'a mut fmt::Formatter<'b>,
@@ -338,7 +339,7 @@ impl RedisStore {
 
     /// `Ok(None)` if the server does not answer.
     async fn look(&self, key: &[u8], terms: &Terms) -> Result<Option<KeyState>, Denied> {
-        let reply = self.count(self.keyspace.look(key, terms, self.start_deadline()).await);
+        let reply = self.count_failure(self.keyspace.look(key, terms, self.start_deadline()).await);
         reply.map_or(Ok(None), |reply| reply.outcome.map(|_| reply.state))
     }
 
@@ -350,19 +351,19 @@ impl RedisStore {
         call: ScriptCall,
     ) -> Option<Result<(), Denied>> {
         let reply = self.keyspace.change(key, Some(terms), call, self.start_deadline()).await;
-        Some(self.note(key, terms, reply)?.outcome.map(drop))
+        Some(self.record(key, terms, reply)?.outcome.map(drop))
     }
 
-    /// [`count`](Self::count)s a reply, and tells the key's line of waiters if the call changed the key.
-    fn note(&self, key: &[u8], terms: &Terms, reply: Option<Reply>) -> Option<Reply> {
+    /// [`count_failure`](Self::count_failure), and tells the key's waiters if the call changed the key.
+    fn record(&self, key: &[u8], terms: &Terms, reply: Option<Reply>) -> Option<Reply> {
         if let Some(Reply { outcome: Ok(_), state: Some(state), .. }) = &reply {
             self.lines.note_state(key, terms, state);
         }
-        self.count(reply)
+        self.count_failure(reply)
     }
 
     /// Counts a call that the server did not answer, or tells the fallback that the server is back.
-    fn count<T>(&self, reply: Option<T>) -> Option<T> {
+    fn count_failure<T>(&self, reply: Option<T>) -> Option<T> {
         match reply {
             Some(_) => self.stand_in.server_answered(),
             None => _ = self.failures.fetch_add(1, Relaxed),
@@ -371,7 +372,8 @@ impl RedisStore {
     }
 }
 
-/// The answer to a request that does not depend on what the key has used.
+/// The answer to a request, if that does not depend on what the key has used: the request is free,
+/// has no limit, or could never be granted.
 fn answer_without_counting(key: &[u8], terms: &Terms, permits: u64) -> Option<Reply> {
     let admitted = check_length(key).and_then(|()| terms.admit(permits));
     (admitted.is_err() || permits == 0 || !terms.keeps_count())

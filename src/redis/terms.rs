@@ -16,13 +16,13 @@ const COUNTS_CALLS_FLAG: u8 = 4;
 const CALENDAR_FLAG: u8 = 8;
 const MONTHS_FLAG: u8 = 16;
 
-/// A plan's quotas, or the lone quota of a [`RedisLimiter`](super::RedisLimiter).
+/// What a call is decided by: a plan's quotas, or the *lone* quota of a [`RedisLimiter`](super::RedisLimiter).
 #[derive(Clone)]
 pub(super) struct Terms {
     /// A lone quota is kept as a plan of one.
     pub(super) plan: Plan,
     pub(super) is_plan: bool,
-    /// The quotas that keep a count, for `plan.lua`.
+    /// The quotas that keep a count, as the plan script reads them.
     pub(super) packed: Vec<u8>,
     /// The first five arguments of `decide.lua`, if that script can decide.
     pub(super) decide_arguments: Option<[String; 5]>,
@@ -31,7 +31,7 @@ pub(super) struct Terms {
 /// A quota in the scripts' units. Under `10/s` a permit costs 1,000,000 units, and 10 are earned each
 /// microsecond. Under a fixed window a permit costs one unit.
 #[derive(Clone, Copy)]
-pub(super) struct Units {
+pub(super) struct ScriptUnits {
     pub(super) cost: f64,
     pub(super) per_microsecond: f64,
     pub(super) burst: f64,
@@ -50,7 +50,8 @@ impl Terms {
             return Err(QuotaError::out_of_range("burst or queue", span_permits, range));
         }
         if quota.policy != Policy::FixedWindow {
-            let units @ Units { cost, per_microsecond, horizon, .. } = Units::of(&quota);
+            let units @ ScriptUnits { cost, per_microsecond, horizon, .. } =
+                ScriptUnits::of(&quota);
             let upfront = if quota.policy == Policy::PayFirst { cost } else { 0.0 };
             let arguments = [cost, per_microsecond, units.capacity(), upfront, horizon];
             terms.decide_arguments = Some(arguments.map(|number| number.to_string()));
@@ -142,7 +143,7 @@ impl Terms {
     }
 }
 
-impl Units {
+impl ScriptUnits {
     /// For whole permits in whole microseconds, every amount that a script adds up is whole.
     pub(super) fn of(quota: &Quota) -> Self {
         let (period, permits) = (micros(quota.period), quota.earned_permits());
@@ -174,20 +175,20 @@ impl Units {
     }
 }
 
-/// Appends a quota's terms, as `bucket_of` in `plan.lua` reads them.
+/// Appends a quota's terms, as `bucket_of` in `buckets.lua` reads them.
 fn pack(quota: &Quota, meter: Meter, packed: &mut Vec<u8>) {
-    let Units { cost, per_microsecond, burst, mut horizon } = Units::of(quota);
-    let mut kind = match quota.policy {
+    let ScriptUnits { cost, per_microsecond, burst, mut horizon } = ScriptUnits::of(quota);
+    let mut flags = match quota.policy {
         Policy::PayFirst => 0,
         Policy::FixedWindow => 2,
         _ => 1,
     };
     if meter.counts_calls {
-        kind += COUNTS_CALLS_FLAG;
+        flags += COUNTS_CALLS_FLAG;
     }
     if quota.calendar().is_some() {
         // The script works a window's horizon out for itself, which frees this field.
-        (kind, horizon) = (kind + CALENDAR_FLAG, calendar_fingerprint(quota));
+        (flags, horizon) = (flags + CALENDAR_FLAG, calendar_fingerprint(quota));
     }
     let period = match meter.period {
         Period::Span(span) => span,
@@ -195,9 +196,9 @@ fn pack(quota: &Quota, meter: Meter, packed: &mut Vec<u8>) {
         Period::Months(_) => quota.period,
     };
     if meter.period != Period::Span(period) {
-        kind += MONTHS_FLAG;
+        flags += MONTHS_FLAG;
     }
-    packed.push(kind);
+    packed.push(flags);
     for number in [micros(period), cost, per_microsecond, burst, horizon] {
         packed.extend(number.to_le_bytes());
     }

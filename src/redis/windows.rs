@@ -2,7 +2,7 @@
 
 use crate::quota::{Calendar, Quota};
 
-/// How many consecutive window starts `plan.lua` stores, and reports, for a bucket.
+/// How many consecutive window starts the plan script stores, and reports, for a bucket.
 pub(super) const LISTED_STARTS: usize = 8;
 
 /// Windows are numbered with whole `f64`s, as in the scripts.
@@ -47,7 +47,7 @@ impl WindowStarts {
         }
     }
 
-    /// The starts that `plan.lua` needs to place any time from `from_micros` to `to_micros`, as
+    /// The starts that the plan script needs to place any time from `from_micros` to `to_micros`, as
     /// little-endian doubles. They begin a window early, in case the server's clock is behind.
     pub(super) fn packed_starts(&self, from_micros: f64, to_micros: f64) -> Vec<u8> {
         let first = (self.window_at(from_micros) as u64).saturating_sub(1);

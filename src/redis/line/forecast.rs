@@ -22,7 +22,7 @@ impl LineForecast {
         Self { state, made: now, unclaimed: abandoned }
     }
 
-    /// Counts a waiter in.
+    /// Adds a waiter, who takes over an abandoned reservation if one is large enough.
     pub(super) fn add(&mut self, permits: u64) {
         match self.unclaimed_for(permits) {
             Some(index) => _ = self.unclaimed.remove(index),

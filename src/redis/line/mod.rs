@@ -50,6 +50,7 @@ struct KeyLine {
     changed: Notify,
 }
 
+/// What came of asking to join a line.
 pub(super) enum Joined {
     Waiting(PlaceInLine),
     /// The wait behind those already in the line would be too long.

@@ -13,20 +13,21 @@ use crate::redis::key_state::KeyState;
 use crate::redis::reply::Reply;
 use crate::redis::terms::Terms;
 
-/// Waiters that are due less than this apart are reserved for up to this long before they are due.
-/// Otherwise a line could release only one waiter in each round trip, however high the rate.
+/// A waiter's permits are usually reserved once the waiter before it has gone. But then a line could
+/// release only one waiter in each round trip, however high the rate. So where waiters are due less than
+/// this far apart, each one's permits are reserved this long before they are due.
 const LOOK_AHEAD: Duration = Duration::from_millis(10);
 /// The most calls that a line has in flight.
 const MAX_BOOKINGS: usize = 128;
-/// The forecast is made again once the changes since it was made are one in this many of the waiters.
-/// So a short line's forecast is exact, and a long line's costs each waiter a fixed amount of work.
+/// Making the forecast takes a step for each waiter, so it is not made again at every change. A line of
+/// 160 waiters makes it again after 10 changes, and a line of up to 16 after each one.
 const WAITERS_PER_CHANGE: usize = 16;
 
 pub(super) struct Roster {
     /// By ticket. Tickets count up, so the first is the one who came first.
     waiters: BTreeMap<u64, LineWaiter>,
     next_ticket: u64,
-    /// When each waiter that has no reservation must have been answered by, with its ticket.
+    /// For each waiter that has no reservation, when its `max_wait` runs out, and its ticket.
     time_limits: BTreeSet<(Instant, u64)>,
     /// In the order in which they fall due.
     reservations: Vec<ServerReservation>,
@@ -65,6 +66,7 @@ pub(super) struct Booking {
     is_tentative: bool,
 }
 
+/// What a line's task is to do next.
 pub(super) enum Chore {
     Reserve(Vec<Booking>),
     /// Read the key's state.
@@ -165,6 +167,7 @@ impl Roster {
         self.next_look = Some(self.heard);
     }
 
+    /// Follows a reset of the key. The abandoned reservations went with the key's state.
     pub(super) fn reset(&mut self, now: Instant) {
         let mut state = self.state_at(now);
         state.reset();
@@ -200,7 +203,8 @@ impl Roster {
     /// `reply` is `None` if the server did not answer.
     pub(super) fn record_booking(&mut self, booking: &Booking, reply: Option<Reply>, now: Instant) {
         let Some(reply) = reply else {
-            // One after another, each waiter would sit through a deadline of its own.
+            // All who have no reservation go to the fallback now. If each asked the server in its turn,
+            // the last would sit through a deadline for every waiter ahead of it.
             self.waiters.retain(|_, waiter| waiter.has_reservation);
             self.time_limits.clear();
             self.forecast = None;
