@@ -100,15 +100,14 @@ async fn without_the_server_a_pause_fails_and_holds_the_local_fallback() {
 }
 
 /// The manual's recipe for a ban.
-async fn check(requests: &RedisLimiter, strikes: &RedisLimiter, client: &str) -> bool {
-    let is_granted = requests.try_acquire(client).await.is_ok();
-    if !is_granted
-        && strikes.try_acquire(client).await.is_err_and(|it| it.reason() == Reason::NotYet)
-    {
-        _ = requests.pause_for(client, SECOND * 900).await;
+async fn allow(requests: &RedisLimiter, strikes: &RedisLimiter, client: &str) -> bool {
+    let Err(denied) = requests.try_acquire(client).await else { return true };
+    let is_over = |denied: tickbucket::Denied| denied.reason() == Reason::NotYet;
+    if is_over(denied) && strikes.try_acquire(client).await.is_err_and(is_over) {
+        _ = requests.pause_for(client, Duration::from_secs(15 * 60)).await;
         _ = strikes.reset(client).await;
     }
-    is_granted
+    false
 }
 
 #[tokio::test(start_paused = true)]
@@ -119,10 +118,10 @@ async fn a_client_that_keeps_being_refused_is_banned_for_a_time() {
     let requests = paused.limiter("10/s");
     let strikes = RedisLimiter::from_connection(paused, "strikes", quota("20/min")).unwrap();
     for _ in 0..31 {
-        check(&requests, &strikes, "k").await;
+        allow(&requests, &strikes, "k").await;
     }
     advance(SECOND * 899).await;
-    assert!(!check(&requests, &strikes, "k").await);
+    assert!(!allow(&requests, &strikes, "k").await);
     advance(SECOND).await;
-    assert!(check(&requests, &strikes, "k").await);
+    assert!(allow(&requests, &strikes, "k").await);
 }
