@@ -17,6 +17,7 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 COPY = ROOT / "target" / "planted"
 SHELL, CHECK, CELL = "src/atomic/mod.rs", "src/atomic/check.rs", "src/atomic/rules_cell.rs"
 BARE, QUEUEING, MAP = "src/bucket/atomic.rs", "src/limiter/queueing.rs", "src/keyed/map.rs"
+FLOOD = "src/keyed/flood.rs"
 COMMIT = "self.word.compare_exchange_weak(seen.0, next.0, Release, Relaxed).is_ok()"
 RAISE = "self.salted_bound_epoch.compare_exchange(seen, raised, Release, Relaxed)"
 
@@ -58,19 +59,29 @@ FAULTS = [
     ("a bare bucket tries only twice", "bare_races",
      [(BARE, "while !self.attempt(&change)? {", "if !self.attempt(&change)? {")]),
     ("the queue's fence dropped for an arrival", "an_arrival",
-     [(QUEUEING, "self.queue_in_use.store(1, Relaxed);\n            fence(SeqCst);", "self.queue_in_use.store(1, Relaxed);")]),
+     [(QUEUEING, "self.waiter_count.store(1, Relaxed);\n            fence(SeqCst);", "self.waiter_count.store(1, Relaxed);")]),
     ("the queue's fence dropped for a refund", "an_arrival",
      [(QUEUEING, "fence(SeqCst);\n        if self.has_waiters() {", "if self.has_waiters() {")]),
     ("a newcomer passes the queue", "a_newcomer",
      [(QUEUEING, "!self.has_waiters() && self.try_acquire_n", "self.try_acquire_n")]),
     ("the queue keeps a dropped waiter's grant", "a_drop",
-     [("src/waiting/queue.rs", "roll_back(bucket, &debit);", "")]),
+     [("src/waiting/queue.rs", "limit.roll_back(&mut self.claim, &grant.debit);", "_ = &grant.debit;")]),
     ("the queue's claim given up for a change", "a_try_gets",
-     [("src/waiting/queue.rs", "self.serve(bucket);\n        self.claim.lift(bucket);", "self.serve(bucket);\n        self.claim.release(bucket);")]),
+     [("src/waiting/claim.rs", "self.serve(bucket);\n        self.claim.lift(bucket);", "self.serve(bucket);\n        self.claim.release(bucket);")]),
     ("a seat taken while the queue has waiters", "no_seat",
-     [("src/limiter/local.rs", "if queue.has_waiters() {", "if queue.has_waiters() && false {")]),
+     [("src/limiter/local.rs", "|queue| queue.has_waiters()", "|_| false")]),
     ("a rollback blind to its key's reset", "rolled_back",
-     [("src/waiting/waiter.rs", "self.bucket.restarts() == self.restarts &&", "(self.bucket.restarts() == self.restarts || true) &&")]),
+     [("src/waiting/queue.rs", "&& grant.version == self.version", "&& grant.version <= self.version")]),
+    ("a flood's mark left on a key that is granted", "flood_races",
+     [(MAP, "if answer.is_ok() {\n            self.floods.unmark(index, hash);", "if answer.is_ok() {")]),
+    ("a flood's mark left on a key that is refunded", "flood_races",
+     [(MAP, "self.floods.unmark(index, hash);\n        let mut open", "let mut open")]),
+    ("a flood's mark left through a reset, a change of quota or a sweep", "flood_races",
+     [(MAP, "self.floods.unmark_any(index);", "")]),
+    ("a flood's copy used under a later mark", "flood_races", [(FLOOD, "watch.marks_made += 1;", "")]),
+    ("a flood refused by a copy that it has charged", "flood_races",
+     [(MAP, "let Some(Err(denied)) = decide(&copy.view, &mut copy.entry, tick) else {",
+       "let Some(Err(denied)) = decide(&copy.view, &mut copy.entry, tick).and_then(|_| decide(&copy.view, &mut copy.entry, tick)) else {")]),
     ("the map's cap tested apart from its count", "newcomers",
      [(MAP, "self.keys.fetch_update(Relaxed, Relaxed, one_more).is_err()",
        "self.len() >= self.max_keys || self.keys.fetch_update(Relaxed, Relaxed, |keys| one_more(keys).or(Some(keys + 1))).is_err()")]),

@@ -27,6 +27,11 @@ pub fn stripe_index() -> usize {
     0
 }
 
+/// A count that went on from one run of a model to the next would make some runs yield.
+pub fn count_async_call() -> u16 {
+    1
+}
+
 pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     if LOCKS_SEEM_CONTENDED.get() { None } else { mutex.try_lock().ok() }
 }

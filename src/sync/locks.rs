@@ -37,3 +37,13 @@ pub(crate) fn stripe_index() -> usize {
     thread_local!(static INDEX: usize = THREADS.fetch_add(1, Relaxed));
     INDEX.with(|index| index % STRIPES)
 }
+
+/// Counts one more async call on this thread, and returns the count, which wraps.
+#[cfg(feature = "async")]
+#[inline]
+pub(crate) fn count_async_call() -> u16 {
+    thread_local!(static CALLS: std::cell::Cell<u16> = const { std::cell::Cell::new(0) });
+    let calls = CALLS.get().wrapping_add(1);
+    CALLS.set(calls);
+    calls
+}

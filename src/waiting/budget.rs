@@ -1,10 +1,10 @@
 //! Keeps a loop of calls that never wait from starving the executor's other tasks.
 
-use std::cell::Cell;
 use std::future::poll_fn;
 use std::task::Poll;
 
 use crate::clock::runtime;
+use crate::sync::count_async_call;
 
 /// tokio has a task yield after 128 units, which would cost as much as the grants in between.
 const CALLS_PER_TOKIO_UNIT: u16 = 4;
@@ -14,9 +14,7 @@ const CALLS_PER_YIELD: u16 = 512;
 /// Counts one call, and says whether it should [`give_way`] before it returns.
 #[inline]
 pub(crate) fn must_yield() -> bool {
-    thread_local!(static CALLS: Cell<u16> = const { Cell::new(0) });
-    let calls = CALLS.get().wrapping_add(1);
-    CALLS.set(calls);
+    let calls = count_async_call();
     calls.is_multiple_of(CALLS_PER_TOKIO_UNIT)
         && (!runtime::spend_tokio_budget() || calls.is_multiple_of(CALLS_PER_YIELD))
 }
