@@ -140,7 +140,8 @@ impl PortableState {
                 let drawn = store_count - self.share.of(*store_count, *store_count);
                 State { drawn, ..State::at(free_units) }
             }
-            Algorithm::Unlimited | Algorithm::Closed => State::at(free_units),
+            Algorithm::Unlimited => State::at(rules.moment(self.tick).units),
+            Algorithm::Closed => State::at(free_units),
         }
     }
 }

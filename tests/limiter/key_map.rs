@@ -137,3 +137,12 @@ fn a_limiter_is_sync_for_keys_that_are_only_send() {
         Ok(())
     );
 }
+
+#[test]
+fn a_key_in_debt_needs_no_place_once_there_is_no_limit() {
+    let (keyed, _) = keyed("5/h");
+    keyed.charge(&1, 24).unwrap();
+    keyed.set_quota(Quota::unlimited()).unwrap();
+    keyed.sweep();
+    assert_eq!(keyed.len(), 0);
+}
