@@ -64,8 +64,8 @@ pub struct RateLimiter<C = DefaultClock> {
     rules_source: Mutex<RulesSource>,
     /// Made when it is first needed. Whoever also needs `rules_source` locks that first.
     queue: Mutex<Option<Box<Queue<BucketClaim>>>>,
-    /// Not zero while the queue has waiters, or its lock is held.
-    queue_in_use: AtomicU64,
+    /// How many waiters the queue has. It is at least 1 while the lock is held.
+    waiter_count: AtomicU64,
     pub(crate) instalment_limit: InstalmentLimit,
 }
 
@@ -92,7 +92,7 @@ impl<C: Clock> RateLimiter<C> {
             id: NEXT_ID.fetch_add(1, Relaxed),
             rules_source: Mutex::new(RulesSource::new(quota, writer)),
             queue: Mutex::new(None),
-            queue_in_use: AtomicU64::default(),
+            waiter_count: AtomicU64::default(),
             instalment_limit: InstalmentLimit::default(),
         }
     }

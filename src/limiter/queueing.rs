@@ -22,13 +22,19 @@ impl<C: Clock> RateLimiter<C> {
         if !queue.has_waiters() {
             // Relaxed, and then a SeqCst fence that is paired with `serve_waiters`: either a refund
             // sees this, or `work` sees the refund.
-            self.queue_in_use.store(1, Relaxed);
+            self.waiter_count.store(1, Relaxed);
             fence(SeqCst);
         }
         let outcome = work(queue);
         // Relaxed: the lock orders the stores, and nobody needs a zero at once.
-        self.queue_in_use.store(queue.has_waiters().into(), Relaxed);
+        self.waiter_count.store(queue.waiter_count() as u64, Relaxed);
         (outcome, queue.take_wakers())
+    }
+
+    #[inline]
+    pub(crate) fn waiter_count(&self) -> u64 {
+        // Relaxed: a waiter that this misses is one whose arrival nothing ordered before ours.
+        self.waiter_count.load(Relaxed)
     }
 
     /// Has the waiters follow a change that may have brought their permits nearer.
@@ -80,8 +86,7 @@ impl<C: Clock> QueuedLimit for RateLimiter<C> {
 impl<C: Clock> QueuedBucket for RateLimiter<C> {
     #[inline]
     fn has_waiters(&self) -> bool {
-        // Relaxed: a waiter that this misses is one whose arrival nothing ordered before ours.
-        self.queue_in_use.load(Relaxed) != 0
+        self.waiter_count() != 0
     }
 
     fn store_gain(&self, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool {

@@ -16,7 +16,7 @@ const LONGEST_INSTALMENT: Duration = Duration::from_millis(100);
 /// A transfer that queues behind others asks for at least this much, however small its buffer.
 /// Timers tick once a millisecond, so smaller instalments would not get it a fair share.
 const SHORTEST_QUEUED_INSTALMENT: Duration = Duration::from_micros(1500);
-/// How long a small instalment keeps the others on its limiter small.
+/// How long a small instalment keeps the others on its limiter small, beyond its own wait.
 const INSTALMENT_LIMIT_LIFE: Duration = Duration::from_secs(1);
 
 /// Permits that are kept unused for this long are lost. Otherwise each stalled transfer would store a
@@ -147,14 +147,20 @@ impl<C: Clock> Credit<C> {
     /// How many permits to ask for next, towards `wanted`. At least one.
     pub(super) fn next_instalment(&self, wanted: u64) -> u64 {
         let (limiter, unpaid) = (&self.limiter, wanted.saturating_sub(self.permits));
+        let transfers = u32::try_from(limiter.waiter_count() + 1).unwrap_or(u32::MAX);
         limiter.inspect(|reading| {
             let most = reading.instalment(u64::MAX, LONGEST_INSTALMENT);
-            let mut permits = unpaid.clamp(1, most);
-            if permits < most && (limiter.has_waiters() || reading.is_in_debt()) {
+            // What must be paid in parts anyway takes smaller ones in a crowd, so that its turns do
+            // not come further apart.
+            let part_span = (LONGEST_INSTALMENT / transfers).max(SHORTEST_QUEUED_INSTALMENT);
+            let mut permits =
+                if unpaid > most { reading.instalment(most, part_span) } else { unpaid.max(1) };
+            if permits < most && (transfers > 1 || reading.is_in_debt()) {
                 permits = permits
                     .max(reading.rules.permits_earned_in(SHORTEST_QUEUED_INSTALMENT))
                     .min(most);
-                let life_ticks = reading.rules.tick_length.ticks(INSTALMENT_LIMIT_LIFE);
+                let life = INSTALMENT_LIMIT_LIFE + LONGEST_INSTALMENT * (transfers - 1);
+                let life_ticks = reading.rules.tick_length.ticks(life);
                 limiter.instalment_limit.lower_to(permits, reading.tick, life_ticks);
             }
             let limit = limiter.instalment_limit.at(reading.tick);

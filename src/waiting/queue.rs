@@ -82,6 +82,10 @@ impl<C: Claim> Queue<C> {
         }
     }
 
+    pub(crate) fn waiter_count(&self) -> usize {
+        self.line.entries.len()
+    }
+
     pub(crate) fn has_waiters(&self) -> bool {
         !self.line.entries.is_empty()
     }
