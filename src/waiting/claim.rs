@@ -50,6 +50,14 @@ impl<B: SharedBucket> Limit<BucketClaim> for B {
         demand: &Demand,
         dating: Dating,
     ) -> Result<Progress<BucketClaim>, Denied> {
+        // Permits must be charged to the fixed window that releases them. So after a change to fixed
+        // windows, what was paid under the old quota does not count.
+        if claim.paid_permits > 0
+            && claim.reserved.is_none()
+            && self.look(|reading| Ok(reading.rules.window.is_some()))?
+        {
+            claim.paid_permits = 0;
+        }
         let owed_permits = demand.permits - claim.paid_permits;
         let (reserved, progress) = self.transact(|reading| {
             let (tick, resume_tick) = (reading.tick, reading.rules.resume_tick);

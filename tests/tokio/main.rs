@@ -1,16 +1,23 @@
 //! Async waiting and throttled async I/O, on paused time.
 
+#[cfg(feature = "keyed")]
+mod crowds;
+mod dropped_and_unpolled;
 mod executors;
 mod io;
 mod io_shares;
-mod meetings;
 mod mixed;
-mod neglect;
 mod overtaking;
+#[cfg(feature = "keyed")]
+mod plans;
+#[cfg(feature = "keyed")]
+mod priority;
 mod several;
+mod verbs_while_waiting;
 mod waiting;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tickbucket::{RateLimiter, TokioClock};
@@ -40,4 +47,22 @@ async fn timed_wait(limiter: &Limiter, permits: u64) -> impl Future<Output = u12
 
 fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
+}
+
+/// A count of the polls of many futures.
+#[derive(Clone, Default)]
+struct Polls(Arc<AtomicUsize>);
+
+impl Polls {
+    fn of<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        let (polls, mut future) = (Arc::clone(&self.0), Box::pin(future));
+        std::future::poll_fn(move |context| {
+            polls.fetch_add(1, Relaxed);
+            future.as_mut().poll(context)
+        })
+    }
+
+    fn count(&self) -> usize {
+        self.0.load(Relaxed)
+    }
 }

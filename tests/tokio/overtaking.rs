@@ -163,3 +163,13 @@ mod by_key {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_overtaken_waiter_counts_in_full_in_the_fixed_window_that_releases_it() {
+    let limiter = limiter("10/s initial 2");
+    let waiter = timed_wait(&limiter, 3).await;
+    limiter.try_acquire().unwrap();
+    sleep(ms(150)).await;
+    limiter.set_quota("10/s fixed".parse().unwrap()).unwrap();
+    assert_eq!((waiter.await, limiter.available()), (1000, 7));
+}

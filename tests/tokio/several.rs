@@ -131,3 +131,39 @@ async fn it_moves_manual_clocks_and_stops_at_their_end() {
         acquire_all_async([(&a, 1), (&b, 1)]).await.is_err() && a.acquire_async(1).await.is_err()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn mixed_with_plain_waiters_it_keeps_each_fixed_window_to_its_allowance() {
+    let (window, wide, origin) =
+        (limiter("5/s fixed"), limiter("1000/s"), tokio::time::Instant::now());
+    let (all, plain) = (true, false);
+    let mut tasks = Vec::new();
+    for (is_all, permits) in [
+        (all, 3),
+        (all, 4),
+        (all, 5),
+        (plain, 2),
+        (all, 4),
+        (all, 3),
+        (all, 3),
+        (plain, 1),
+        (all, 2),
+        (all, 3),
+    ] {
+        let (window, wide) = (Arc::clone(&window), Arc::clone(&wide));
+        tasks.push(tokio::spawn(async move {
+            match is_all {
+                true => acquire_all_async([(&window, permits), (&wide, permits)]).await.unwrap(),
+                false => window.acquire_async(permits).await.unwrap(),
+            };
+            (origin.elapsed().as_secs() as usize, permits)
+        }));
+        tokio::time::sleep(ms(1)).await;
+    }
+    let mut released = [0; 8];
+    for task in tasks {
+        let (second, permits) = task.await.unwrap();
+        released[second] += permits;
+    }
+    assert_eq!(released, [3, 4, 5, 2, 4, 3, 4, 5]);
+}

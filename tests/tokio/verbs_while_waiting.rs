@@ -1,4 +1,4 @@
-//! Waiting, where it meets another feature.
+//! Waiters, while other verbs act on the same limiter: pauses, resets, reservations and tries.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -116,7 +116,9 @@ async fn a_dropped_waiter_gives_nothing_back_across_its_keys_pause_or_reset() {
 async fn a_future_dropped_while_it_yields_gives_back_only_to_the_bucket_that_it_took_from() {
     use tickbucket::{KeyedLimiter, TokioClock};
 
-    for (between, expected) in [("nothing", 10), ("pause", 0), ("reset", 0), ("change", 0)] {
+    for (between, expected) in
+        [("nothing", 10), ("another key's pause", 10), ("pause", 0), ("reset", 0), ("change", 0)]
+    {
         let limiter =
             KeyedLimiter::<u64, _>::with_clock(Quota::per_hour(10), TokioClock::new()).unwrap();
         limiter.reset(&0);
@@ -133,6 +135,7 @@ async fn a_future_dropped_while_it_yields_gives_back_only_to_the_bucket_that_it_
         };
         match between {
             "pause" => limiter.pause_for(&0, ms(100)).unwrap(),
+            "another key's pause" => limiter.pause_for(&1, ms(100)).unwrap(),
             "reset" => {
                 limiter.reset(&0);
                 limiter.try_acquire_n(&0, 10).unwrap();
