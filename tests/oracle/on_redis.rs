@@ -1,14 +1,14 @@
 //! The limiters on Redis as subjects, on a real server whose scripts see paused time.
 
-#[path = "../redis/paused.rs"]
-mod paused;
+#[path = "../redis/mock_time.rs"]
+mod mock_time;
 #[path = "../redis/server.rs"]
 mod server;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
-use paused::Paused;
+use mock_time::MockTime;
 pub use server::Server;
 use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
 use tickbucket::{Denied, Quota};
@@ -29,13 +29,13 @@ pub fn subject(
     clock: &ScriptClock,
     first: &Call,
 ) -> Rc<dyn Subject> {
-    let paused = Paused::new(server);
+    let time = MockTime::new(server);
     let instance = |_| {
         if script.kind == Kind::Redis {
-            let limiter = Arc::new(paused.limiter(script.plans[0][0]));
+            let limiter = Arc::new(time.limiter(script.plans[0][0]));
             layers::wrap(script.front, Rc::new(Arc::clone(&limiter)), limiter, |call| call.key)
         } else {
-            let limiter = Arc::new(paused.plan_limiter());
+            let limiter = Arc::new(time.plan_limiter());
             let key = |call: &Call| (call.key, call.plan.clone());
             layers::wrap(script.front, Rc::new(Arc::clone(&limiter)), limiter, key)
         }

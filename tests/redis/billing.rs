@@ -4,7 +4,7 @@ use tickbucket::Balance;
 use tickbucket::redis::Fallback;
 use tokio::time::advance;
 
-use super::paused::Paused;
+use super::mock_time::MockTime;
 use super::*;
 
 /// Remaining, debt, and the milliseconds until the next permit and until full.
@@ -24,7 +24,7 @@ async fn remaining(limiter: &RedisPlanLimiter, plan: &Plan) -> Vec<u64> {
 async fn a_spend_and_a_look_each_give_every_balance_in_one_trip() {
     let server = Server::start();
     let (limiter, plan) =
-        (Paused::new(&server).plan_limiter(), plan("10/s; unlimited; 20/min fixed"));
+        (MockTime::new(&server).plan_limiter(), plan("10/s; unlimited; 20/min fixed"));
     let unlimited = (u64::MAX, 0, 0, 0);
     let receipt = limiter.spend("k", &plan, 4).await;
     assert_eq!((receipt.result(), receipt.is_fallback()), (Ok(()), false));
@@ -51,7 +51,8 @@ async fn a_spend_and_a_look_each_give_every_balance_in_one_trip() {
 #[ignore = "needs redis-server"]
 async fn a_receipt_gives_nothing_to_a_later_window() {
     let server = Server::start();
-    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("3/day fixed; 1/day burst 9"));
+    let (limiter, plan) =
+        (MockTime::new(&server).plan_limiter(), plan("3/day fixed; 1/day burst 9"));
     advance(HOUR * 24 - SECOND).await;
     let (early, late) = (limiter.spend("k", &plan, 2).await, limiter.spend("k", &plan, 1).await);
     advance(SECOND).await;
@@ -68,7 +69,7 @@ async fn a_receipt_gives_nothing_to_a_later_window() {
 async fn a_quota_that_counts_calls_is_charged_one_and_only_a_cancel_gives_it_back() {
     let server = Server::start();
     let (limiter, plan) =
-        (Paused::new(&server).plan_limiter(), plan("3/min counts calls; 1000/min"));
+        (MockTime::new(&server).plan_limiter(), plan("3/min counts calls; 1000/min"));
     let (first, second) =
         (limiter.spend("k", &plan, 100).await, limiter.spend("k", &plan, 200).await);
     limiter.charge("k", &plan, 50).await.unwrap();
@@ -124,9 +125,9 @@ async fn a_fallback_gives_no_balances_and_each_receipt_goes_back_to_whoever_gran
 async fn the_whole_burst_of_an_at_most_quota_is_there_while_time_stands_still() {
     let server = Server::start();
     for (burst, period) in [(4, "h"), (7, "min"), (10, "day"), (25, "s"), (300, "h")] {
-        let (paused, text) =
-            (Paused::new(&server), format!("at most {}/{period} burst {burst}", burst + 21));
-        let (lone, plans) = (paused.limiter(&text), paused.plan_limiter());
+        let (time, text) =
+            (MockTime::new(&server), format!("at most {}/{period} burst {burst}", burst + 21));
+        let (lone, plans) = (time.limiter(&text), time.plan_limiter());
         for left in (0..burst).rev() {
             assert_eq!(lone.try_acquire("lone").await.unwrap().remaining(), Some(left), "{text}");
             assert_eq!(lone.available("lone").await, Ok(left), "{text}");

@@ -3,7 +3,7 @@
 
 use tokio::time::advance;
 
-use super::paused::Paused;
+use super::mock_time::MockTime;
 use super::*;
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -16,9 +16,9 @@ async fn retry_after(limiter: &RedisPlanLimiter, plan: &Plan) -> Duration {
 #[ignore = "needs redis-server"]
 async fn each_month_has_its_own_length_for_five_years() {
     let server = Server::start();
-    let paused = Paused::new(&server);
+    let time = MockTime::new(&server);
     let (lone, plans, plan) =
-        (paused.limiter("2/month fixed"), paused.plan_limiter(), plan("2/month fixed"));
+        (time.limiter("2/month fixed"), time.plan_limiter(), plan("2/month fixed"));
     for month in 6..66 {
         let february = if (2027 + month / 12) % 4 == 0 { 29 } else { 28 };
         let days = [31, february, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month % 12];
@@ -36,7 +36,7 @@ async fn each_month_has_its_own_length_for_five_years() {
 async fn a_day_of_25_hours_is_one_window() {
     let server = Server::start();
     let (limiter, plan) =
-        (Paused::new(&server).plan_limiter(), plan("1/day fixed in Europe/Berlin"));
+        (MockTime::new(&server).plan_limiter(), plan("1/day fixed in Europe/Berlin"));
     // 31 October begins at 22:00 UTC on the 30th.
     advance(DAY * 121 + HOUR * 22).await;
     limiter.try_acquire("k", &plan).await.unwrap();
@@ -47,7 +47,7 @@ async fn a_day_of_25_hours_is_one_window() {
 #[ignore = "needs redis-server"]
 async fn a_debt_and_a_wait_may_span_more_months_than_the_server_is_sent() {
     let server = Server::start();
-    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/month fixed"));
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("10/month fixed"));
     // Twenty months and 3 permits: the next permit is on 1 March 2029.
     let until_march = DAY * (366 + 243);
     for key in ["k", "idle"] {
@@ -67,8 +67,8 @@ async fn a_debt_and_a_wait_may_span_more_months_than_the_server_is_sent() {
 async fn a_move_to_another_date_gives_no_second_allowance() {
     let server = Server::start();
     let (first, third) = ("10/month fixed", "10/month fixed from 2027-01-03");
-    let paused = Paused::new(&server);
-    let (lone, plans) = (paused.limiter(first), paused.plan_limiter());
+    let time = MockTime::new(&server);
+    let (lone, plans) = (time.limiter(first), time.plan_limiter());
     plans.try_acquire_n("k", &plan(first), 8).await.unwrap();
     plans.try_acquire("k", &plan(third)).await.unwrap();
     lone.try_acquire_n("lone", 8).await.unwrap();
@@ -87,7 +87,7 @@ async fn a_move_to_another_date_gives_no_second_allowance() {
 #[ignore = "needs redis-server"]
 async fn a_spent_key_that_goes_to_and_fro_between_two_zones_is_not_shut_out_for_ever() {
     let server = Server::start();
-    let limiter = Paused::new(&server).plan_limiter();
+    let limiter = MockTime::new(&server).plan_limiter();
     let plans = ["10/day fixed", "10/day fixed in Europe/Berlin"].map(plan);
     limiter.try_acquire_n("k", &plans[0], 10).await.unwrap();
     let mut hours = 0;
@@ -102,7 +102,7 @@ async fn a_spent_key_that_goes_to_and_fro_between_two_zones_is_not_shut_out_for_
 #[ignore = "needs redis-server"]
 async fn a_long_pause_ends_in_the_right_month() {
     let server = Server::start();
-    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/month fixed"));
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("10/month fixed"));
     limiter.try_acquire_n("k", &plan, 10).await.unwrap();
     // Until 29 February 2032.
     let pause = DAY * 1704;

@@ -1,3 +1,5 @@
+//! A cluster whose nodes fail, and whose slots move.
+
 use std::time::Instant;
 
 use tokio::time::sleep;

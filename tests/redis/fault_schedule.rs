@@ -21,7 +21,7 @@ use tickbucket::redis::{Fallback, Grant};
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
-use super::recovery::proxy::Proxy;
+use super::proxy::Proxy;
 use super::*;
 
 const DEADLINE: Duration = Duration::from_millis(300);

@@ -8,12 +8,12 @@ use futures_util::future::{join_all, join3};
 use http::request::Parts;
 use http::{Request, Response};
 use tickbucket::redis::Fallback;
-use tickbucket::tower::{Backend, RateLimitLayer};
+use tickbucket::tower::{Backend, ClientAddress, RateLimitLayer};
 use tickbucket::{PlanLimiter, TokioClock};
 use tokio::time::{Instant, advance, sleep};
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::paused::Paused;
+use super::mock_time::MockTime;
 use super::*;
 
 type Log = Arc<Mutex<Vec<String>>>;
@@ -74,7 +74,7 @@ async fn on_both(
     };
     let server = Server::start();
     let local = run(on_plans(PlanLimiter::with_clock(TokioClock::new()))).await;
-    let remote = run(on_plans(Paused::new(&server).plan_limiter())).await;
+    let remote = run(on_plans(MockTime::new(&server).plan_limiter())).await;
     assert_eq!(format!("{remote:#?}"), format!("{local:#?}"));
     remote
 }
@@ -175,12 +175,10 @@ async fn a_fallbacks_refusal_says_so_and_gives_no_numbers() {
 async fn a_refund_after_midnight_gives_nothing_to_the_new_day() {
     let (server, text) = (Server::start(), "3/day fixed");
     for is_plan in [false, true] {
-        let paused = Paused::new(&server);
+        let time = MockTime::new(&server);
         let layer = match is_plan {
-            true => {
-                RateLimitLayer::keyed(paused.plan_limiter(), move |it| (key_of(it), plan(text)))
-            }
-            false => RateLimitLayer::keyed(paused.limiter(text), key_of),
+            true => RateLimitLayer::keyed(time.plan_limiter(), move |it| (key_of(it), plan(text))),
+            false => RateLimitLayer::keyed(time.limiter(text), key_of),
         };
         let layer = layer.with_refund(|response| response.status == 500);
         let slow_failure = layer.layer(service_fn(async |_: Request<()>| {
@@ -205,10 +203,36 @@ async fn a_refund_after_midnight_gives_nothing_to_the_new_day() {
 #[ignore = "needs redis-server"]
 async fn a_crowd_that_waits_on_a_plan_costs_a_few_scripts_each() {
     let server = Server::start();
-    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));
     let layer = RateLimitLayer::keyed(limiter, move |it| (key_of(it), plan.clone()));
     let (layer, start) = (layer.with_max_wait(HOUR), Instant::now());
     let responses = join_all([(); 300].map(|()| get(&layer, "/k/200"))).await;
     assert_eq!((statuses(&responses), start.elapsed()), (vec![200; 300], SECOND * 29));
     assert!((300..=600).contains(&server.round_trips()), "{}", server.round_trips());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn two_gateways_share_a_limit_and_say_503_without_the_server() {
+    let mut server = Server::start();
+    let handler = service_fn(|_| async { Ok::<_, ()>(http::Response::new(())) });
+    let gateways = [(); 3].map(|()| {
+        RateLimitLayer::per_client(limiter(&server, "2/day"), ClientAddress::new()).layer(handler)
+    });
+    for (gateway, status, standing) in
+        [(0, 200, ";r=1;t=43"), (1, 200, ";r=0;t=43"), (0, 429, ";r=0;t=43")]
+    {
+        let response = gateways[gateway].clone().oneshot(http::Request::new(())).await.unwrap();
+        assert!(
+            response.status() == status
+                && response.headers()["ratelimit"].to_str().unwrap().contains(standing),
+            "{response:?}"
+        );
+    }
+    let global = RateLimitLayer::global(limiter(&server, "2/day")).layer(handler);
+    assert_eq!(global.oneshot(http::Request::new(())).await.unwrap().status(), 200);
+    assert!(server.query::<bool>(&["EXISTS", "tickbucket:test:global"]));
+    server.stop();
+    let response = gateways[2].clone().oneshot(http::Request::new(())).await.unwrap();
+    assert!(response.status() == 503 && response.headers()["retry-after"] == "1");
 }

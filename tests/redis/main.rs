@@ -1,34 +1,38 @@
 //! The Redis limiter against real servers: `cargo test --all-features --test redis -- --ignored`.
 //!
 //! The server's clock cannot be set, so these use quotas too slow for its passing to matter, or
-//! assert only what holds however slowly they run. Those in `script` and those that use `paused`
-//! give the scripts a clock.
+//! assert only what holds however slowly they run. The exceptions give the scripts a clock of the
+//! test's own: those in `exact_arithmetic`, and those that use `mock_time`.
 
+// What the tests are built from.
+#[path = "../model/exact.rs"]
+#[allow(dead_code, reason = "the script has no warm-up, refund or pause")]
+mod exact;
+mod mock_time;
+mod proxy;
+mod server;
+
+mod batches;
 mod billing;
 #[cfg(feature = "calendar")]
 mod calendars;
 mod cluster;
-mod connections;
-#[path = "../model/exact.rs"]
-#[allow(dead_code, reason = "the script has no warm-up, refund or pause")]
-mod exact;
-mod failures;
+mod exact_arithmetic;
 mod fallback;
 mod fault_schedule;
-mod formats;
 #[cfg(feature = "tower")]
 mod layer;
 mod mixed_fleet;
-mod paused;
+mod outages;
+mod own_connections;
 mod pauses;
 mod plan_changes;
-mod recovery;
+mod reconnecting;
+mod remembered_refusals;
+mod round_trips;
 mod same_as_local;
-mod script;
-mod server;
-mod sharing;
 mod slow_link;
-mod verbs;
+mod stored_values;
 mod waiting;
 
 use std::time::Duration;
@@ -79,6 +83,10 @@ async fn passes(limiter: &RedisLimiter, key: &str, tries: usize) -> usize {
         }
     }
     passed
+}
+
+async fn retry_after(limiter: &RedisLimiter, permits: u64) -> Duration {
+    limiter.try_acquire_n("k", permits).await.unwrap_err().retry_after().unwrap()
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use futures_util::future::{join, join_all};
 use tickbucket::redis::Fallback;
 use tokio::time::{Instant, advance, sleep, timeout};
 
-use super::paused::Paused;
+use super::mock_time::MockTime;
 use super::*;
 
 fn stored(server: &Server) -> Vec<u8> {
@@ -15,14 +15,14 @@ fn stored(server: &Server) -> Vec<u8> {
 #[ignore = "needs redis-server"]
 async fn eight_callers_that_pass_on_one_retry_after_hold_the_key_for_that_long() {
     let server = Server::start();
-    let paused = Paused::new(&server);
-    let fleet = [(); 8].map(|()| paused.limiter("10/s"));
+    let time = MockTime::new(&server);
+    let fleet = [(); 8].map(|()| time.limiter("10/s"));
     for limiter in &fleet {
         limiter.pause_for("k", SECOND * 10).await.unwrap();
     }
     fleet[0].pause_for("k", SECOND).await.unwrap();
     fleet[0].refund("k", 1000).await.unwrap();
-    let denied = paused.limiter("10/s").try_acquire("k").await.unwrap_err();
+    let denied = time.limiter("10/s").try_acquire("k").await.unwrap_err();
     assert_eq!((denied.reason(), denied.retry_after()), (Reason::NotYet, Some(SECOND * 10)));
     advance(SECOND * 10).await;
     assert_eq!(passes(&fleet[1], "k", 10).await, 1);
@@ -33,7 +33,7 @@ async fn eight_callers_that_pass_on_one_retry_after_hold_the_key_for_that_long()
 #[ignore = "needs redis-server"]
 async fn a_pause_holds_under_any_plan_and_a_window_keeps_what_was_left() {
     let server = Server::start();
-    let (limiter, daily) = (Paused::new(&server).plan_limiter(), plan("10/day fixed"));
+    let (limiter, daily) = (MockTime::new(&server).plan_limiter(), plan("10/day fixed"));
     limiter.try_acquire_n("k", &daily, 3).await.unwrap();
     for key in ["k", "new"] {
         limiter.pause_for(key, HOUR).await.unwrap();
@@ -55,7 +55,7 @@ async fn a_pause_holds_under_any_plan_and_a_window_keeps_what_was_left() {
 #[ignore = "needs redis-server"]
 async fn a_pause_of_zero_or_over_a_century_changes_nothing_and_a_reset_ends_any_other() {
     let server = Server::start();
-    let limiter = Paused::new(&server).limiter("100/h").with_batch(10, HOUR);
+    let limiter = MockTime::new(&server).limiter("100/h").with_batch(10, HOUR);
     limiter.pause_for("k", Duration::ZERO).await.unwrap();
     let denied = limiter.pause_for("k", Duration::MAX).await.unwrap_err();
     assert_eq!((denied.reason(), limiter.available("k").await), (Reason::BeyondHorizon, Ok(100)));
@@ -71,8 +71,8 @@ async fn a_pause_of_zero_or_over_a_century_changes_nothing_and_a_reset_ends_any_
 async fn another_instances_pause_reaches_those_behind_the_first_waiter_even_if_it_gives_up() {
     let server = Server::start();
     for (first_patience, first_end) in [(HOUR, 1000), (SECOND / 2, 500)] {
-        let paused = Paused::new(&server);
-        let (ours, theirs) = (paused.limiter("1/s"), paused.limiter("1/s"));
+        let time = MockTime::new(&server);
+        let (ours, theirs) = (time.limiter("1/s"), time.limiter("1/s"));
         ours.try_acquire("k").await.unwrap();
         let start = Instant::now();
         let wait = async |patience| {
@@ -114,9 +114,9 @@ async fn allow(requests: &RedisLimiter, strikes: &RedisLimiter, client: &str) ->
 #[ignore = "needs redis-server"]
 async fn a_client_that_keeps_being_refused_is_banned_for_a_time() {
     let server = Server::start();
-    let paused = Paused::new(&server);
-    let requests = paused.limiter("10/s");
-    let strikes = RedisLimiter::from_connection(paused, "strikes", quota("20/min")).unwrap();
+    let time = MockTime::new(&server);
+    let requests = time.limiter("10/s");
+    let strikes = RedisLimiter::from_connection(time, "strikes", quota("20/min")).unwrap();
     for _ in 0..31 {
         allow(&requests, &strikes, "k").await;
     }

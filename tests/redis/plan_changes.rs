@@ -1,9 +1,9 @@
-//! A key that comes with one plan and then another.
+//! A key that comes with one plan or quota, and then another.
 
 use tickbucket::redis::Fallback;
 use tokio::time::advance;
 
-use super::paused::Paused;
+use super::mock_time::MockTime;
 use super::*;
 
 #[tokio::test(start_paused = true)]
@@ -15,9 +15,9 @@ async fn a_key_that_alternates_gets_no_more_than_the_larger_plan_and_no_less_tha
         (["20/s", "20/s burst 5"], 2, 1500, 60..=80),
         (["20/s", "5/s leaky queue 30"], 2, 1500, 15..=81),
     ] {
-        let (paused, plans, mut granted) = (Paused::new(&server), texts.map(plan), 0);
+        let (time, plans, mut granted) = (MockTime::new(&server), texts.map(plan), 0);
         let (fleet, mut random) =
-            ([(); 2].map(|()| paused.plan_limiter()), fastrand::Rng::with_seed(1));
+            ([(); 2].map(|()| time.plan_limiter()), fastrand::Rng::with_seed(1));
         for _ in 0..steps {
             let at = random.usize(..2);
             granted += u32::from(fleet[at].try_acquire("k", &plans[at]).await.is_ok());
@@ -32,7 +32,7 @@ async fn a_key_that_alternates_gets_no_more_than_the_larger_plan_and_no_less_tha
 async fn a_refund_under_another_plan_does_not_refill_a_spent_window() {
     let server = Server::start();
     let (limiter, small, large) =
-        (Paused::new(&server).plan_limiter(), plan("5/day fixed"), plan("100/day"));
+        (MockTime::new(&server).plan_limiter(), plan("5/day fixed"), plan("100/day"));
     limiter.try_acquire_n("k", &small, 5).await.unwrap();
     limiter.try_acquire_n("k", &large, 5).await.unwrap();
     limiter.refund("k", &large, 5).await.unwrap();
@@ -43,7 +43,7 @@ async fn a_refund_under_another_plan_does_not_refill_a_spent_window() {
 #[ignore = "needs redis-server"]
 async fn a_value_stays_small_whatever_plans_the_key_comes_with() {
     let server = Server::start();
-    let limiter = Paused::new(&server).plan_limiter();
+    let limiter = MockTime::new(&server).plan_limiter();
     let bytes = |key: &str| server.query::<u64>(&["STRLEN", &format!("tickbucket:test:{key}")]);
     for n in 1..=200 {
         limiter
@@ -72,4 +72,30 @@ async fn a_full_server_refuses_a_spent_key_that_comes_with_another_plan_or_quota
     assert_eq!((denied.reason(), plans.failures()), (Reason::NotYet, 0));
     let lone = limiter(&server, "4/day").with_fallback(Fallback::Allow).unwrap();
     assert_eq!((passes(&lone, "lone", 100).await, lone.failures()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_change_of_quota_holds_at_once_and_carries_permits_over() {
+    let server = Server::start();
+    for batch in [0, 3] {
+        let limiter = MockTime::new(&server).limiter("10/h").with_batch(batch, HOUR);
+        let mut passed = vec![passes(&limiter, "k", 99).await];
+        for text in ["20/h", "25/day fixed", "30/min", "32/h fixed"] {
+            limiter.set_quota(quota(text)).unwrap();
+            passed.push(passes(&limiter, "k", 99).await);
+        }
+        assert_eq!(passed, [10, 10, 5, 5, 2]);
+
+        assert!(
+            limiter.set_quota(quota("5/s warmup 1s")).is_err() && limiter.set_rate(-1.0).is_err()
+        );
+        assert_eq!(limiter.quota(), quota("32/h fixed"));
+        limiter.set_quota(quota("1/h burst 32")).unwrap();
+        limiter.set_rate(2.0).unwrap();
+        assert_eq!(limiter.quota(), quota("2/s burst 32"));
+        assert_eq!(retry_after(&limiter, 4).await, SECOND * 2);
+        limiter.set_rate(0.0).unwrap();
+        assert_eq!(limiter.try_acquire("k").await.unwrap_err().reason(), Reason::ZeroRate);
+    }
 }

@@ -3,7 +3,7 @@
 use tickbucket::{Denied, KeyedLimiter, PlanLimiter, TokioClock};
 use tokio::time::{Instant, advance};
 
-use super::paused::Paused;
+use super::mock_time::MockTime;
 use super::*;
 use Answer::*;
 use Call::*;
@@ -115,14 +115,14 @@ async fn replay_plans(server: &Server, steps: &[(u64, &str, Call, Answer)]) {
     let text = steps[0].1;
     let is_lone = !text.contains(';') && steps.iter().all(|step| step.1 == text);
     for name in ["keyed", "redis", "plans", "redis plans"] {
-        let (paused, clock, start) = (Paused::new(server), TokioClock::new(), Instant::now());
+        let (time, clock, start) = (MockTime::new(server), TokioClock::new(), Instant::now());
         let subject = match name {
             "keyed" if is_lone => {
                 Subject::Keyed(Box::new(KeyedLimiter::with_clock(quota(text), clock).unwrap()))
             }
-            "redis" if is_lone => Subject::Redis(paused.limiter(text)),
+            "redis" if is_lone => Subject::Redis(time.limiter(text)),
             "plans" => Subject::Plans(PlanLimiter::with_clock(clock)),
-            "redis plans" => Subject::RedisPlans(paused.plan_limiter()),
+            "redis plans" => Subject::RedisPlans(time.plan_limiter()),
             _ => continue,
         };
         for step @ &(at, text, call, expected) in steps {
@@ -298,9 +298,9 @@ async fn any_run_of_calls_and_plans_gets_the_same_answers() {
                 .map(|place| quotas[random.usize(..quotas.len() - usize::from(place == 0))]);
             plan(&picks.collect::<Vec<_>>().join(";"))
         });
-        let paused = Paused::new(&server);
+        let time = MockTime::new(&server);
         let local = Subject::Plans(PlanLimiter::with_clock(TokioClock::new()));
-        let (remote, mut plan) = (Subject::RedisPlans(paused.plan_limiter()), &plans[0]);
+        let (remote, mut plan) = (Subject::RedisPlans(time.plan_limiter()), &plans[0]);
         let (start, mut history, mut last) = (Instant::now(), String::new(), None);
         for _ in 0..60 {
             let was_just_used = matches!(last, Some((Try(_), Done))) && random.bool();

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tickbucket::redis::Fallback;
 use tokio::time::sleep;
 
-use super::recovery::proxy::Proxy;
+use super::proxy::Proxy;
 use super::*;
 
 const DEADLINE: Duration = Duration::from_millis(1500);

@@ -9,7 +9,7 @@ use tickbucket::Denied;
 use tickbucket::redis::{Fallback, Grant};
 use tokio::time::{Instant, advance, sleep, timeout};
 
-use super::paused::Paused;
+use super::mock_time::MockTime;
 use super::*;
 
 fn millis(millis: u64) -> Duration {
@@ -33,7 +33,7 @@ async fn callers_that_give_up_leave_the_rate_to_the_rest() {
         (60, 1, "40/s; 9000/h counts calls"),
         (1, 1, "2/s burst 1"),
     ] {
-        let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan(text));
+        let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan(text));
         let (rate, burst) = (plan.quotas()[0].rate(), plan.quotas()[0].burst());
         limiter.try_acquire_n("k", &plan, burst as u64).await.unwrap();
         let (start, granted) = (Instant::now(), Cell::new(0));
@@ -59,7 +59,7 @@ async fn callers_that_give_up_leave_the_rate_to_the_rest() {
 #[ignore = "needs redis-server"]
 async fn a_crowd_is_served_in_order_for_a_few_scripts_each() {
     let server = Server::start();
-    let (limiter, plan) = (Paused::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));
     let before = server.round_trips();
     let ends = join_all((0..300).map(|_| timed(limiter.acquire_async("k", &plan, 1)))).await;
     let expected: Vec<_> = (0..300_u128).map(|n| (n.saturating_sub(9) * 100, None)).collect();
@@ -71,7 +71,7 @@ async fn a_crowd_is_served_in_order_for_a_few_scripts_each() {
 #[ignore = "needs redis-server"]
 async fn a_rate_above_one_permit_for_each_tick_of_the_timer_holds() {
     let server = Server::start();
-    let limiter = Paused::new(&server).limiter("5000/s burst 1");
+    let limiter = MockTime::new(&server).limiter("5000/s burst 1");
     let ends = join_all((0..501).map(|_| timed(limiter.acquire_async("k", 1)))).await;
     assert!(
         ends.is_sorted_by_key(|end| end.0) && (100..=102).contains(&ends[500].0),
@@ -84,7 +84,7 @@ async fn a_rate_above_one_permit_for_each_tick_of_the_timer_holds() {
 #[ignore = "needs redis-server"]
 async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
     let server = Server::start();
-    let limiter = Paused::new(&server).limiter("5/s fixed");
+    let limiter = MockTime::new(&server).limiter("5/s fixed");
     let waits = [(5, HOUR), (2, HOUR), (5, HOUR), (3, SECOND * 2), (3, SECOND * 3)];
     let ends =
         join_all(waits.map(|(n, most)| timed(limiter.acquire_async_within("k", n, most)))).await;
@@ -93,7 +93,7 @@ async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
         [(0, None), (1000, None), (2000, None), (0, Some(Reason::NotYet)), (3000, None)]
     );
 
-    let leaky = Paused::new(&server).limiter("1/s leaky queue 2");
+    let leaky = MockTime::new(&server).limiter("1/s leaky queue 2");
     let ends = join_all([(); 4].map(|()| timed(leaky.acquire_async("k", 1)))).await;
     assert_eq!(ends, [(0, None), (1000, None), (2000, None), (0, Some(Reason::QueueFull))]);
 }
@@ -102,7 +102,7 @@ async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
 #[ignore = "needs redis-server"]
 async fn a_try_does_not_pass_the_line_between_two_reservations() {
     let server = Server::start();
-    let limiter = Paused::new(&server).limiter("5/s fixed");
+    let limiter = MockTime::new(&server).limiter("5/s fixed");
     limiter.try_acquire_n("k", 5).await.unwrap();
     let (mut first, mut second) =
         (pin!(limiter.acquire_async("k", 2)), pin!(limiter.acquire_async("k", 5)));
@@ -118,8 +118,8 @@ async fn a_try_does_not_pass_the_line_between_two_reservations() {
 #[ignore = "needs redis-server"]
 async fn instances_take_turns_and_a_waiter_they_delay_is_refused_within_its_limit() {
     let server = Server::start();
-    let paused = Paused::new(&server);
-    let fleet = [(); 2].map(|()| paused.limiter("1/s"));
+    let time = MockTime::new(&server);
+    let fleet = [(); 2].map(|()| time.limiter("1/s"));
     fleet[0].try_acquire("k").await.unwrap();
     let waits = [(0, HOUR), (0, HOUR), (0, millis(3500)), (1, HOUR), (1, HOUR)];
     let ends =
@@ -134,7 +134,7 @@ async fn instances_take_turns_and_a_waiter_they_delay_is_refused_within_its_limi
 #[ignore = "needs redis-server"]
 async fn waiters_that_are_not_polled_hold_up_nobody() {
     let server = Server::start();
-    let limiter = Paused::new(&server).limiter("1/s");
+    let limiter = MockTime::new(&server).limiter("1/s");
     limiter.try_acquire("k").await.unwrap();
     let (mut first, mut second) =
         (pin!(limiter.acquire_async("k", 1)), pin!(limiter.acquire_async("k", 1)));
@@ -148,8 +148,8 @@ async fn waiters_that_are_not_polled_hold_up_nobody() {
 async fn a_line_follows_a_reset_at_once_or_within_three_seconds_from_another_instance() {
     let server = Server::start();
     for (resetter, expected_millis) in [(0, 0), (1, 2000)] {
-        let paused = Paused::new(&server);
-        let fleet = [(); 2].map(|()| paused.limiter("1/day"));
+        let time = MockTime::new(&server);
+        let fleet = [(); 2].map(|()| time.limiter("1/day"));
         fleet[0].try_acquire("k").await.unwrap();
         assert!(timeout(SECOND, fleet[0].acquire_async("k", 1)).await.is_err());
         fleet[resetter].reset("k").await.unwrap();
@@ -161,7 +161,7 @@ async fn a_line_follows_a_reset_at_once_or_within_three_seconds_from_another_ins
 #[ignore = "needs redis-server"]
 async fn a_reservation_that_fell_due_with_nobody_waiting_is_not_kept() {
     let server = Server::start();
-    let limiter = Paused::new(&server).limiter("1/s");
+    let limiter = MockTime::new(&server).limiter("1/s");
     limiter.try_acquire("k").await.unwrap();
     assert!(timeout(millis(100), limiter.acquire_async("k", 1)).await.is_err());
     advance(millis(1400)).await;
@@ -185,4 +185,48 @@ async fn when_the_server_fails_the_whole_line_goes_to_the_fallback_and_is_counte
     let (grants, ()) = join(waits, stop_once_the_first_has_reserved).await;
     let fallbacks = grants.iter().filter(|grant| grant.unwrap().is_fallback()).count();
     assert_eq!((fallbacks, limiter.failures()), (19, 19));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn waiting_is_never_early_and_a_queue_is_bounded() {
+    let (server, start) = (Server::start(), Instant::now());
+    let paced = limiter(&server, "50/s burst 1");
+    assert!(
+        join_all([(); 11].map(|()| paced.acquire_async("k", 1))).await.iter().all(Result::is_ok)
+    );
+    assert!(start.elapsed() >= Duration::from_millis(199));
+
+    let later = limiter(&server, "1/h smooth burst 0");
+    assert_eq!(later.try_acquire_n("later", 3).await.unwrap().waited(), Duration::ZERO);
+    let denied = later.acquire_async_within("later", 1, HOUR * 2).await.unwrap_err();
+    assert!(denied.reason() == Reason::NotYet && denied.retry_after() > Some(HOUR * 3 - PATIENT));
+
+    let leaky = limiter(&server, "1/h leaky queue 2");
+    leaky.try_acquire_n("leaky", 3).await.unwrap();
+    let denied = leaky.acquire_async("leaky", 1).await.unwrap_err();
+    assert!(denied.reason() == Reason::QueueFull && denied.retry_after() <= Some(HOUR));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn verbs_count_what_waiting_callers_have_reserved() {
+    let server = Server::start();
+    for (text, behind, after_charge) in [("10/10s", 11, 21), ("10/10s fixed", 20, 30)] {
+        let limiter = MockTime::new(&server).limiter(text);
+        limiter.try_acquire_n("k", 10).await.unwrap();
+        assert!(timeout(Duration::ZERO, limiter.acquire_async("k", 10)).await.is_err());
+        assert_eq!(limiter.available("k").await, Ok(0));
+        assert_eq!(retry_after(&limiter, 1).await, SECOND * behind);
+        limiter.charge("k", 10).await.unwrap();
+        assert_eq!(retry_after(&limiter, 1).await, SECOND * after_charge);
+        limiter.refund("k", 23).await.unwrap();
+        assert_eq!(limiter.available("k").await, Ok(3));
+    }
+
+    // No window releases more than its allowance, so the 3 does not go beside the first 6.
+    let limiter = MockTime::new(&server).limiter("10/s fixed");
+    let grants = join_all([6, 6, 3, 2].map(|permits| limiter.acquire_async("k", permits))).await;
+    let waits: Vec<_> = grants.iter().map(|grant| grant.unwrap().waited().as_secs()).collect();
+    assert_eq!(waits, [0, 1, 1, 2]);
 }

@@ -1,15 +1,14 @@
 //! The layer on the manual clock, and through real servers on loopback.
 
-mod clients;
-mod fields;
+mod axum_and_tonic;
+mod client_address;
 mod observer;
 mod own_headers;
-mod peers;
 mod plan_waiting;
 mod plans;
 mod refunds;
-mod responses;
-mod servers;
+mod setup;
+mod standard_headers;
 mod wait_layer;
 mod waiting;
 

@@ -1,3 +1,5 @@
+//! The layer in real servers, on loopback.
+
 use axum::{Router, routing::get};
 use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -1,3 +1,5 @@
+//! A server that stops, stalls, restarts or refuses writes.
+
 use futures_util::future::join_all;
 use tickbucket::redis::Fallback;
 use tokio::time::{sleep, timeout};

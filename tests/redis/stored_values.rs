@@ -1,4 +1,4 @@
-//! What is stored, as instances of different releases and kinds meet on one key.
+//! The names and the formats of stored values, and values that cannot be read.
 
 use super::*;
 
@@ -76,4 +76,69 @@ async fn a_value_that_cannot_be_read_fails_every_verb_and_is_left_until_a_reset(
     }
     limiter.reset("k").await.unwrap();
     assert_eq!((limiter.available("k", &plan).await, limiter.failures()), (Ok(10), 0));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn names_and_keys_are_data() {
+    let server = Server::start();
+    let pairs: [(&str, &[u8]); 7] = [
+        ("a", b"b:c"),
+        ("a:b", b"c"),
+        ("a", b"{x}"),
+        ("a", b"%7Bx%7D"),
+        ("a", b""),
+        ("a", b"\xff \r\nFLUSHALL"),
+        ("{a}", b""),
+    ];
+    for expected in [true, false] {
+        for (name, key) in pairs {
+            let limiter =
+                RedisLimiter::new(&format!(" {}\n", server.url()), name, quota("1/h")).unwrap();
+            assert_eq!(
+                limiter.with_deadline(PATIENT).try_acquire(key).await.is_ok(),
+                expected,
+                "{name} {key:?}"
+            );
+        }
+    }
+    assert!(server.query::<bool>(&["EXISTS", "tickbucket:a:%7Bx%7D"]));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_first_format_opens_and_anything_else_is_an_error_that_changes_nothing() {
+    let server = Server::start();
+    let (limiter, name) = (limiter(&server, "1/h burst 10"), "tickbucket:test:k");
+    let [seconds, _]: [u64; 2] = server.query(&["TIME"]);
+    // Seven permits short, as written under 24 a day.
+    server.query::<()>(&["SET", name, &format!("tb1 {seconds}000000 604800000000 86400000000 24")]);
+    assert_eq!(limiter.try_acquire("k").await.unwrap().remaining(), Some(2));
+
+    let damaged = [
+        "",
+        "hello",
+        "tb1 1 2 3",
+        "tb1 1 nan 3 4",
+        "tb1 1 -2 3 4",
+        "tb1 1 2 0 4",
+        "tb1 1 2 3 inf",
+        "tb1 1 1e300 3 4",
+        "tb1 99999999999999999 2 3 4",
+    ];
+    for (value, reason) in damaged
+        .map(|value| (value, Reason::DamagedState))
+        .into_iter()
+        .chain([("tb2 x", Reason::UnknownFormat)])
+    {
+        server.query::<()>(&["SET", name, value]);
+        let denied = limiter.try_acquire("k").await.unwrap_err();
+        assert_eq!((denied.reason(), denied.retry_after()), (reason, None), "{value}");
+        assert_eq!(server.query::<String>(&["GET", name]), value);
+    }
+    server.query::<()>(&["LPUSH", "tickbucket:test:list", "x"]);
+    assert_eq!(
+        (limiter.try_acquire("list").await.unwrap_err().reason(), limiter.failures()),
+        (Reason::DamagedState, 0)
+    );
 }

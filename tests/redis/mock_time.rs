@@ -26,14 +26,14 @@ const START_MICROS: u64 = 21_000 * 86_400 * 1_000_000;
 
 /// It blocks, since paused time would jump to the deadline while a reply was on its way.
 #[derive(Clone)]
-pub struct Paused {
+pub struct MockTime {
     connection: Arc<Mutex<redis::Connection>>,
     start: Instant,
     /// The hash of each script with the prelude, by its hash without.
     hashes: Arc<Mutex<HashMap<Vec<u8>, Vec<u8>>>>,
 }
 
-impl Paused {
+impl MockTime {
     /// Empties the server, and starts its time.
     pub fn new(server: &Server) -> Self {
         server.query::<()>(&["FLUSHALL"]);
@@ -50,7 +50,7 @@ impl Paused {
     }
 }
 
-impl ConnectionLike for Paused {
+impl ConnectionLike for MockTime {
     fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
         let words: Vec<&[u8]> = (command.args_iter())
             .map(|word| if let Arg::Simple(bytes) = word { bytes } else { unreachable!() })

@@ -132,3 +132,49 @@ async fn a_month_has_no_length_in_the_policy_and_ends_when_the_calendar_says() {
         )
     );
 }
+
+#[tokio::test]
+async fn headers_say_where_the_client_stands_and_round_up() {
+    let (layer, clock) = global("40/min burst 2");
+    let service = layer.layer(handler());
+    for (advance_ms, expected) in [
+        (0, r#"200 |  | "default";r=1;t=2;a=1;w=2"#),
+        (0, r#"200 |  | "default";r=0;t=2;a=0;w=2"#),
+        (0, r#"429 | 2 | "default";r=0;t=2;a=0;w=2"#),
+        (1499, r#"429 | 1 | "default";r=0;t=1;a=0;w=1"#),
+        (1, r#"200 |  | "default";r=0;t=2;a=0;w=2"#),
+    ] {
+        clock.advance(Duration::from_millis(advance_ms));
+        let response = send(&service, Request::new(())).await;
+        assert_eq!(summary(&response), format!(r#"{expected} | "default";q=40;w=60"#));
+        assert_eq!(response.body().is_empty(), response.status() == 429);
+    }
+}
+
+#[tokio::test]
+async fn every_quota_has_a_policy_in_whole_numbers() {
+    for (text, ending) in [
+        ("2.5/s", "q=2;w=1"),
+        ("0.25/s", "q=1;w=4"),
+        ("5/100ms", "q=50;w=1"),
+        ("7/day", "q=7;w=86400"),
+        ("1e12/s", "q=1000000000000;w=1"),
+        ("0/min", r#"429 |  | "default";r=0;a=0 | "default";q=0;w=60"#),
+        ("unlimited", "200 |  |  | "),
+    ] {
+        let found = summary(&send(&global(text).0.layer(handler()), Request::new(())).await);
+        assert!(found.ends_with(ending), "{text}: {found}");
+    }
+}
+
+#[tokio::test]
+async fn stacked_layers_each_name_their_policy_once_and_a_name_stays_text() {
+    let named = |text, name| global(text).0.with_name(name).unwrap();
+    let stack = named("3/s", "Inner")
+        .layer(named("9/s", r#" a";q=1\ "#).layer(named("1/s", "inner").layer(handler())));
+    let policies = summary(&send(&stack, Request::new(())).await);
+    assert!(policies.ends_with(r#"| "inner";q=1;w=1, "a\";q=1\\";q=9;w=1"#), "{policies}");
+    for name in ["", "a\r\nb: c", "é", &"x".repeat(65)] {
+        assert!(global("1/s").0.with_name(name).unwrap_err().to_string().contains("ASCII"));
+    }
+}

@@ -2,9 +2,6 @@
 //!
 //! The tests that are about time use a mock connection on tokio's paused clock, so they are exact.
 
-#[path = "proxy.rs"]
-pub mod proxy;
-
 use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -12,11 +9,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
-use proxy::Proxy;
 use redis::aio::ConnectionLike;
 use redis::{Client, Cmd, Pipeline, RedisFuture, RedisResult, Value};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::proxy::Proxy;
 use super::*;
 
 const NEVER: u64 = u64::MAX;
