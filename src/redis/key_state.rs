@@ -3,6 +3,7 @@
 //! The server alone grants permits. This copy gives balances, repeats a refusal without a round trip,
 //! and forecasts a waiter's wait. Its sums are those of `buckets.lua`, in the same units.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::terms::{ScriptUnits, Terms};
@@ -88,7 +89,10 @@ impl KeyState {
             let lacking_units = bucket.deficit_units + upfront_units - bucket.units.capacity();
             (self.until_earned(bucket, lacking_units), bucket.quota_index)
         });
-        waits.max_by_key(|&(wait, index)| (wait, std::cmp::Reverse(index))).unwrap_or_default()
+        // A pause holds every quota, even an unlimited first one that has no bucket here.
+        let pause =
+            self.is_paused().then(|| (duration(self.paused_until_micros - self.now_micros), 0));
+        waits.chain(pause).max_by_key(|&(wait, index)| (wait, Reverse(index))).unwrap_or_default()
     }
 
     /// The wait that the server would grant a request of `cost`, or the refusal that it would give.

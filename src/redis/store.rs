@@ -109,9 +109,9 @@ impl RedisStore {
     /// [`acquire`](Self::acquire) for a caller that may wait. With no line to join, the caller tries
     /// first, so that callers of a key which has permits do not wait for each other's round trips.
     async fn wait(&self, key: &[u8], terms: &Terms, permits: u64, max_wait: Duration) -> Reply {
-        let (mut refused_state, mut joined_at) = (None, Instant::now());
+        let (mut fresh_state, mut joined_at) = (None, Instant::now());
         let reply = loop {
-            let state = refused_state.take();
+            let state = fresh_state.take();
             let joined = self.lines.join(key, terms, permits, max_wait, state, self.deadline);
             if let Joined::Waiting(place) = joined {
                 break self.count_failure(place.served().await);
@@ -124,6 +124,15 @@ impl RedisStore {
             if let Some(reply) = self.answer_from_memory(key, terms, permits, max_wait) {
                 return reply;
             }
+            if let Joined::NeedsState = joined {
+                match self
+                    .count_failure(self.keyspace.look(key, terms, self.start_deadline()).await)
+                {
+                    Some(Reply { state: state @ Some(_), .. }) => fresh_state = state,
+                    reply => break reply,
+                }
+                continue;
+            }
             let call = ScriptCall::take(permits, Duration::ZERO);
             let tried = self.keyspace.take(key, terms, call, self.start_deadline()).await;
             joined_at = Instant::now();
@@ -131,7 +140,7 @@ impl RedisStore {
                 Some(Reply { outcome: Err(denied), state: Some(state), .. })
                     if denied.reason() == Reason::NotYet =>
                 {
-                    refused_state = Some(state);
+                    fresh_state = Some(state);
                 }
                 reply => break reply,
             }

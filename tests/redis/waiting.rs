@@ -116,6 +116,24 @@ async fn a_try_does_not_pass_the_line_between_two_reservations() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_short_wait_does_not_pass_a_line_that_has_long_heard_nothing_from_the_server() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("20/day fixed");
+    limiter.try_acquire_n("k", 20).await.unwrap();
+    let (mut first, mut second) =
+        (pin!(limiter.acquire_async("k", 10)), pin!(limiter.acquire_async("k", 17)));
+    assert!(poll!(&mut first).is_pending());
+    // The reset wipes the first one's reservation from the server, which then knows of no waiter.
+    limiter.reset("k").await.unwrap();
+    limiter.charge("k", 5).await.unwrap();
+    assert!(poll!(&mut second).is_pending());
+    sleep(HOUR).await;
+    let refused = timed(limiter.acquire_async_within("k", 3, HOUR)).await;
+    assert_eq!(refused, (0, Some(Reason::NotYet)));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn instances_take_turns_and_a_waiter_they_delay_is_refused_within_its_limit() {
     let server = Server::start();
     let time = MockTime::new(&server);

@@ -55,7 +55,11 @@ pub(super) enum Joined {
     Waiting(PlaceInLine),
     /// The wait behind those already in the line would be too long.
     Refused(Reply),
-    /// The caller must try the server, and come again with the state that the refusal shows.
+    /// The key has no line. The caller must try the server, and if it is refused come again with the
+    /// key's state.
+    NoLine,
+    /// The line's state of the key is too old to refuse by. The caller must read the key, and come again
+    /// with its state. A try would pass the waiters that have no reservation.
     NeedsState,
 }
 
@@ -79,7 +83,7 @@ impl KeyLines {
         Self { keyspace, by_key: Mutex::default() }
     }
 
-    /// Puts a request at the end of its line. `state` is the key's, if the server has just refused it.
+    /// Puts a request at the end of its line. `state` is the key's state, if the server has just given it.
     pub(super) fn join(
         self: &Arc<Self>,
         key: &[u8],
@@ -93,7 +97,7 @@ impl KeyLines {
         let found = by_key.get(key).and_then(|lines| line_for(lines, terms)).cloned();
         let is_new = found.is_none();
         let line = match (found, state) {
-            (None, None) => return Joined::NeedsState,
+            (None, None) => return Joined::NoLine,
             (None, Some(state)) => {
                 let (roster, changed) = (Mutex::new(Roster::new(state, now)), Notify::new());
                 Arc::new(KeyLine { key: key.into(), terms: terms.clone(), roster, changed })
