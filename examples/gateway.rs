@@ -2,6 +2,9 @@
 //! `"10/s; 1000/day fixed"`.
 //!
 //! `cargo run --release --features tower --example gateway -- 127.0.0.1:3000 "40/min burst 7"`
+//!
+//! Under `1000/day fixed`, each new address holds a place in the limiter until midnight. `docs/keyed.md`
+//! says how to size the cap for that, and `examples/plans` keeps strangers apart from customers.
 
 use std::error::Error;
 use std::net::SocketAddr;
