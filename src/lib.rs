@@ -16,27 +16,44 @@
 //! `burst + rate * t` permits. To let most grants skip the clock, it may be up to 100 µs late;
 //! [`Quota::with_slack`] changes that.
 //!
+//! **[The manual](manual)** has a page for each job. Start with [quotas](manual::quotas), the
+//! [recipes](manual::recipes), or [the move from Guava or governor](manual::migrating).
+//!
 //! # Which type
 //!
 //! | For | Use |
 //! |---|---|
 //! | one limit, with waiting and live changes | [`RateLimiter`] |
 //! | a limit in each connection or flow, in 8 bytes, on your own time | [`Bucket`] or [`AtomicBucket`] |
-//! | a limit for each user or address | `KeyedLimiter` |
-//! | several limits for each, such as 10 a second and 1,000 a day | `PlanLimiter`, with a [`Plan`] |
+//! | a limit for each user or address | [`KeyedLimiter`](manual::keyed) |
+//! | several limits for each, such as 10 a second and 1,000 a day | [`PlanLimiter`](manual::plans), with a [`Plan`] |
+//! | either of those, across machines | [`RedisLimiter` or `RedisPlanLimiter`](manual::redis) |
+//! | a limit in front of axum or tonic | [`RateLimitLayer`](manual::http) |
+//!
+//! A check on a `RateLimiter` or an `AtomicBucket` is lock-free. The keyed limiters
+//! [lock one shard of their keys](manual::keyed#what-is-locked).
 //!
 //! # Verbs
-//!
-//! Each means the same on every kind of limiter that has it.
 //!
 //! | Verb | Waits | Takes |
 //! |---|---|---|
 //! | `try_acquire`, `try_acquire_n` | never | all or none |
 //! | `acquire`, `acquire_n` | blocks the thread | all, now, and sleeps until they are due |
-//! | `acquire_async` | suspends the task | all, when they are due; on Redis, now |
+//! | `acquire_async` | suspends the task | all, when they are due |
 //! | `reserve` | leaves that to the caller | all, now |
 //! | `…_within` | no longer than it is told | as above, or none |
 //! | `charge` | never | all, into debt if need be |
+//!
+//! [Not every limiter has every verb](manual::quotas#which-limiter-has-which-verb). A verb means the
+//! same on each limiter that has it, with these exceptions:
+//!
+//! - On Redis, the first waiter reserves its permits before they are due, and dropping it does not
+//!   give them back. When the server does not answer, a fallback does, and a call that fails may
+//!   still have been charged.
+//! - What a key keeps when its quota changes
+//!   [differs by limiter](manual::plans#other-ways-to-change-a-quota).
+//! - Under a plan, a quota that [counts calls](manual::billing#calls-beside-cost) is charged 1 for a
+//!   request of any cost, and `charge` and `refund` leave it alone.
 //!
 //! # Features
 //!
@@ -49,6 +66,7 @@
 //! | `async` | `acquire_async`, `acquire_all_async` and `ThrottledStream`, on any executor |
 //! | `tokio` | tokio's timer, `TokioClock`, and async I/O for [`Throttled`]. Turns on `async`. |
 //! | `keyed` | `KeyedLimiter` and `PlanLimiter` |
+//! | `calendar` | fixed windows of a month or a year, from a date and in a time zone |
 //! | `tower` | the `tower` module: middleware for axum and others. Turns on `keyed` and `tokio`. |
 //! | `tonic` | `tower`, with tonic's peer addresses |
 //! | `redis` | the `redis` module: quotas and plans across machines. Turns on `keyed` and `tokio`. |
@@ -129,6 +147,10 @@ pub use throttle::ThrottledStream;
 pub use waiting::Reservation;
 #[cfg(feature = "async")]
 pub use waiting::WaitOptions;
+
+// Its code needs crates that only the `tests` member has, so it is tested there.
+#[cfg(all(doc, not(doctest)))]
+pub mod manual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -6,8 +6,6 @@ mod pages {
     mod billing {}
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
-    #[doc = include_str!("../docs/redis-connections.md")]
-    mod redis_connections {}
     #[doc = include_str!("../docs/design.md")]
     mod design {}
     #[doc = include_str!("../docs/http.md")]
@@ -16,6 +14,8 @@ mod pages {
     mod keyed {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
+    #[doc = include_str!("../docs/performance.md")]
+    mod performance {}
     #[doc = include_str!("../docs/plans.md")]
     mod plans {}
     #[doc = include_str!("../docs/platforms.md")]
@@ -26,6 +26,10 @@ mod pages {
     mod recipes {}
     #[doc = include_str!("../docs/redis.md")]
     mod redis {}
+    #[doc = include_str!("../docs/redis-connections.md")]
+    mod redis_connections {}
+    #[doc = include_str!("../docs/verification.md")]
+    mod verification {}
     #[doc = include_str!("../docs/waiting.md")]
     mod waiting {}
 }
