@@ -234,10 +234,11 @@ if verb == TAKE then
 end
 
 if sent_starts then
-  -- Every window that the stored buckets move through must be in the caller's lists, and not estimated.
+  -- The caller's lists must have every window that the buckets move through, and the later ones whose
+  -- starts are stored with them. An estimated start would make equal windows look different.
   local to_us = verdict ~= GRANTED and unpaused_at_us or wait_us > 0 and now_us + wait_us or at_us
   for _, starts in pairs(sent_starts) do
-    if unpack('<d', starts) > unreserved_us or unpack('<d', starts, #starts - 7) <= to_us then
+    if unpack('<d', starts) > unreserved_us or unpack('<d', starts, #starts - (LISTED_STARTS - 1) * 8 + 1) <= to_us then
       return pack('<ddd', NEEDS_WINDOWS, unreserved_us, to_us)
     end
   end

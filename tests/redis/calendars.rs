@@ -122,3 +122,18 @@ async fn with_clocks_that_agree_a_calendar_costs_one_trip() {
     }
     assert_eq!(server.round_trips(), 3);
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn no_stored_boundary_is_an_estimate_however_far_apart_the_two_clocks_are() {
+    let server = Server::start();
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("500/month fixed"));
+    for month in 0..120 {
+        limiter.try_acquire("k", &plan).await.unwrap();
+        let value: Vec<u8> = server.query(&["GET", "tickbucket:test:k"]);
+        let mut starts =
+            value[value.len() - 64..].as_chunks().0.iter().copied().map(f64::from_le_bytes);
+        assert!(starts.all(|micros| micros % 86_400e6 == 0.0), "month {month}");
+        advance(HOUR * 24 * 30).await;
+    }
+}
