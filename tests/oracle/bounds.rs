@@ -104,7 +104,11 @@ fn check_pause(history: &History<'_>, pause: &Event, until_ms: u64) {
 fn check_resumption(history: &History<'_>, pause: &Event, until_ms: u64) {
     let end = Moment { ms: until_ms, order: 0 };
     // A key that makes no call during the pause may be on no plan, and then comes back full.
-    let is_a_call = |event: &&Event| event.request().is_some() && event.began < end;
+    // A waiter on Redis that reserved before the pause makes no more calls.
+    let is_a_call = |event: &&Event| {
+        let has_reserved = history.script.kind.is_on_redis() && event.began < pause.ended;
+        event.request().is_some() && event.began < end && !has_reserved
+    };
     let call = history.during(pause.ended, end).find(is_a_call);
     let Some(call) = call.filter(|_| until_ms > pause.ended.ms) else { return };
     let changes = |event: &Event| {

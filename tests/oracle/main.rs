@@ -2,6 +2,7 @@
 //!
 //! It knows only the public API. `script` makes a script, `run` plays it on a `subject`, and
 //! `bounds` and `service` check the `history` of each key. A failure is cut short by `shrink`.
+//! `planted` tests the oracle itself, on limiters that are flawed on purpose.
 //!
 //! `ORACLE_SECONDS=10` runs each test for that long, from seed `ORACLE_SEED` or 0. With
 //! `--nocapture` it prints how many seeds and steps it ran.
@@ -16,6 +17,7 @@ mod limit;
 mod local;
 #[cfg(feature = "redis")]
 mod on_redis;
+mod planted;
 mod probes;
 mod quotas;
 mod run;

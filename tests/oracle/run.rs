@@ -215,8 +215,13 @@ impl<'a> Run<'a> {
     }
 
     pub async fn ask(&mut self, verb: Verb) -> Result<Answer, Denied> {
-        let (answer, plan) = (Rc::clone(&self.subject).call(self.call(verb)).await, self.plan);
-        self.note(self.key, format_args!("plan {plan}  {verb:?}: {answer:?}"));
+        // The call is noted first, since a check may end the script before there is an answer.
+        let plan = self.plan;
+        self.note(self.key, format_args!("plan {plan}  {verb:?}"));
+        let answer = Rc::clone(&self.subject).call(self.call(verb)).await;
+        if let Some(log) = &mut self.log {
+            log.insert_str(log.len() - "\n".len(), &format!(": {answer:?}"));
+        }
         answer
     }
 

@@ -25,6 +25,11 @@ impl Kind {
         matches!(self, Self::Plans | Self::RedisPlans | Self::Twins)
     }
 
+    /// Redis is not asked about a plan with no limit, so only one twin would hear of a pause under it.
+    pub fn can_play(self, plan: &[&str]) -> bool {
+        self != Self::Twins || plan.iter().any(|text| *text != "unlimited")
+    }
+
     pub fn is_on_redis(self) -> bool {
         matches!(self, Self::Redis | Self::RedisPlans | Self::Twins)
     }
@@ -167,6 +172,9 @@ impl Script {
                 };
                 plan.push(choices.pick(family.texts));
             }
+            if !kind.can_play(plan) {
+                plan.push("100/h");
+            }
         }
         let has_cap = matches!(kind, Kind::Keyed | Kind::Plans) && choices.one_in(5);
         let has_two = matches!(kind, Kind::Redis | Kind::RedisPlans) && choices.one_in(2);
@@ -197,6 +205,9 @@ impl Script {
         for _ in 0..length {
             let sort = habit.filter(|_| !choices.one_in(3)).unwrap_or_else(|| choices.pick(&mix));
             match sort {
+                ROLL_BACK if choices.one_in(3) => {
+                    script.steps.extend(script.choose_late_cancel(choices))
+                }
                 ROLL_BACK => script.steps.extend(script.choose_roll_back(choices, &mix)),
                 _ => script.steps.push(script.choose_step(choices, sort)),
             }
@@ -233,6 +244,13 @@ impl Script {
             last_sleep,
             Step::Drain,
         ]
+    }
+
+    /// A receipt is cancelled after a sleep, which may have ended the window that paid for it.
+    fn choose_late_cancel(&self, choices: &mut impl Choices) -> [Step; 5] {
+        let spend = Step::Spend(1 + choices.below(SMALL_PERMITS));
+        let sleep = Step::Sleep { ms: choices.below(2 * self.period_ms) };
+        [spend, sleep, Step::Drain, Step::Cancel(0), Step::Drain]
     }
 
     fn choose_step(&self, choices: &mut impl Choices, sort: u64) -> Step {

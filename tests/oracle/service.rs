@@ -116,6 +116,19 @@ fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
             let is_a_wait = |other: &Event| other.wait().is_some() && other.plan == first.plan;
             history.is_reserved(first) && !history.during(first.began, second.ended).all(is_a_wait)
         };
+        // A dropped waiter's reservation goes to the first waiter that it is enough for.
+        let may_inherit = || {
+            let permits = second.wait().unwrap().permits;
+            let is_enough = |other: &Event| {
+                other.began < second.ended
+                    && other.plan == second.plan
+                    && other.request().is_some_and(|request| request.outcome == Outcome::Dropped)
+                    && other.wait().is_some_and(|dropped| dropped.permits >= permits)
+            };
+            history.is_reserved(first)
+                && permits < wait.permits
+                && history.events.iter().any(is_enough)
+        };
         // One that was there before may have been served already, and only be collecting its answer.
         let was_unserved = second.began > first.began
             || (second.polled_wait().is_some() && second.ended.ms > first.began.ms);
@@ -125,7 +138,10 @@ fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
             && second.ended.ms < first.ended.ms;
         let [first_ms, second_ms] = [first, second].map(|event| event.began.ms - START_MS);
         ensure!(
-            !has_passed || is_excused() || history.may_be_pinned(second, first.began),
+            !has_passed
+                || is_excused()
+                || may_inherit()
+                || history.may_be_pinned(second, first.began),
             "waiters are served in order",
             "one of {second_ms} ms passed one of {first_ms} ms"
         );

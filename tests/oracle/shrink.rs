@@ -39,6 +39,7 @@ fn simpler_scripts(script: &Script) -> impl Iterator<Item = Script> {
             (0..quotas.len()).map(|index| changed(&|script| _ = script.plans[plan].remove(index))),
         );
     }
+    others.retain(|other| other.plans.iter().all(|plan| script.kind.can_play(plan)));
     others.push(changed(&|script| script.steps = unrolled(script)));
     others.retain(|other| (&other.plans, &other.steps) != (&script.plans, &script.steps));
     let last_plan = script.plans.len() - 1;
