@@ -23,6 +23,20 @@ use tokio::runtime::{Builder, Runtime};
 const BARE_SCRIPT: &str = "redis.call('TIME') redis.call('GET', KEYS[1]) \
     redis.call('SET', KEYS[1], 'state', 'PX', '1000') return 0";
 
+/// The least that a script can do to keep a bucket in the format that every release reads. It never
+/// refuses, and checks nothing, so no real script for that format can be as fast.
+const LEAST_TEXT_SCRIPT: &str = "local time, stored = redis.call('TIME'), redis.call('GET', KEYS[1])
+    local cost, rate, now, deficit = ARGV[1] + 0, ARGV[2] + 0, time[1] * 1e6 + time[2], 0
+    if stored then
+      local at, owed = string.match(stored, '^tb1 (%d+) (%d+) (%S+) (%S+)$')
+      deficit = owed - (now - at) * rate
+    end
+    deficit = (deficit > 0 and deficit or 0) + cost
+    local micros = #time[2] == 6 and time[2] or string.format('%06d', time[2])
+    local value = 'tb1 ' .. time[1] .. micros .. ' ' .. string.format('%d', deficit) .. ' ' .. ARGV[1] .. ' ' .. ARGV[2]
+    redis.call('SET', KEYS[1], value, 'PX', string.format('%d', deficit / rate / 1000 + 1))
+    return deficit";
+
 /// Slow enough that the key is there at every call, and large enough that no call is refused.
 const STEADY: &str = "1000/s burst 1000000000";
 const DAILY: &str = "1000000000/day fixed";
@@ -113,10 +127,15 @@ fn main() {
 
     let mut bare = redis::cmd("EVALSHA");
     bare.arg(server.query::<String>(&["SCRIPT", "LOAD", BARE_SCRIPT])).arg(1).arg("bare");
+    let mut least = redis::cmd("EVALSHA");
+    least.arg(server.query::<String>(&["SCRIPT", "LOAD", LEAST_TEXT_SCRIPT])).arg(1).arg("least");
+    // The cost, the rate and the burst of `STEADY`, as a `RedisLimiter` sends them.
+    least.arg(&["1000000", "1000", "1000000000000000"]);
     let mut table = String::new();
     for (name, mut ours) in [
         ("PING", ping(CROWD)),
         ("bare script", send(&runtime, CROWD, &connection, bare.clone())),
+        ("least script for the text format", send(&runtime, CROWD, &connection, least)),
         ("RedisLimiter", on_quota("lone", STEADY, CROWD)),
         // A plan of one with this quota is stored as a `RedisLimiter` stores it, but by the plan script.
         ("a plan of one, stored as text", on_plan("text", "1000000000/1000000s", CROWD)),
