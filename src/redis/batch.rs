@@ -48,7 +48,7 @@ impl Batching {
         Self { most_permits: if life.is_zero() { 0 } else { permits }, life: life.min(CENTURY) }
     }
 
-    /// The size of a batch under these terms.
+    /// The size of a batch: what the user asked for, but at most half the burst.
     pub(super) fn permits(&self, terms: &Terms) -> u64 {
         match self.most_permits {
             0 => 0,
@@ -62,7 +62,7 @@ impl BatchTry<'_> {
     pub(super) async fn take(self) -> Option<Reply> {
         let Self { cached, terms, permits, deadline, .. } = self;
         let share = cached.share_next_fetch(permits, self.batching.permits(terms));
-        // In a block, so that a caller who gives up also leaves the lock's queue.
+        // The block drops `locking` after a time-out, which takes this caller out of the lock's queue.
         let fetching = {
             let mut locking = pin!(cached.fetching.lock());
             match timeout(deadline.span / PATIENCE_PARTS, &mut locking).await {
@@ -115,8 +115,8 @@ impl BatchTry<'_> {
         Some(Reply { outcome, state: None, ..reply })
     }
 
-    /// Time spent behind other callers is not the server's, so each trip gets a whole deadline.
-    /// Otherwise a slow link would send callers to the fallback while the server is well.
+    /// Makes the trip, with a whole deadline however long the caller has waited for other callers'
+    /// fetches. Otherwise a slow link would send callers to the fallback while the server is well.
     async fn ask(&self, batch_permits: u64) -> Option<Reply> {
         let call =
             ScriptCall::Take { permits: self.permits, max_wait: Duration::ZERO, batch_permits };

@@ -40,7 +40,7 @@ pub enum Fallback {
 
 type LocalBuckets = Arc<KeyedLimiter<Vec<u8>>>;
 
-/// A [`Fallback`] at work.
+/// Answers in place of the server, as its [`Fallback`] says.
 #[derive(Default)]
 pub(super) struct StandIn {
     fallback: Fallback,
@@ -125,8 +125,8 @@ impl StandIn {
         }
     }
 
-    /// Forgets the local keys that are full again. A keyed limiter does that in the course of its
-    /// calls, and gets none while the server answers.
+    /// Forgets the local keys that are full again. A keyed limiter sweeps in the course of its own
+    /// calls, but the local limiter gets no calls while the server answers.
     pub(super) fn server_answered(&self) {
         let Some(buckets) = self.local.get().filter(|buckets| !buckets.is_empty()) else { return };
         let (mut last_sweep, now) = (lock(&self.last_sweep), Instant::now());
@@ -138,7 +138,7 @@ impl StandIn {
         }
     }
 
-    /// `None` if everything is allowed.
+    /// The local buckets, `None` under [`Fallback::Allow`], or the refusal of [`Fallback::Refuse`].
     fn buckets(&self) -> Result<Option<&LocalBuckets>, Denied> {
         let quota = match self.fallback {
             Fallback::Refuse => return Err(unavailable()),

@@ -21,7 +21,7 @@ use crate::units::Timestamp;
 /// Keys past this many are not remembered, and each of their calls goes to the server.
 const MAX_KEYS: usize = 16_384;
 /// The longest time that a refusal is repeated from memory. Another instance may reset the key or give
-/// permits back, and this one would not hear of it.
+/// permits back, and this instance would not hear of that.
 pub(super) const MAX_MEMORY: Duration = Duration::from_secs(3);
 /// The least time between two searches for entries that have run out.
 const TIDYING_INTERVAL: Duration = Duration::from_millis(250);
@@ -48,8 +48,8 @@ struct KeyMemory {
     /// The sum of all shares: the permits that the callers who wait for a fetch have asked for.
     shared_permits: u64,
     refusal: Option<RememberedRefusal>,
-    /// When the server will have earned a whole batch again, and the quota by which that was worked out.
-    /// Until then, tries are refused without a fetch.
+    /// When the key will have earned a whole batch again, and the quota that this time assumes.
+    /// Until that time, tries are refused without a fetch.
     next_fetch: Option<(Instant, Quota)>,
     /// When the last fetch was sent, and when the last one failed.
     fetch_sent: Option<Instant>,

@@ -24,7 +24,8 @@ pub(super) struct KeyState {
     buckets: Vec<ReportedBucket>,
 }
 
-/// The bucket of one of the plan's quotas, or a window from an earlier plan that binds that quota.
+/// The bucket of one of the plan's quotas, or a fixed window from an earlier plan that *binds* that
+/// quota: until the old window ends, what it has counted is held to the quota's allowance too.
 #[derive(Clone)]
 struct ReportedBucket {
     quota_index: usize,
@@ -66,7 +67,7 @@ impl KeyState {
         self
     }
 
-    /// The state that a reset leaves.
+    /// Makes every bucket full, and ends any pause and all reservations.
     pub(super) fn reset(&mut self) {
         (self.at_micros, self.paused_until_micros) = (self.now_micros, 0.0);
         self.buckets.iter_mut().for_each(|bucket| bucket.deficit_units = 0.0);

@@ -11,12 +11,12 @@ use redis::aio::ConnectionLike;
 use super::batch::Batching;
 use super::fallback::Fallback;
 use super::grant::Grant;
+#[cfg(feature = "tower")]
+use super::layer_key::LayerKey;
 use super::link::Link;
 use super::store::RedisStore;
 use super::terms::Terms;
 use crate::error::{Denied, SetupError};
-#[cfg(feature = "tower")]
-use crate::plan::Receipt;
 use crate::quota::{Quota, QuotaError};
 
 /// One quota for each key, shared by every process that uses the same server and name.
@@ -54,8 +54,8 @@ impl RedisLimiter {
 
     /// [`new`](Self::new) on a connection of the `redis` crate that you share with the limiter.
     ///
-    /// The limiter never replaces it, so it should be one that mends itself, as a
-    /// `ConnectionManager` does. Its own time-outs hold as well as the deadline.
+    /// The limiter never replaces the connection, so pass one that reconnects by itself, as a
+    /// `ConnectionManager` does. The connection's own time-outs hold as well as the deadline.
     ///
     /// # Errors
     /// The quota is one that `new` refuses.
@@ -69,7 +69,7 @@ impl RedisLimiter {
 
     /// [`new`](Self::new) on the connections that `connect` makes, to a single server.
     ///
-    /// It is called at the first call, and again whenever the connection is lost, goes silent or
+    /// `connect` runs at the limiter's first call, and again whenever the connection is lost, goes silent or
     /// leads to a replica. So it is the place to ask a Sentinel, or to fetch a fresh password.
     ///
     /// ```no_run
@@ -125,11 +125,13 @@ impl RedisLimiter {
     /// Has each try that goes to the server fetch up to `permits` more, and at most half the burst,
     /// for later calls in this process to spend within `life` of the last fetch.
     ///
-    /// Every permit is still charged before it is used. But it is used later, so a key can get
-    /// `burst + rate * t + batch * instances` in a stretch of `t`. Permits that lapse are lost, and
-    /// while the server has less than a batch, tries are refused without asking for up to `life`,
-    /// or 3 s if that is less. A try that finds a fetch under way may wait a quarter of the deadline
-    /// for it, before its own deadline starts.
+    /// - Every permit is charged before it is used, but is used later. So in a stretch of time `t` a
+    ///   key can get `burst + rate * t + batch * instances`.
+    /// - Permits that are not used within `life` are lost.
+    /// - Once the server has less than a batch left, this instance refuses tries without asking the
+    ///   server. That lasts until a whole batch is earned, and at most for `life` or 3 s.
+    /// - A try that finds a fetch under way may wait for that fetch for a quarter of the deadline,
+    ///   before its own deadline starts.
     #[must_use]
     pub fn with_batch(mut self, permits: u64, life: Duration) -> Self {
         self.store.batching = Batching::new(permits, life);
@@ -183,8 +185,8 @@ impl RedisLimiter {
     /// [`acquire_async`](Self::acquire_async), if the wait would be no more than `max_wait`.
     ///
     /// # Errors
-    /// The wait would be longer, or as for `acquire_async`. Nothing is taken then. If it is other
-    /// instances that make the wait too long, the refusal may come later, but within `max_wait`.
+    /// The wait would be longer, or as for `acquire_async`. Nothing is taken then. If other
+    /// instances make the wait too long, the refusal may come later, but within `max_wait`.
     pub async fn acquire_async_within(
         &self,
         key: impl AsRef<[u8]>,
@@ -250,7 +252,7 @@ impl RedisLimiter {
         self.store.available(key.as_ref(), &self.terms.load_full()).await
     }
 
-    /// Changes the quota that this process asks by, from its next call on. Each instance has its own.
+    /// Changes this instance's quota, from its next call on. Other instances keep their own quotas.
     ///
     /// The server does not know a key's old burst, so what a key has used carries over in permits,
     /// and not as a share of the burst as it does on the local limiters. Callers that are already
@@ -295,54 +297,16 @@ impl RedisLimiter {
         self.store.last_failure()
     }
 
+    #[cfg(feature = "tower")]
+    pub(crate) fn layer_key(&self, key: String) -> LayerKey<'_> {
+        LayerKey { store: &self.store, key, terms: self.terms.load_full() }
+    }
+
     fn on(link: Link, name: &str, quota: Quota) -> Result<Self, SetupError> {
         Ok(Self {
             store: RedisStore::new(link, name),
             terms: ArcSwap::from_pointee(Terms::lone(quota)?),
         })
-    }
-}
-
-/// The verbs that the tower layer needs. Each receipt holds this limiter's quota as a plan of one.
-#[cfg(feature = "tower")]
-impl RedisLimiter {
-    /// [`acquire_async_within`](Self::acquire_async_within), with a receipt and the time waited.
-    pub(crate) async fn spend_within(
-        &self,
-        key: impl AsRef<[u8]>,
-        permits: u64,
-        max_wait: Duration,
-    ) -> (Receipt, Duration) {
-        let terms = self.terms.load_full();
-        self.store
-            .acquire(key.as_ref(), &terms, permits, max_wait)
-            .await
-            .into_receipt(&terms, permits)
-    }
-
-    /// Reserves as a waiter would, and gives the wait without sleeping through it.
-    pub(crate) async fn rehearse(
-        &self,
-        key: impl AsRef<[u8]>,
-        permits: u64,
-        max_wait: Duration,
-    ) -> (Receipt, Duration) {
-        let terms = self.terms.load_full();
-        self.store
-            .rehearse(key.as_ref(), &terms, permits, max_wait)
-            .await
-            .into_receipt(&terms, permits)
-    }
-
-    /// Gives a receipt's permits back, unless the fixed window that paid for them is over.
-    pub(crate) async fn cancel(
-        &self,
-        key: impl AsRef<[u8]>,
-        receipt: Receipt,
-    ) -> Result<(), Denied> {
-        self.store
-            .give_back(key.as_ref(), &self.terms.load_full(), &receipt, receipt.permits, 1)
-            .await
     }
 }
 

@@ -20,12 +20,17 @@
 // A call goes from `limiter` or `plan_limiter` to `store`, which has the verbs. The store answers from
 // `key_cache` if it can, and has waiters stand in a `line`. Otherwise `keyspace` names the key, `script`
 // writes the command, and `link` sends it. If no reply comes, `fallback` answers.
+//
+// An *instance* is one limiter, of the many that may share a server. A *trip* is one round trip to the
+// server. A *try* is a request that will not wait, and a *look* reads a key without changing it.
 mod batch;
 mod fallback;
 mod grant;
 mod key_cache;
 mod key_state;
 mod keyspace;
+#[cfg(feature = "tower")]
+mod layer_key;
 mod limiter;
 mod line;
 mod link;

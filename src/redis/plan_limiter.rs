@@ -8,6 +8,8 @@ use redis::aio::ConnectionLike;
 
 use super::fallback::Fallback;
 use super::grant::Grant;
+#[cfg(feature = "tower")]
+use super::layer_key::LayerKey;
 use super::link::Link;
 use super::store::RedisStore;
 use super::terms::Terms;
@@ -158,8 +160,8 @@ impl RedisPlanLimiter {
         self.store.spend(key.as_ref(), &Terms::of(plan), permits).await
     }
 
-    /// Charges `key` what `true_cost` exceeds the receipt's cost by, or gives back what it falls short
-    /// by. After spending 100, a true cost of 130 charges 30, and one of 70 gives 30 back.
+    /// Charges `key`, or gives back, the difference between `true_cost` and the receipt's cost.
+    /// After spending 100, a true cost of 130 charges 30, and one of 70 gives 30 back.
     ///
     /// Nothing goes back to a fixed window that began after the spend, or to the server for a
     /// fallback's grant. A quota that counts calls is left alone. A refusal's receipt does nothing.
@@ -276,39 +278,10 @@ impl RedisPlanLimiter {
     pub fn last_failure(&self) -> Option<String> {
         self.store.last_failure()
     }
-}
 
-/// The verbs that the tower layer needs.
-#[cfg(feature = "tower")]
-impl RedisPlanLimiter {
-    /// [`acquire_async_within`](Self::acquire_async_within), with a receipt and the time waited.
-    pub(crate) async fn spend_within(
-        &self,
-        key: impl AsRef<[u8]>,
-        plan: &Plan,
-        permits: u64,
-        max_wait: Duration,
-    ) -> (Receipt, Duration) {
-        let terms = Terms::of(plan);
-        self.store
-            .acquire(key.as_ref(), &terms, permits, max_wait)
-            .await
-            .into_receipt(&terms, permits)
-    }
-
-    /// Reserves as a waiter would, and gives the wait without sleeping through it.
-    pub(crate) async fn rehearse(
-        &self,
-        key: impl AsRef<[u8]>,
-        plan: &Plan,
-        permits: u64,
-        max_wait: Duration,
-    ) -> (Receipt, Duration) {
-        let terms = Terms::of(plan);
-        self.store
-            .rehearse(key.as_ref(), &terms, permits, max_wait)
-            .await
-            .into_receipt(&terms, permits)
+    #[cfg(feature = "tower")]
+    pub(crate) fn layer_key(&self, key: String, plan: &Plan) -> LayerKey<'_> {
+        LayerKey { store: &self.store, key, terms: Terms::of(plan).into() }
     }
 }
 

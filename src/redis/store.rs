@@ -70,15 +70,17 @@ impl RedisStore {
         if let Some(reply) = uncounted {
             return reply;
         }
+        // From here on the request is a try.
         let (deadline, batch_permits) = (self.start_deadline(), self.batching.permits(terms));
         let cached = match batch_permits {
             0 => self.keyspace.cached(key),
             _ => self.keyspace.cached_or_new(key, deadline.started),
         };
-        let known = cached
-            .as_ref()
-            .and_then(|cached| cached.answer(terms, permits, max_wait, deadline.started, None));
-        // A batch is paid for already. Any other try must not take what the line's waiters are due.
+        let known = cached.as_ref().and_then(|cached| {
+            cached.answer(terms, permits, Duration::ZERO, deadline.started, None)
+        });
+        // A batch's permits are paid for already, so a try may have them. It may not have permits
+        // that the waiters in the key's line are due.
         let known = match known {
             from_batch @ Some(Reply { outcome: Ok(_), .. }) => from_batch,
             remembered => self.lines.refuse_try(key, terms, permits).or(remembered),
@@ -95,12 +97,14 @@ impl RedisStore {
                         .await
                 }
                 None => {
-                    keyspace.take(key, terms, ScriptCall::take(permits, max_wait), deadline).await
+                    keyspace
+                        .take(key, terms, ScriptCall::take(permits, Duration::ZERO), deadline)
+                        .await
                 }
             };
             match self.record(key, terms, reply) {
                 Some(reply) => reply,
-                None => self.stand_in.acquire(key, permits, max_wait).await,
+                None => self.stand_in.acquire(key, permits, Duration::ZERO).await,
             }
         })
         .await
@@ -116,7 +120,7 @@ impl RedisStore {
             if let Joined::Waiting(place) = joined {
                 break self.count_failure(place.served().await);
             }
-            // Not before `join`: this may yield, and a later caller would then get into the line first.
+            // This comes after `join`, because it may yield and so let a later caller join first.
             consume_budget().await;
             if let Joined::Refused(reply) = joined {
                 return reply;
@@ -363,7 +367,8 @@ impl RedisStore {
         Some(self.record(key, terms, reply)?.outcome.map(drop))
     }
 
-    /// [`count_failure`](Self::count_failure), and tells the key's waiters if the call changed the key.
+    /// Does what [`count_failure`](Self::count_failure) does. If the call changed the key, it also
+    /// gives the key's new state to the key's waiters.
     fn record(&self, key: &[u8], terms: &Terms, reply: Option<Reply>) -> Option<Reply> {
         if let Some(Reply { outcome: Ok(_), state: Some(state), .. }) = &reply {
             self.lines.note_state(key, terms, state);
@@ -389,7 +394,7 @@ fn answer_without_counting(key: &[u8], terms: &Terms, permits: u64) -> Option<Re
         .then(|| Reply::new(admitted.map(|()| Duration::ZERO)))
 }
 
-/// What every verb starts with.
+/// Lets other tasks run now and then, and refuses a key that is too long. Every verb starts so.
 async fn begin(key: &[u8]) -> Result<(), Denied> {
     // Answers that need no trip must not let a loop of calls starve the runtime.
     consume_budget().await;

@@ -76,12 +76,12 @@ impl Terms {
         self.plan.quotas()[0]
     }
 
-    /// The most that can be available.
+    /// The smallest burst among the quotas, which is the most that a key can have available.
     pub(super) fn least_burst(&self) -> u64 {
         self.plan.quotas().iter().map(Quota::burst).fold(f64::INFINITY, f64::min) as u64
     }
 
-    /// Whether the server has anything to count.
+    /// Whether the server has anything to count. It has not if each quota is unlimited or has a rate of zero.
     pub(super) fn keeps_count(&self) -> bool {
         !self.packed.is_empty()
     }

@@ -1,4 +1,4 @@
-//! Whose request it is.
+//! Finding the address of the client that sent a request.
 
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -25,8 +25,8 @@ const UNKNOWN_PEER: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 /// `into_make_service_with_connect_info::<SocketAddr>()`. The first such request in a process
 /// writes a warning to standard error.
 ///
-/// An IPv6 client is its /64. One that stands for an IPv4 address (mapped, NAT64, 6to4 or Teredo)
-/// is that address.
+/// All IPv6 addresses in one /64 count as one client. An IPv6 address that stands for an IPv4 address
+/// (mapped, NAT64, 6to4 or Teredo) counts as that IPv4 address.
 ///
 /// ```
 /// use tickbucket::tower::ClientAddress;
@@ -113,7 +113,9 @@ impl ClientAddress {
         }
     }
 
-    /// Where IPv6 stands in for IPv4, a prefix is either many clients or a small part of one.
+    /// The client that holds an IPv6 address, which is usually the address's prefix. A prefix would be
+    /// wrong where IPv6 stands in for IPv4: one NAT64 prefix holds every IPv4 client, and one 6to4 client
+    /// holds 65,536 prefixes.
     fn holder_of(&self, address: Ipv6Addr) -> IpAddr {
         let ipv4 = |high: u16, low: u16| Ipv4Addr::from(u32::from(high) << 16 | u32::from(low));
         match address.segments() {
@@ -131,7 +133,8 @@ impl ClientAddress {
         }
     }
 
-    /// A `client` of `None` is a proxy on a Unix socket.
+    /// Follows the header from the peer back to the first address that is not a named proxy. `client`
+    /// starts as the peer, which is `None` for a proxy on a Unix socket.
     fn behind_proxies(&self, mut client: Option<IpAddr>, request: &Parts) -> Option<IpAddr> {
         let Some((header, networks)) = &self.proxies else { return client };
         let is_proxy = |address: IpAddr| {
@@ -145,7 +148,8 @@ impl ClientAddress {
                 net.contains(&address) || (net.prefix_len() >= 96 && net.contains(&mapped))
             })
         };
-        // As bytes, from the right: nothing that a client put further left can spoil an entry.
+        // The header is read as bytes and from the right, so that nothing which a client wrote further
+        // left can spoil an entry that a proxy added.
         let lines = request.headers.get_all(header).into_iter().rev();
         let mut hops = lines.flat_map(|line| split_from_right(line.as_bytes(), b','));
         while client.is_none_or(is_proxy) {
@@ -199,7 +203,8 @@ fn split_from_right(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     parts.map(<[u8]>::trim_ascii).filter(|part| !part.is_empty())
 }
 
-/// The one `for` in an element of RFC 7239. A proxy may copy a client's text into the others.
+/// The value of `for` in an element of `Forwarded` (RFC 7239). `None` if there are several, since a proxy
+/// may have copied a client's text into another parameter, and so let the client add a `for` of its own.
 fn forwarded_for(element: &[u8]) -> Option<&[u8]> {
     // An escaped quote would put the splitting out of step.
     if element.contains(&b'\\') {

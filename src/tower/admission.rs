@@ -1,6 +1,7 @@
 //! Getting a request both its permits and a ready inner service.
 //!
-//! A bill is borrowed mutably here only because its key need not be `Sync`.
+//! A bill is borrowed mutably here, though nothing changes it. A shared borrow across an `await` would
+//! require the bill's key to be `Sync`.
 
 use std::future::poll_fn;
 use std::mem;
@@ -12,18 +13,22 @@ use tower_service::Service;
 use super::any_limiter::Bill;
 use super::verdict::Verdict;
 
-/// The inner service that was polled. A clone of it need not be ready.
+/// Takes the inner service that `poll_ready` was called on, and leaves a clone. Only the original is
+/// known to be ready.
 pub(super) fn take_ready<S: Clone>(inner: &mut S) -> S {
     let clone = inner.clone();
     mem::replace(inner, clone)
 }
 
-/// Waits up to `max_wait` for the bill's permits. `inner` is ready now, and is so again on a grant.
+/// Waits up to `max_wait` for the bill's permits. `inner` is ready at the start, and is ready again
+/// after a grant.
 ///
-/// Readiness may be a place under a concurrency limit, which other keys need, so the request gives
-/// it up while it waits. If `inner` is busy when the permits are granted, the request gives them back
-/// and starts over. Otherwise all the permits that were granted during a stall would be used at once
-/// at its end. A request starts over only once, or two could hand one permit to and fro for ever.
+/// A service's readiness may be a place under a concurrency limit, which other keys need. So a request
+/// drops the ready service while it waits for permits.
+///
+/// If `inner` is busy when the permits are granted, the request gives the permits back, waits for
+/// `inner`, and starts over. Otherwise a stall of 5 s under `10/s` would end with 50 requests at once.
+/// A request starts over only once, or two requests could hand one permit to and fro for ever.
 pub(super) async fn admit<S: Service<Request> + Clone, Request>(
     bill: &mut dyn Bill,
     inner: &mut S,

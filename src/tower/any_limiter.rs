@@ -8,26 +8,29 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::BoxFuture;
+use super::aliases::BoxFuture;
 use super::backend::Backend;
 use super::policy::HeaderPolicies;
 use super::verdict::{Payment, Report, Verdict};
 use crate::error::Denied;
 
-/// A request's key, the answer to it, and a report that may be made only when it is first read.
+/// A request's key and the limiter's answer, as they are lent to the code that writes the headers and
+/// calls the observer.
 pub(super) struct Ruling<'a> {
     pub(super) key: &'a dyn Any,
     pub(super) answer: Result<Duration, Denied>,
     pub(super) is_fallback: bool,
+    /// The quotas and the balances. They may be worked out only when this is first dereferenced.
     pub(super) report: &'a dyn Deref<Target = Report>,
 }
 
 pub(super) trait AnyLimiter<Request>: Send + Sync {
-    /// Tries for `permits` with no allocation, and shows `conclude` the ruling. It does nothing at all
-    /// if a server would have to be asked.
+    /// Tries for `permits` with no allocation, and calls `conclude` with the ruling. A limiter on Redis
+    /// cannot answer at once, so for such a limiter nothing is taken and `conclude` is not called.
     ///
-    /// A report costs more than the try, so it is made in the same step only if `is_report_read`. The
-    /// first ruling whose report is read takes a second look for it, and sets that flag.
+    /// Reading the balances costs more than the try, and a user's function for headers may never ask
+    /// for them. So they are read in the same step as the try only once `is_report_read` is set. Until
+    /// then, code that asks for the report causes a second look at the key, which sets the flag.
     fn check(
         &self,
         request: &Request,
@@ -40,11 +43,11 @@ pub(super) trait AnyLimiter<Request>: Send + Sync {
     fn bill(self: Arc<Self>, request: &Request, permits: u64) -> Box<dyn Bill>;
 }
 
-/// One request's key and cost, for whatever outlasts `call`. Its verbs are those of
-/// [`Decide`](super::backend::Decide).
+/// One request's limiter, key and cost, kept for the steps that come after `Service::call` has returned:
+/// a wait, a trip to Redis or a refund. Its verbs are those of [`Decide`](super::backend::Decide).
 pub(super) trait Bill: Send {
     fn check(&self) -> Option<Verdict>;
-    /// The balances now, if they need no server.
+    /// Reads the key's balances, and takes nothing. `None` for a limiter on Redis.
     fn look(&self) -> Option<Verdict>;
     fn acquire(&self, max_wait: Duration) -> BoxFuture<'_, Verdict>;
     fn rehearse(&self, max_wait: Duration) -> BoxFuture<'_, Verdict>;

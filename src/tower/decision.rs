@@ -28,9 +28,9 @@ impl<'a> Decision<'a> {
         self.request
     }
 
-    /// The request's key, or `None` if `K` is not its type. That is `IpAddr` for a layer by client,
-    /// [`Global`](super::Global) for a global one, and otherwise what the layer's function returns,
-    /// less any plan.
+    /// The request's key, or `None` if `K` is not the key's type. The type is `IpAddr` for a layer by
+    /// client, and [`Global`](super::Global) for a global layer. Otherwise it is the type that the
+    /// layer's function returns, or the first half of a `(key, plan)`.
     #[must_use]
     pub fn key<K: 'static>(&self) -> Option<&'a K> {
         self.ruling.key.downcast_ref()

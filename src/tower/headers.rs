@@ -1,4 +1,5 @@
-//! What a response says about the limit.
+//! What a response says about the limit: `Retry-After`, and the `RateLimit` and `RateLimit-Policy` of the
+//! IETF draft.
 
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
@@ -18,7 +19,7 @@ pub(super) struct LimitHeaders {
     retry_after_seconds: Option<u64>,
     policy: Option<HeaderValue>,
     balances: Option<HeaderValue>,
-    /// What the user's function wrote, in place of the two above.
+    /// What the user's function wrote, in place of `policy` and `balances`.
     own: Option<Box<HeaderMap>>,
 }
 
@@ -45,7 +46,8 @@ impl LimitHeaders {
             let Some(name) = name else { continue };
             let (left, until_more) = match (denied, verdict.balances.get(index)) {
                 (Some(denied), _) if is_fault(denied) || denied.is_fallback() => continue,
-                // The draft has `t` agree with `Retry-After`, even if a cheaper request would pass.
+                // The quota that refused shows nothing left until `Retry-After`, even if a cheaper request
+                // would pass. The IETF draft asks that the two headers agree.
                 (Some(denied), _) if denied.quota_index().is_none_or(|cause| cause == index) => {
                     (0, retry_after)
                 }
@@ -54,7 +56,8 @@ impl LimitHeaders {
             };
             let (left, seconds) = (left.into(), until_more.map(|wait| whole_seconds(wait).into()));
             list.item(name);
-            // The draft's `r` and `t` are called `a` and `w` from its version 12. Readers skip the others.
+            // The draft's `r` and `t` are called `a` and `w` from its version 12. Both pairs are sent,
+            // since a client skips parameters that it does not know.
             for [left_letter, seconds_letter] in [*b"rt", *b"aw"] {
                 list.parameter(left_letter, left);
                 if let Some(seconds) = seconds {
@@ -97,7 +100,8 @@ impl LimitHeaders {
     }
 }
 
-/// A field must not name a policy twice, and whoever is further in has had their say.
+/// The items of `list` whose names are not in the response's headers yet. A header must not name a policy
+/// twice, so an item from the handler or from an inner layer stays, and this layer's is left out.
 #[cold]
 fn not_yet_named(list: &HeaderValue, headers: &HeaderMap) -> Option<HeaderValue> {
     let is_named = |name: &[u8]| {

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use http::request::Parts;
 use http::{HeaderMap, Response, response};
-use tower_layer::Layer;
 
+use super::address::ClientAddress;
 use super::any_limiter::any_limiter;
+use super::backend::{Backend, Global};
+use super::decision::Decision;
 use super::policy::HeaderPolicies;
 use super::settings::LayerSettings;
-use super::{Backend, ClientAddress, Decision, Global, RateLimit};
 use crate::error::{Denied, SetupError};
 use crate::keyed::KeyedLimiter;
 use crate::quota::{Quota, QuotaError};
@@ -23,8 +24,8 @@ use crate::quota::{Quota, QuotaError};
 /// A request over the limit gets an empty 429, or status 8 if it is gRPC. Responses say where the
 /// client stands, in `Retry-After`, `RateLimit` and `RateLimit-Policy`.
 ///
-/// `R` is how it refuses: in that way, by [`with_refusal`](Self::with_refusal)'s function, or as an
-/// [`Outgoing`] layer.
+/// `R` says how the layer refuses. It is `()` for the responses above, the function that was given to
+/// [`with_refusal`](Self::with_refusal), or [`Outgoing`] for a layer that fails with an error.
 ///
 /// ```
 /// use tickbucket::tower::RateLimitLayer;
@@ -72,7 +73,7 @@ impl RateLimitLayer {
 
     /// A budget for each `key(request)`.
     ///
-    /// A client that may choose its key may choose a new budget, so authenticate it first.
+    /// A client that may choose its key may choose a new budget, so authenticate the key first.
     ///
     /// For a [`PlanLimiter`](crate::PlanLimiter) or a `RedisPlanLimiter`, `key` picks the plan too,
     /// and returns `(key, plan)`. Each of the plan's quotas is then an item in the headers.
@@ -160,12 +161,18 @@ impl<R> RateLimitLayer<R> {
     /// The permits are taken first, so requests in flight count. A request that ends in an error, or is
     /// dropped before its response, stays charged. Nothing goes back to a fixed window that began after
     /// the grant. An outgoing layer reads no response, and refunds nothing. On Redis the response does
-    /// not wait for the refund, and its headers do not show it.
+    /// not wait for the refund, and the response's headers do not show the refund.
+    ///
+    /// This layer counts only failed logins. A failed gRPC call has the HTTP status 200, so the function
+    /// looks at `grpc-status` too. It cannot see a failure that comes in a stream's trailers.
     ///
     /// ```
     /// # use tickbucket::tower::RateLimitLayer;
     /// let failed_logins = RateLimitLayer::new("5/15min".parse()?)?
-    ///     .with_refund(|response| response.status.is_success());
+    ///     .with_refund(|response| {
+    ///         let grpc_status = response.headers.get("grpc-status");
+    ///         response.status.is_success() && grpc_status.is_none_or(|status| status == "0")
+    ///     });
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
     #[must_use]
@@ -235,11 +242,11 @@ impl<R> RateLimitLayer<R> {
     /// Delays a request by up to `max_wait` rather than refuse it. The default is no time at all,
     /// or any time for an outgoing layer.
     ///
-    /// A key's requests are served in order. On Redis that holds among those of one process.
+    /// A key's requests are served in order. On Redis, the order holds only within one process.
     ///
     /// A request that waits does not hold the inner service ready. If the service is busy when the
-    /// wait ends, the request gives its permits back, waits for the service and asks again. The
-    /// second time it keeps the permits.
+    /// wait ends, the request gives its permits back, waits for the service and asks again. If the
+    /// service is busy after a second wait too, the request keeps its permits.
     #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
         self.settings.max_wait = Some(max_wait);
@@ -247,21 +254,13 @@ impl<R> RateLimitLayer<R> {
     }
 
     /// Names the policy in the headers, in place of `default`. Give stacked layers a name each.
-    /// The quotas of a plan of several are `name-1`, `name-2` and so on.
+    /// If a plan has several quotas, they are named `name-1`, `name-2` and so on.
     ///
     /// # Errors
     /// The name is not 1 to 64 printable ASCII characters.
     pub fn with_name(mut self, name: &str) -> Result<Self, SetupError> {
         self.settings.policies = Arc::new(HeaderPolicies::named(name)?);
         Ok(self)
-    }
-}
-
-impl<S, R> Layer<S> for RateLimitLayer<R> {
-    type Service = RateLimit<S, R>;
-
-    fn layer(&self, inner: S) -> RateLimit<S, R> {
-        RateLimit { inner, layer: Arc::new(self.clone()) }
     }
 }
 

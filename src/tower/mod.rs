@@ -19,8 +19,13 @@
 //! # Ok::<(), tickbucket::QuotaError>(())
 //! ```
 
+// `layer` is the builder, and `service` is what it makes. For each request, `settings` works out the cost
+// and asks the limiter. `any_limiter` hides the limiter's type, and `backend` has the code for each kind
+// of limiter. A request that may have to wait, or be refunded, gets a *bill*, and `admission` does the
+// waiting. The limiter's answer is a `verdict`, from which `headers` and `refusal` make the response.
 mod address;
 mod admission;
+mod aliases;
 mod any_limiter;
 mod backend;
 mod decision;
@@ -40,7 +45,3 @@ pub use decision::Decision;
 pub use layer::{Outgoing, RateLimitLayer};
 pub use service::RateLimit;
 pub use wait::{Wait, WaitLayer};
-
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
-type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;
-type FunctionOf<In, Out> = dyn Fn(&In) -> Out + Send + Sync;

@@ -1,4 +1,7 @@
-//! A layer's quotas as `RateLimit-Policy` names them, written once and then read with no lock.
+//! The text of `RateLimit-Policy`, which is written once for each plan and then read with no lock.
+//!
+//! A *header policy* is a plan, or a limiter's one quota, as the headers describe it. For a layer named
+//! `api`, the plan `10/s; 1000/day` has the field `"api-1";q=10;w=1, "api-2";q=1000;w=86400`.
 
 use std::iter;
 use std::ops::Deref;
@@ -14,12 +17,13 @@ use crate::error::SetupError;
 use crate::quota::Quota;
 
 const MAX_NAME_BYTES: usize = 64;
-/// More plans than this in use at once cost time, and change no answer.
+/// If more plans than this are in use at once, their fields are written again and again. That costs time,
+/// and changes no answer.
 const MAX_KEPT_POLICIES: usize = 32;
-/// Bounds the memory that a process never gets back, however often its quotas change.
+/// How many fields a process keeps for good, however often its quotas change. See [`made_static`].
 const MAX_STATIC_FIELDS: usize = 256;
 
-/// One layer's name, and the policies that it has lately had under it.
+/// One layer's name, and the header policies of its most recent plans.
 #[derive(Debug)]
 pub struct HeaderPolicies {
     pub(super) name: Box<str>,
@@ -31,13 +35,13 @@ pub struct HeaderPolicies {
 pub struct HeaderPolicy {
     version: Option<Version>,
     pub(super) quotas: Box<[Quota]>,
-    /// Each quota's name, in quotes. One that is unlimited is no item in the fields, and has none.
+    /// Each quota's name, in quotes. An unlimited quota is left out of the headers, and has no name.
     pub(super) item_names: Box<[Option<String>]>,
-    /// `None` if there is no item.
+    /// The value of `RateLimit-Policy`. `None` if every quota is unlimited.
     pub(super) field: Option<HeaderValue>,
 }
 
-/// A policy on loan, to be dropped before any `await`.
+/// A borrowed [`HeaderPolicy`]. Drop it before any `await`, since a thread has few cheap `ArcSwap` guards.
 #[derive(Debug)]
 pub struct HeaderPolicyRef {
     kept: Guard<Arc<Vec<Arc<HeaderPolicy>>>>,
@@ -57,8 +61,9 @@ impl HeaderPolicies {
         Ok(Self { name: name.into(), ..Self::default() })
     }
 
-    /// `quota` is asked once for each version, and must give that version's quota or a later one.
-    /// A later one is soon put right, since it comes with a version of its own.
+    /// The policy of a limiter whose quota is at `version`. `quota` is called only for a new version.
+    /// If the quota changes just then, the old version is described by the new quota. That is harmless,
+    /// since later requests come with the new version.
     #[inline]
     pub(super) fn of_version(
         &self,
@@ -81,7 +86,7 @@ impl HeaderPolicies {
         Some(HeaderPolicyRef { kept, index })
     }
 
-    /// Of two that race, one may be lost, and is then written again.
+    /// Adds a policy. If two threads add at once, one policy may be lost, and is then made again when needed.
     #[cold]
     fn keep(&self, version: Option<Version>, quotas: &[Quota]) -> HeaderPolicyRef {
         let (new, older) =
@@ -131,8 +136,8 @@ impl HeaderPolicy {
     }
 }
 
-/// Every response gets a clone of its policy's field. A static one has no count of references for
-/// threads to contend over.
+/// Moves the field's text into static memory, if there is room. Every response gets a clone of the field,
+/// and a static value has no count of references for threads to contend over.
 fn made_static(field: HeaderValue) -> HeaderValue {
     static FIELDS: [OnceLock<Box<str>>; MAX_STATIC_FIELDS] =
         [const { OnceLock::new() }; MAX_STATIC_FIELDS];
@@ -141,7 +146,8 @@ fn made_static(field: HeaderValue) -> HeaderValue {
     kept.find(|kept| *kept == text).map_or(field, HeaderValue::from_static)
 }
 
-/// The rate as its author wrote it, as whole permits in whole seconds, and never more.
+/// The rate as whole permits in whole seconds, rounded down so that a client which keeps to it is not
+/// refused. `40/min` is 40 in 60 s, `2.5/s` is 2 in 1 s, and `0.1/s` is 1 in 10 s.
 fn whole_rate(quota: &Quota) -> (u64, u64) {
     let (permits, period): (f64, Duration) = match quota.as_at_most() {
         Some((permits, period)) => (permits as f64, period),

@@ -1,4 +1,4 @@
-//! The service. It takes its permits in `call`, since only there is the request known.
+//! The service that the layer makes. It takes permits in `call`, since `poll_ready` is not shown the request.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,18 +6,28 @@ use std::task::{Context, Poll};
 
 use http::request::Parts;
 use http::{Request, Response};
+use tower_layer::Layer;
 use tower_service::Service;
 
 use super::admission::take_ready;
+use super::aliases::{BoxError, BoxFuture};
 use super::headers::LimitHeaders;
+use super::layer::{Outgoing, RateLimitLayer};
 use super::refusal::refusal;
-use super::{BoxError, BoxFuture, Outgoing, RateLimitLayer};
 use crate::error::Denied;
 
 /// The service that a [`RateLimitLayer`] makes.
 pub struct RateLimit<S, R = ()> {
-    pub(super) inner: S,
-    pub(super) layer: Arc<RateLimitLayer<R>>,
+    inner: S,
+    layer: Arc<RateLimitLayer<R>>,
+}
+
+impl<S, R> Layer<S> for RateLimitLayer<R> {
+    type Service = RateLimit<S, R>;
+
+    fn layer(&self, inner: S) -> RateLimit<S, R> {
+        RateLimit { inner, layer: Arc::new(self.clone()) }
+    }
 }
 
 impl<S: Clone, R> RateLimit<S, R> {
@@ -51,7 +61,8 @@ impl<S: Clone, R> RateLimit<S, R> {
                 response
             });
         }
-        // A refusal takes the readiness too, or an idle service would sit on it.
+        // The ready service is taken even for a refusal. Its readiness may be a place under a concurrency
+        // limit, which an idle connection would otherwise hold on to.
         let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
         if let Some(Err(denied)) = decided {
             return Box::pin(async move {

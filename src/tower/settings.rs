@@ -9,8 +9,8 @@ use http::request::Parts;
 use http::{Request, Response, response};
 use tower_service::Service;
 
-use super::FunctionOf;
 use super::admission::admit;
+use super::aliases::FunctionOf;
 use super::any_limiter::{AnyLimiter, Bill, Ruling};
 use super::decision::Decision;
 use super::headers::{LimitHeaders, WriteHeaders};
@@ -30,9 +30,10 @@ pub(super) struct LayerSettings {
     pub(super) observer: Option<Arc<Observer>>,
     /// `None` sends the standard headers.
     write_headers: Option<Arc<WriteHeaders>>,
-    /// Whether anything has read a decision's quotas or balances, and so is likely to again.
+    /// Whether a decision's quotas or balances have ever been read. If so, they are likely to be read for
+    /// every request. The standard headers always read them.
     is_report_read: Arc<AtomicBool>,
-    /// `None` leaves it to the kind of layer.
+    /// `None` means no wait for a server's layer, and any wait for an outgoing layer.
     pub(super) max_wait: Option<Duration>,
     pub(super) is_dry_run: bool,
 }
@@ -69,8 +70,9 @@ impl LayerSettings {
         (!is_exempt).then(|| self.cost.as_ref().map_or(1, |cost| cost(request)))
     }
 
-    /// The common case of a server's layer. `None` leaves the request to [`Self::decide`]. Both fill
-    /// in `headers`, which are too large to return cheaply.
+    /// Decides the common case with no future: a limiter in this process, no wait and no refund. In any
+    /// other case it gives `None`, and [`Self::decide`] must be called. Both functions fill in `headers`,
+    /// which are too large to return cheaply.
     #[inline]
     pub(super) fn decide_at_once(
         &self,
@@ -88,8 +90,8 @@ impl LayerSettings {
         outcome
     }
 
-    /// Decides, with `inner` ready before and after. An outgoing layer, which has no `headers` to
-    /// fill in, waits for any time by default.
+    /// Decides any request, and waits if that is allowed. `inner` is ready at the start, and is ready
+    /// again if the request passes. `headers` is `None` for an outgoing layer.
     pub(super) async fn decide<S: Service<Request<In>> + Clone, In>(
         &self,
         request: &Parts,
@@ -111,8 +113,8 @@ impl LayerSettings {
         Ok((outcome, answer.is_ok().then_some((bill, payment))))
     }
 
-    /// Gives a paid bill's permits back if the response earns that, and brings the standard headers up
-    /// to date.
+    /// Gives a request's permits back if `is_refunded` holds for its response. The standard headers
+    /// are then written again, so that they show the refund.
     pub(super) fn refund_for<B>(
         &self,
         response: Response<B>,
@@ -132,6 +134,7 @@ impl LayerSettings {
         Response::from_parts(response, body)
     }
 
+    /// Writes the headers, calls the observer, and says whether the request passes.
     #[inline]
     fn conclude(
         &self,
@@ -142,7 +145,8 @@ impl LayerSettings {
     ) -> Outcome {
         let (policy, is_dry_run) = (&*self.policies.name, self.is_dry_run);
         let decision = Decision { request, permits, policy, ruling, is_dry_run };
-        // A dry run sends no headers, or clients would slow down and spoil what it is there to show.
+        // A dry run sends no headers. Clients would slow down to obey them, and the run would then not
+        // show what the limit does to the real traffic.
         match (headers.filter(|_| !is_dry_run), &self.write_headers) {
             (Some(headers), Some(write)) => headers.set_own(&**write, &decision),
             (Some(headers), None) => headers.set_standard(decision.ruling.report),
@@ -155,8 +159,8 @@ impl LayerSettings {
     }
 }
 
-/// Returns the bill if its refund is done. A round trip to Redis is left to a task, since a response
-/// need not be `Send`, and should not wait for it.
+/// Starts the refund, and returns the bill if the refund is done at once. A trip to Redis is left to a
+/// task. The response should not wait for that trip, and could not: a response need not be `Send`.
 fn refund_without_waiting((bill, payment): PaidBill) -> Option<Box<dyn Bill>> {
     let mut refund = Box::pin(async move {
         bill.give_back(payment).await;

@@ -18,7 +18,7 @@ pub(super) struct List(Vec<u8>);
 /// A number as text. It does without `write!`, which would cost more than the limiter's check does.
 #[derive(Clone, Copy)]
 pub(super) struct Integer {
-    /// A byte for each digit, with the first lowest. There are at most 15.
+    /// A byte for each of up to 15 digits. The first digit is in the lowest byte.
     digits: u128,
     length: usize,
 }
@@ -57,7 +57,7 @@ impl List {
     pub(super) fn parameter(&mut self, letter: u8, value: Integer) -> &mut Self {
         self.0.extend_from_slice(&[b';', letter, b'=']);
         let end = self.0.len() + value.length;
-        // A copy of a fixed length needs no call.
+        // All 16 bytes are copied and then cut back, since a copy of fixed length needs no `memcpy` call.
         self.0.extend_from_slice(&value.digits.to_le_bytes());
         self.0.truncate(end);
         self
@@ -73,7 +73,7 @@ impl List {
     }
 }
 
-/// Printable ASCII as a string.
+/// Printable ASCII as a structured field's string: in quotes, with quotes and backslashes escaped.
 pub(super) fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
 }

@@ -8,13 +8,14 @@ use crate::error::{Denied, Reason};
 use crate::plan::{Balance, Balances};
 use crate::waiting::Turn;
 
+/// The answer to one request, with all that the headers and a later refund need.
 #[derive(Debug)]
 pub struct Verdict {
     /// How long the request waited, or why it was refused.
     pub(super) answer: Result<Duration, Denied>,
     /// What the key had left just after the answer.
     pub(super) balances: Balances,
-    /// Tells which quota answered, on a local limiter whose one quota can change.
+    /// The version of the quota that answered. Only a `RateLimiter` or a `KeyedLimiter` sets it.
     pub(super) version: Version,
     pub(super) payment: Payment,
 }
@@ -35,7 +36,7 @@ pub(super) struct Report {
 }
 
 impl Verdict {
-    /// These balances, as the verdict of a request that has just had its `turn` in a queue.
+    /// Keeps this verdict's balances, and takes the answer and the payment from a waiter's `turn`.
     pub(super) fn after(self, turn: Result<Turn, Denied>) -> Self {
         let payment = Payment { tick: turn.map_or(0, |turn| turn.paid_tick), is_fallback: false };
         Self { answer: turn.map(|turn| turn.wait), payment, ..self }
@@ -48,6 +49,7 @@ impl Verdict {
 }
 
 impl Report {
+    /// A key that was refused a place has no buckets, so it is shown as having nothing left of any quota.
     #[inline]
     pub(super) fn new(policy: HeaderPolicyRef, mut verdict: Verdict) -> Self {
         if let Err(denied) = verdict.answer

@@ -9,8 +9,9 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::admission::{admit, take_ready};
+use super::aliases::{BoxError, BoxFuture, FunctionOf};
 use super::any_limiter::{AnyLimiter, any_limiter};
-use super::{Backend, BoxError, BoxFuture, FunctionOf, Global};
+use super::backend::{Backend, Global};
 
 /// Makes each request wait for its turn, in front of any tower service that is `Clone`, whatever
 /// its `Request`. Its clones, and all the services that they make, share one budget.

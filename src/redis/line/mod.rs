@@ -35,12 +35,14 @@ use super::terms::Terms;
 use crate::sync::lock;
 use roster::{Chore, Roster};
 
-/// The lines of one limiter. Whoever needs both locks takes `by_key` before a line's roster.
+/// The lines of one limiter. Code that locks both `by_key` and a line's roster locks `by_key` first.
 pub(super) struct KeyLines {
     keyspace: Arc<Keyspace>,
-    /// A key has one line for each plan that its waiters came with.
-    by_key: Mutex<HashMap<Box<[u8]>, Vec<Arc<KeyLine>>>>,
+    by_key: Mutex<HashMap<Box<[u8]>, LinesByPlan>>,
 }
+
+/// A key has one line for each plan that its waiters came with.
+type LinesByPlan = Vec<Arc<KeyLine>>;
 
 struct KeyLine {
     key: Box<[u8]>,
@@ -63,7 +65,7 @@ pub(super) enum Joined {
     NeedsState,
 }
 
-/// Dropping it takes the waiter out of the line.
+/// A waiter's place. Dropping the place takes the waiter out of the line.
 pub(super) struct PlaceInLine {
     line: Arc<KeyLine>,
     ticket: u64,

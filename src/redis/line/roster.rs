@@ -19,10 +19,12 @@ use crate::redis::terms::Terms;
 const LOOK_AHEAD: Duration = Duration::from_millis(10);
 /// The most calls that a line has in flight.
 const MAX_BOOKINGS: usize = 128;
-/// Making the forecast takes a step for each waiter, so it is not made again at every change. A line of
+/// Making the [`LineForecast`] takes a step for each waiter, so it is not made again at every change. A line of
 /// 160 waiters makes it again after 10 changes, and a line of up to 16 after each one.
 const WAITERS_PER_CHANGE: usize = 16;
 
+/// The state of one line. It makes no calls itself, and is given the time, so it holds no lock
+/// across an `await`.
 pub(super) struct Roster {
     /// By ticket. Tickets count up, so the first is the one who came first.
     waiters: BTreeMap<u64, LineWaiter>,
@@ -62,7 +64,7 @@ pub(super) struct Booking {
     ticket: u64,
     pub(super) permits: u64,
     pub(super) max_wait: Duration,
-    /// Whether `max_wait` is less than the waiter allows, so that a refusal leaves it in the line.
+    /// Whether `max_wait` is less than the waiter allows. A refusal then leaves the waiter in the line.
     is_tentative: bool,
 }
 
@@ -93,7 +95,8 @@ impl Roster {
     /// Adds a waiter, and gives its ticket and the way to its answer.
     ///
     /// # Errors
-    /// The refusal, if the wait would be too long. `None` if the state is too old to refuse by.
+    /// The wait would be too long. The error holds the refusal, or `None` if the key's state is so old
+    /// that the caller must read the key before it is refused.
     pub(super) fn add(
         &mut self,
         terms: &Terms,
@@ -262,7 +265,8 @@ impl Roster {
                 if wait > lead {
                     return (bookings, Some(now + (wait - lead)));
                 }
-                // Other instances may have taken the permits, and only the first reserves far ahead.
+                // If other instances have taken the permits, the true wait is far longer. Only the first
+                // waiter may reserve that far ahead, so the server is to refuse this booking then.
                 max_wait = max_wait.min(2 * LOOK_AHEAD);
             }
             let is_tentative = max_wait < allowed_wait;

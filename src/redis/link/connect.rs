@@ -16,7 +16,7 @@ use super::message::failure;
 
 pub(super) type Connector = dyn Fn() -> RedisFuture<'static, Box<dyn Connection>> + Send + Sync;
 
-/// Starts an attempt every `interval`, until one of the attempts succeeds or fails.
+/// Starts an attempt every `interval`, until some attempt gives a connection or an error.
 pub(super) async fn connect(
     connector: Arc<Connector>,
     interval: Duration,

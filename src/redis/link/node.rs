@@ -153,7 +153,7 @@ async fn send_on(
     is_asking: bool,
 ) -> Result<Value, (RedisError, bool)> {
     let connection = connecting.wait(message.deadline).await.map_err(|error| (error, false))?;
-    // A message that must not run twice gets one sending, so that is not spent on a closed connection.
+    // A message that must not run twice can be sent only once, so check first that the connection is open.
     if !message.may_repeat
         && let Some(error) = connection.closed_error()
     {

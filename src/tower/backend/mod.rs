@@ -37,10 +37,10 @@ impl fmt::Display for Global {
     }
 }
 
-/// Users cannot name this trait, which seals [`Backend`].
+/// The verbs that a layer needs of a limiter. Users cannot name this trait, which seals [`Backend`].
 #[doc(hidden)]
 pub trait Decide<K> {
-    /// Whether the limiter is in this process. If not, the two verbs that return an `Option` give `None`.
+    /// Whether the limiter is in this process. If not, `try_acquire` and `check` give `None`.
     const IS_LOCAL: bool = true;
 
     /// Tries for `permits`, and reads nothing else. Like any try, it may pass waiters.
@@ -48,7 +48,7 @@ pub trait Decide<K> {
         None
     }
 
-    /// Tries for `permits`, and reads the balances in the same step. For 0 it only reads them.
+    /// Tries for `permits`, and reads the balances in the same step. For 0 permits it only reads.
     fn check(&self, _key: &K, _permits: u64) -> Option<Verdict> {
         None
     }
@@ -61,8 +61,8 @@ pub trait Decide<K> {
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send;
 
-    /// Says what [`acquire`](Self::acquire) would, but does not sleep. A request that would have waited
-    /// reserves its permits, so that later requests meet the queue that there would have been.
+    /// For a dry run: answers as [`acquire`](Self::acquire) would, but does not sleep. A request that
+    /// would have waited reserves its permits, so that later requests are told the waits of a real run.
     fn rehearse(
         &self,
         key: &K,
@@ -70,11 +70,11 @@ pub trait Decide<K> {
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send;
 
-    /// Undoes a grant. A local limiter has done so by the end of the first poll.
+    /// Undoes a grant. For a limiter in this process, the future is ready at its first poll.
     fn give_back(&self, key: &K, permits: u64, payment: Payment)
     -> impl Future<Output = ()> + Send;
 
-    /// The policy under which `verdict` was reached.
+    /// The quotas under which `verdict` was reached, as the headers describe them.
     fn policy(&self, key: &K, verdict: &Verdict, policies: &HeaderPolicies) -> HeaderPolicyRef;
 
     /// The key without its plan.

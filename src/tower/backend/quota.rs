@@ -29,7 +29,8 @@ fn verdict(answer: Result<Duration, Denied>, sight: Option<Sight>) -> Verdict {
     Verdict { answer, balances, version, payment: Payment { tick, is_fallback: false } }
 }
 
-/// Takes `permits` now if they are due within `max_wait`, into debt if need be.
+/// Takes `permits` at once if they are due within `max_wait`, into debt if need be. For 0 permits it
+/// only reads the bucket.
 #[inline]
 fn reserve(bucket: &impl SharedBucket, permits: u64, max_wait: Duration) -> Verdict {
     let mut seen = None;
@@ -51,7 +52,7 @@ async fn acquire(bucket: &impl QueuedBucket, permits: u64, max_wait: Duration) -
     reserve(bucket, 0, Duration::ZERO).after(turn)
 }
 
-/// The common try on a key. `None` if the key is new or has waiters.
+/// A try that takes the key's quick path. `None` if the key is new or has waiters.
 #[inline]
 fn check_key<K: Hash + Eq + Clone, C: Clock, S: BuildHasher>(
     bucket: &KeyBucket<'_, K, C, S, K>,

@@ -1,4 +1,4 @@
-//! The limiters on Redis. A key becomes text before any `await`, so it need not be `Sync`.
+//! The limiters on Redis. A key becomes text before any `await`, so the key need not be `Sync`.
 
 use std::any::Any;
 use std::fmt::Display;
@@ -6,21 +6,16 @@ use std::time::Duration;
 
 use super::{Backend, Decide};
 use crate::arithmetic::Version;
-use crate::plan::{Balances, Plan, Receipt};
+use crate::plan::{Plan, Receipt};
 use crate::redis::{RedisLimiter, RedisPlanLimiter};
 use crate::tower::policy::{HeaderPolicies, HeaderPolicyRef};
 use crate::tower::verdict::{Payment, Verdict};
 use crate::units::Timestamp;
 
-fn verdict((receipt, waited): (Receipt, Duration)) -> Verdict {
-    let Receipt { result, balances, paid_at, is_fallback, .. } = receipt;
+async fn verdict(answer: impl Future<Output = (Receipt, Duration)>) -> Verdict {
+    let (Receipt { result, balances, paid_at, is_fallback, .. }, waited) = answer.await;
     let payment = Payment { tick: paid_at.as_nanos(), is_fallback };
     Verdict { answer: result.map(|()| waited), balances, version: Version::default(), payment }
-}
-
-fn receipt(plan: Plan, permits: u64, Payment { tick, is_fallback }: Payment) -> Receipt {
-    let (balances, paid_at) = (Balances::UNKNOWN, Timestamp::from_nanos(tick));
-    Receipt { result: Ok(()), balances, plan, permits, paid_at, is_fallback }
 }
 
 impl<K: Display> Backend<K> for RedisLimiter {}
@@ -34,8 +29,7 @@ impl<K: Display> Decide<K> for RedisLimiter {
         permits: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send {
-        let key = key.to_string();
-        async move { verdict(self.spend_within(key, permits, max_wait).await) }
+        verdict(self.layer_key(key.to_string()).acquire(permits, max_wait))
     }
 
     fn rehearse(
@@ -44,8 +38,7 @@ impl<K: Display> Decide<K> for RedisLimiter {
         permits: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send {
-        let key = key.to_string();
-        async move { verdict(self.rehearse(key, permits, max_wait).await) }
+        verdict(self.layer_key(key.to_string()).rehearse(permits, max_wait))
     }
 
     fn give_back(
@@ -54,11 +47,8 @@ impl<K: Display> Decide<K> for RedisLimiter {
         permits: u64,
         payment: Payment,
     ) -> impl Future<Output = ()> + Send {
-        let key = key.to_string();
-        async move {
-            let Ok(plan) = Plan::new([self.quota()]) else { return };
-            let _counted_in_failures = self.cancel(key, receipt(plan, permits, payment)).await;
-        }
+        let paid_at = Timestamp::from_nanos(payment.tick);
+        self.layer_key(key.to_string()).give_back(permits, paid_at, payment.is_fallback)
     }
 
     fn policy(&self, _: &K, _: &Verdict, policies: &HeaderPolicies) -> HeaderPolicyRef {
@@ -77,8 +67,7 @@ impl<K: Display + 'static> Decide<(K, Plan)> for RedisPlanLimiter {
         permits: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send {
-        let key = key.to_string();
-        async move { verdict(self.spend_within(key, plan, permits, max_wait).await) }
+        verdict(self.layer_key(key.to_string(), plan).acquire(permits, max_wait))
     }
 
     fn rehearse(
@@ -87,8 +76,7 @@ impl<K: Display + 'static> Decide<(K, Plan)> for RedisPlanLimiter {
         permits: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Verdict> + Send {
-        let key = key.to_string();
-        async move { verdict(self.rehearse(key, plan, permits, max_wait).await) }
+        verdict(self.layer_key(key.to_string(), plan).rehearse(permits, max_wait))
     }
 
     fn give_back(
@@ -97,10 +85,8 @@ impl<K: Display + 'static> Decide<(K, Plan)> for RedisPlanLimiter {
         permits: u64,
         payment: Payment,
     ) -> impl Future<Output = ()> + Send {
-        let (key, receipt) = (key.to_string(), receipt(plan.clone(), permits, payment));
-        async move {
-            let _counted_in_failures = self.cancel(key, receipt).await;
-        }
+        let paid_at = Timestamp::from_nanos(payment.tick);
+        self.layer_key(key.to_string(), plan).give_back(permits, paid_at, payment.is_fallback)
     }
 
     fn policy(
