@@ -98,7 +98,8 @@ impl fmt::Debug for Balance {
 impl Balances {
     pub(crate) const UNKNOWN: Self = Self { balances: [Balance::EMPTY; MAX_QUOTAS], count: 0 };
 
-    /// Makes the balance at `index` no better than `other`, a further limit that is over in `full_after`.
+    /// Lowers the balance at `index` to `other`, if `other` has less. `other` is the balance of a window
+    /// from an earlier plan that also limits this quota, and which is full again in `full_after`.
     pub(crate) fn tighten(&mut self, index: usize, other: Balance, full_after: Duration) {
         let own = self.balances[index];
         let rank = |balance: &Balance| (balance.remaining, Reverse(balance.next_after_nanos));

@@ -38,7 +38,7 @@ pub struct Plan(Arc<Quotas>);
 
 struct Quotas {
     written: Box<[Quota]>,
-    /// Each is shared with the keys that remember a bucket under it.
+    /// Each quota is in an `Arc` of its own, since a key may remember its bucket after it leaves the plan.
     prepared: Box<[Arc<PreparedQuota>]>,
 }
 
@@ -46,8 +46,8 @@ impl Plan {
     /// A plan of 1 to 8 quotas.
     ///
     /// # Errors
-    /// There are none or too many, or one of them is a warm-up or does not start full. A key that
-    /// is full again is forgotten, and would come back with more than such a quota starts with.
+    /// There are none or too many, or one of them is a warm-up or does not start full. The reason
+    /// for the last two is that a limiter forgets a key that is full, and treats a new key as full.
     pub fn new(quotas: impl IntoIterator<Item = Quota>) -> Result<Self, QuotaError> {
         let written: Box<[Quota]> = quotas.into_iter().take(MAX_QUOTAS + 1).collect();
         if !(1..=MAX_QUOTAS).contains(&written.len()) {

@@ -16,7 +16,7 @@ pub struct Receipt {
     pub(crate) plan: Plan,
     /// The cost that was asked for.
     pub(crate) permits: u64,
-    /// When they were paid, by the limiter's clock or the server's. It tells which fixed window paid.
+    /// When the permits were paid, by the limiter's clock or the server's. It tells which fixed window paid.
     pub(crate) paid_at: Timestamp,
     pub(crate) is_fallback: bool,
 }

@@ -1,10 +1,12 @@
+//! The error for a quota or a plan that cannot be used.
+
 use core::error::Error;
 use core::fmt::{self, Write};
 
 #[cfg(target_os = "none")]
-use super::inline_text::InlineText as Message;
+use super::inline_text::InlineText as ErrorText;
 #[cfg(not(target_os = "none"))]
-use std::string::String as Message;
+use std::string::String as ErrorText;
 
 /// A quota that cannot be built, read or applied. Its message names the cause.
 ///
@@ -18,13 +20,13 @@ use std::string::String as Message;
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuotaError {
-    message: Message,
+    message: ErrorText,
 }
 
 impl QuotaError {
     pub(crate) fn new(cause: impl fmt::Display) -> Self {
-        let mut message = Message::default();
-        // Only a message with no heap behind it can fill up, and its start is still worth having.
+        let mut message = ErrorText::default();
+        // Writing fails only where there is no allocator and the text is too long. Its start is then kept.
         let _cut_short = write!(message, "{cause}");
         Self { message }
     }

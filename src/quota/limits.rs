@@ -2,15 +2,16 @@
 
 use core::time::Duration;
 
-use super::{Burst, CENTURY, Policy, Quota, QuotaError};
+use super::period::{check_period, check_span};
+use super::{Burst, Policy, Quota, QuotaError};
 
 const MIN_PER_SECOND: f64 = 1e-8;
 const MAX_PER_SECOND: f64 = 1e12;
-/// A quarter of the word's time field, when a permit is a single unit of time.
+/// A `RateLimiter` keeps its time in 54 bits. This burst spans a quarter of them, at one unit a permit.
 const MAX_BURST: u64 = 1 << 52;
 /// A burst that takes longer to refill leaves too few digits to hold the rate to 1 ppm.
 const MAX_REFILL_SECONDS: f64 = (1_u64 << 59) as f64;
-/// The store holds up to 1.5 times this many permits, and has 30 bits of the word.
+/// A warm-up counts up to 1.5 times this many permits, in 30 bits of a `RateLimiter`'s word.
 const MAX_WARM_UP_PERMITS: f64 = (1_u64 << 29) as f64;
 
 impl Quota {
@@ -65,7 +66,8 @@ impl Quota {
         Ok(self)
     }
 
-    /// Refuses a quota under which a bucket that is full again differs from a new one.
+    /// Refuses a quota under which a full bucket differs from a new bucket, such as `10/s initial 2`.
+    /// A keyed limiter forgets a key that is full, and so cannot tell the two apart.
     pub(crate) fn check_forgettable(&self) -> Result<(), QuotaError> {
         let initial = match (self.policy, self.initial) {
             (Policy::WarmUp { .. }, _) => {
@@ -87,21 +89,7 @@ impl Quota {
     }
 }
 
-pub(super) fn check_period(period: Duration) -> Result<(), QuotaError> {
-    if period.is_zero() || period > CENTURY {
-        return Err(QuotaError::out_of_range("period", period, "from 1 ns to 100 years"));
-    }
-    Ok(())
-}
-
-pub(super) fn check_span(setting: &str, span: Duration) -> Result<(), QuotaError> {
-    if span > CENTURY {
-        return Err(QuotaError::out_of_range(setting, span, "at most 100 years"));
-    }
-    Ok(())
-}
-
-/// `f64::ceil` needs the standard library. This stops at `u64::MAX`.
+/// Rounds up, to at most `u64::MAX`. It stands in for `f64::ceil`, which needs the standard library.
 pub(crate) fn round_up(number: f64) -> u64 {
     (number as u64).saturating_add(u64::from((number as u64 as f64) < number))
 }

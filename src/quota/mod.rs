@@ -17,16 +17,13 @@ use core::time::Duration;
 pub(crate) use calendar::Calendar;
 pub use error::QuotaError;
 pub(crate) use limits::round_up;
-use limits::{check_period, check_span};
 #[cfg(not(target_os = "none"))]
 pub(crate) use parse::{is_space, starts_with_setting};
-use period::Step;
-pub(crate) use period::{Meter, Period};
+pub(crate) use period::{CENTURY, Meter, Period};
+use period::{Step, check_period, check_span};
 pub(crate) use policy::{Burst, Policy, Real, Slack};
 
 const SECOND: Duration = Duration::from_secs(1);
-/// The longest period, window, slack or pause.
-pub(crate) const CENTURY: Duration = Duration::from_secs(36_525 * 86_400);
 const MAX_COLD_FACTOR: f64 = 1000.0;
 
 /// A rate, a policy and their settings.
@@ -322,8 +319,9 @@ impl Quota {
         Self { permits: rated.permits, period: rated.period, ..self }.checked()
     }
 
-    /// The permits and the period that [`Self::at_most`] was given, if it would make this quota
-    /// from a whole number of milliseconds. Text that holds only the rate says the same.
+    /// The permits and the period for which [`Self::at_most`] would make this quota, if there are any
+    /// with a period of whole milliseconds. They are worked out from the rate and the burst, so
+    /// `at most 60/min burst 10` gives 60 and a minute however the quota was made.
     pub(crate) fn as_at_most(&self) -> Option<(u64, Duration)> {
         let Burst::Permits(burst) = self.burst else { return None };
         let period = Duration::from_millis((self.period.as_nanos() / 1_000_001) as u64);
@@ -341,7 +339,7 @@ impl Quota {
             .then_some((permits, period))
     }
 
-    /// The period as its author wrote it, which `at_most` stretches.
+    /// The period as it was written, before `at_most` stretched it by a millionth.
     pub(crate) fn nominal_period(&self) -> Duration {
         self.as_at_most().map_or(self.period, |(_, period)| period)
     }
@@ -352,7 +350,7 @@ impl Quota {
         Meter { period, counts_calls: self.counts_calls }
     }
 
-    /// Where the windows begin, if that is not at each multiple of the period.
+    /// The calendar of a fixed window whose windows do not simply begin at each multiple of the period.
     pub(crate) fn calendar(&self) -> Option<Calendar> {
         self.calendar
     }

@@ -3,7 +3,8 @@
 use core::hash::{Hash, Hasher};
 use core::time::Duration;
 
-use super::{CENTURY, QuotaError};
+use super::error::QuotaError;
+use super::period::CENTURY;
 
 pub(super) const DEFAULT_COLD_FACTOR: f64 = 3.0;
 

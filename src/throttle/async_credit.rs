@@ -1,4 +1,4 @@
-//! Paying for a transfer from a `poll` function, which has to remember where it was.
+//! Paying instalments from a `poll` function. The transfer keeps its place in the queue between polls.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -8,11 +8,11 @@ use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 use crate::waiting::{QueuedLimit, WaitOptions, Waiter};
 
-/// A cost that is paid in more parts than this lets other tasks run between them.
+/// A cost that is paid in more instalments than this lets other tasks run in between.
 const INSTALMENTS_PER_POLL: u32 = 128;
 
 impl<C: Clock> Credit<C> {
-    /// Takes instalments until it has `needed` permits, and says how many of `wanted` it has.
+    /// Takes instalments until the credit holds `needed` permits. Returns how many it holds, up to `wanted`.
     pub(super) fn poll_pay(
         &mut self,
         context: &mut Context<'_>,
@@ -32,7 +32,8 @@ impl<C: Clock> Credit<C> {
         Poll::Pending
     }
 
-    /// Takes one instalment or joins the queue for it. Returns the permits that may be spent at once.
+    /// Takes one instalment, or joins the queue for it. Returns the credit's permits if the instalment
+    /// needed no wait. Otherwise it returns 0, so that the caller checks for a pause before it spends.
     fn poll_instalment(
         &mut self,
         context: &mut Context<'_>,
@@ -51,7 +52,7 @@ impl<C: Clock> Credit<C> {
         let (answer, permits) = (ready!(waiter.poll(context)), waiter.permits);
         self.waiter = None;
         match answer {
-            // These may have been granted before a pause, to a call that was cancelled.
+            // The call that queued may have been cancelled long ago, and a pause may have begun since.
             Ok(turn) => _ = self.add(permits, turn.paid_tick, true),
             Err(denied) => _ = retry_after(denied, permits)?,
         }

@@ -1,4 +1,11 @@
 //! The permits that a transfer has paid for and not yet spent.
+//!
+//! A *transfer* is one direction of a `Throttled`, or one `ThrottledStream`. It takes permits from the
+//! limiter in *instalments*, and holds them as its *credit* until the bytes have moved.
+//!
+//! Take `1000/s`, an empty bucket, and a write of 5,000 bytes. The instalment is 100 permits, which is
+//! what the rate earns in 100 ms, so the call waits that long and offers 100 bytes to the inner writer.
+//! If the writer accepts 60, the credit keeps 40 for the next call.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,17 +17,18 @@ use crate::limiter::RateLimiter;
 use crate::waiting::Waiter;
 use crate::waiting::{QueuedBucket, QueuedLimit};
 
-/// A transfer asks for no more than the rate earns in this time, beyond what is stored. That keeps
-/// it smooth, and quick to follow a change.
+/// An instalment is at most the stored permits, or what the rate earns in this time. Short instalments
+/// keep a transfer smooth, and quick to follow a change of quota.
 const LONGEST_INSTALMENT: Duration = Duration::from_millis(100);
-/// A transfer that queues behind others asks for at least this much, however small its buffer.
-/// Timers tick once a millisecond, so smaller instalments would not get it a fair share.
+/// A transfer that queues behind others asks for at least what the rate earns in this time, however
+/// small its buffer. Timers tick once a millisecond, so smaller instalments would not get a fair share.
 const SHORTEST_QUEUED_INSTALMENT: Duration = Duration::from_micros(1500);
-/// How long a small instalment keeps the others on its limiter small, beyond its own wait.
+/// A small instalment sets a limit on the other transfers' instalments, so that all get equal shares.
+/// The limit lasts for this long, plus the time that the small instalment may have to queue.
 const INSTALMENT_LIMIT_LIFE: Duration = Duration::from_secs(1);
 
 /// Permits that are kept unused for this long are lost. Otherwise each stalled transfer would store a
-/// burst of its own, and a refund would hand the same burst to the others.
+/// burst of its own. They are not refunded, since the other transfers would then get that burst.
 const KEPT_PERMITS_LIFE: Duration = Duration::from_secs(1);
 
 /// Permits that were stored are easy to get again, so what a call does not use is refunded at once.
@@ -28,11 +36,12 @@ const KEPT_PERMITS_LIFE: Duration = Duration::from_secs(1);
 pub(super) struct Credit<C: Clock> {
     pub(super) limiter: Arc<RateLimiter<C>>,
     permits: u64,
-    /// No later than when the oldest of them was paid. They go back only to that fixed window.
+    /// A tick no later than the payment of the oldest of `permits`. A later fixed window gets no refund.
     paid_tick: u64,
     was_waited_for: bool,
-    /// When the permits that the last call left are lost.
+    /// When the permits that the last call left unused are lost.
     expiry_tick: Option<u64>,
+    /// The transfer's place in the limiter's queue, while an async call waits for an instalment.
     #[cfg(feature = "async")]
     pub(super) waiter: Option<Box<Waiter<Arc<RateLimiter<C>>>>>,
 }
@@ -69,7 +78,7 @@ impl<C: Clock> Credit<C> {
         is_paid
     }
 
-    /// Blocks until it has `needed` permits, and says how many of `wanted` it has.
+    /// Blocks until the credit holds `needed` permits. Returns how many it holds, up to `wanted`.
     pub(super) fn pay(&mut self, needed: u64, wanted: u64) -> Result<u64, Denied> {
         self.expire();
         let (mut is_paid, mut extra) = (self.covers(needed), Duration::ZERO);
@@ -84,6 +93,7 @@ impl<C: Clock> Credit<C> {
                 Err(denied) => {
                     let wait = retry_after(denied, permits)?;
                     clock.block(tick, wait.saturating_add(extra))?;
+                    // A coarse clock may not have moved during the sleep, so the next sleep is longer.
                     extra = match wait.is_zero() || clock.ticks() != tick {
                         true => Duration::ZERO,
                         false => {
@@ -108,13 +118,14 @@ impl<C: Clock> Credit<C> {
         }
     }
 
+    /// Drops the permits if they have been kept unused for too long.
     pub(super) fn expire(&mut self) {
         if self.expiry_tick.take_if(|tick| *tick < self.limiter.clock().ticks()).is_some() {
             self.permits = 0;
         }
     }
 
-    /// Ends the transfer.
+    /// Refunds all the permits that the credit holds.
     pub(super) fn give_back(&mut self) {
         self.expire();
         (self.was_waited_for, self.expiry_tick) = (false, None);
@@ -126,7 +137,7 @@ impl<C: Clock> Credit<C> {
         needed == 0 || (self.permits >= needed && !self.is_stopped())
     }
 
-    /// Whether there is a pause or a rate of zero, which permits that were taken earlier must not pass.
+    /// Whether the limiter is paused or has a rate of zero. Even permits that are paid for wait then.
     fn is_stopped(&self) -> bool {
         self.limiter.inspect(|reading| reading.held_ticks() > 0 || reading.rules.max_request() == 0)
     }
@@ -144,14 +155,14 @@ impl<C: Clock> Credit<C> {
         self.permits
     }
 
-    /// How many permits to ask for next, towards `wanted`. At least one.
+    /// The size of the next instalment, for a call that wants `wanted` permits in all. It is at least 1.
     pub(super) fn next_instalment(&self, wanted: u64) -> u64 {
         let (limiter, unpaid) = (&self.limiter, wanted.saturating_sub(self.permits));
         let transfers = u32::try_from(limiter.waiter_count() + 1).unwrap_or(u32::MAX);
         limiter.inspect(|reading| {
             let most = reading.instalment(u64::MAX, LONGEST_INSTALMENT);
-            // What must be paid in parts anyway takes smaller ones in a crowd, so that its turns do
-            // not come further apart.
+            // A cost that needs several instalments takes smaller ones in a crowd. Ten transfers each ask
+            // for 10 ms of the rate, so each still gets a turn every 100 ms.
             let part_span = (LONGEST_INSTALMENT / transfers).max(SHORTEST_QUEUED_INSTALMENT);
             let mut permits =
                 if unpaid > most { reading.instalment(most, part_span) } else { unpaid.max(1) };

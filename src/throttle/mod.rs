@@ -28,15 +28,15 @@ pub use stream::ThrottledStream;
 /// - A large buffer is split: a call moves what is stored, or what the rate earns in 100 ms.
 /// - A read is paid for after the inner read and before its bytes are returned, so an idle
 ///   connection holds no permits.
-/// - A write is paid for before the inner write. What that does not accept is refunded, or kept for
-///   the next call if it had to be waited for.
+/// - A write is paid for before the inner write. Permits for bytes that the inner writer does not
+///   accept are refunded, or kept for the next call if they had to be waited for.
 /// - No byte is lost or repeated on a short write, an error or a cancelled call. A write that was
 ///   pending is tried again with no fewer bytes, as TLS libraries require.
 /// - Busy wrappers on one limiter get about equal shares, whatever the sizes of their buffers.
-/// - An async call that has to wait joins the limiter's queue. The timer wakes it once an
-///   instalment, so the burst should hold a few milliseconds' worth.
-/// - A quota that can grant nothing, or a clock that cannot wait, fails the call with [`io::ErrorKind::QuotaExceeded`], which
-///   wraps the [`Denied`].
+/// - An async call that has to wait joins the limiter's queue. Timers tick once a millisecond, so
+///   the burst should hold at least what the rate earns in a few milliseconds.
+/// - A quota that can grant nothing, or a clock that cannot wait, fails the call with
+///   [`io::ErrorKind::QuotaExceeded`], which wraps the [`Denied`].
 ///
 /// ```
 /// use std::io;
@@ -47,14 +47,29 @@ pub use stream::ThrottledStream;
 /// assert_eq!(io::copy(&mut reader, &mut io::sink())?, 10);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// A wrapper keeps hold of its limiter, so a limiter in a `static` must be in an [`Arc`] too:
+///
+/// ```
+/// use std::io::{self, Write};
+/// use std::sync::{Arc, LazyLock};
+/// use tickbucket::{Quota, RateLimiter, Throttled};
+///
+/// static UPLOADS: LazyLock<Arc<RateLimiter>> =
+///     LazyLock::new(|| Arc::new(RateLimiter::new(Quota::per_day(100))));
+///
+/// Throttled::new(io::sink(), Arc::clone(&UPLOADS)).write_all(b"ten bytes!")?;
+/// assert_eq!(UPLOADS.available(), 90);
+/// # Ok::<(), io::Error>(())
+/// ```
 pub struct Throttled<T, C: Clock = DefaultClock> {
     inner: T,
-    /// Read from `inner`, and not yet paid for.
+    /// Bytes that were read from `inner`, and are not yet paid for.
     unpaid: VecDeque<u8>,
     // One for each direction, since different tasks may be waiting on them.
     read_credit: Credit<C>,
     write_credit: Credit<C>,
-    /// What the inner writer was last offered, if it asked to be called again.
+    /// How many bytes the inner writer was last offered, if it asked to be called again. Otherwise 0.
     retry_bytes: u64,
 }
 
@@ -92,14 +107,15 @@ impl<T, C: Clock> Throttled<T, C> {
         self.inner
     }
 
-    /// Pays for bytes that were just read, and says whether it could. If not, it keeps them.
+    /// Pays for bytes that were just read, if that needs no wait, and says whether they are paid.
+    /// Bytes that are not paid are kept in `unpaid`.
     fn pay_or_hold(&mut self, bytes: &[u8]) -> bool {
         if bytes.is_empty() {
             self.read_credit.give_back();
         }
         let is_paid = self.read_credit.try_spend(bytes.len() as u64);
         if !is_paid {
-            // Starts the ring again, so that it holds them in one piece.
+            // Clearing moves the ring back to its start, so that `buffer` finds the bytes in one slice.
             self.unpaid.clear();
             self.unpaid.extend(bytes);
         }
@@ -112,12 +128,13 @@ impl<T, C: Clock> Throttled<T, C> {
         self.unpaid.read(buffer)
     }
 
-    /// The least and the most that a write of `bytes` is to be paid for.
+    /// How many permits a write of `bytes` needs before it can go ahead, and how many it can use.
     fn write_sizes(&self, bytes: &[u8]) -> (u64, u64) {
         (self.retry_bytes.max(1).min(bytes.len() as u64), bytes.len() as u64)
     }
 
-    /// Ends an inner write of `paid_bytes`, which has no outcome if it is pending.
+    /// Settles the credit after the inner writer was offered `paid_bytes`. `outcome` is `None` if the
+    /// write is pending.
     fn settle_write(&mut self, paid_bytes: u64, outcome: Option<&io::Result<usize>>) {
         self.retry_bytes = 0;
         match outcome {

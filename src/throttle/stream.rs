@@ -12,7 +12,7 @@ use crate::clock::{Clock, DefaultClock};
 use crate::error::{Denied, Reason};
 use crate::limiter::{RateLimiter, Reopening};
 
-/// A stream that takes permits for each item before it yields it. Needs the `async` feature.
+/// A stream that takes an item's permits before it yields the item. Needs the `async` feature.
 ///
 /// An idle stream holds no permits, and a cost larger than the burst is paid in parts. At a rate of
 /// zero the stream yields one [`Denied`], keeps the item, and then waits for another rate.
@@ -30,7 +30,7 @@ use crate::limiter::{RateLimiter, Reopening};
 pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {
     inner: Pin<Box<S>>,
     cost: Box<Cost<S::Item>>,
-    /// Taken from `inner` and not yet paid for, with its cost.
+    /// An item that was taken from `inner` and is not yet paid for, and its cost.
     unpaid: Option<(S::Item, u64)>,
     credit: Credit<C>,
     /// Set after an error, so that a consumer that skips errors does not spin.

@@ -72,7 +72,7 @@ fn multiple(word: &str) -> Result<Option<(u32, i32)>, QuotaError> {
         Some(unit) if power > 0 => (1024, unit),
         _ => (1000, unit),
     };
-    // Text in a single case says nothing by its case. A small `b` after a capital says "bits".
+    // `Mb` means bits. `mb` and `MB` both mean bytes, since text in one case may have lost its capitals.
     let small_b_after_capital = word.ends_with('b') && word != lower;
     match unit {
         "" if power > 0 => Ok(Some((base, power))),

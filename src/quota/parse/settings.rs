@@ -31,12 +31,12 @@ const SETTINGS: &[&str] = &[
     "counts_calls",
 ];
 
-/// Whether `text` goes on with the settings of a quota, rather than start one.
+/// Whether `text` starts with a setting, such as `burst 5`, and so belongs to the quota before it.
 pub(crate) fn starts_with_setting(text: &str) -> bool {
     Reader { rest: text }.skip_word(SETTINGS)
 }
 
-/// What followed the rate. Gathered first, so that its order does not matter.
+/// The settings that followed the rate. All are read before any is applied, so their order does not matter.
 #[derive(Default)]
 pub(super) struct QuotaSettings {
     smooth: Option<()>,
@@ -55,7 +55,7 @@ pub(super) struct QuotaSettings {
 }
 
 impl QuotaSettings {
-    /// `quota`, which holds only the rate that was written with `period`, with these settings.
+    /// Adds these settings to `quota`, which so far holds only a rate. `period` is that rate's period.
     pub(super) fn apply(
         self,
         mut quota: Quota,

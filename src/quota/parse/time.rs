@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use super::reader::{Reader, float};
 use crate::quota::display::TIME_UNITS;
-use crate::quota::limits::check_span;
-use crate::quota::period::DAY;
+use crate::quota::period::{DAY, check_span};
 use crate::quota::{CENTURY, QuotaError, Step};
 
 const MONTHS_IN_CENTURY: f64 = 1200.0;
@@ -34,7 +33,7 @@ const PERIOD_WORDS: [(&str, &[&str]); 8] = [
 pub(super) struct WrittenPeriod {
     /// For months, their average length.
     pub(super) length: Duration,
-    /// `None` unless it was written as whole days or larger units. `24h` has none, since a day on
+    /// `None` unless the period was written in whole days or larger units. `24h` has no step, since a day on
     /// the calendar may have 23 or 25 hours.
     pub(super) step: Option<Step>,
 }
