@@ -125,3 +125,16 @@ async fn a_client_that_keeps_being_refused_is_banned_for_a_time() {
     advance(SECOND).await;
     assert!(allow(&requests, &strikes, "k").await);
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_wait_that_this_instances_pause_makes_too_long_is_refused_at_once() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("1/s");
+    limiter.try_acquire("k").await.unwrap();
+    let mut first = Box::pin(limiter.acquire_async("k", 1));
+    assert!(futures_util::poll!(&mut first).is_pending());
+    limiter.pause_for("k", HOUR).await.unwrap();
+    let denied = limiter.acquire_async_within("k", 1, HOUR / 2).await.unwrap_err();
+    assert_eq!(denied.retry_after(), Some(HOUR));
+}

@@ -177,6 +177,21 @@ async fn a_line_follows_a_reset_at_once_or_within_three_seconds_from_another_ins
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_reservation_that_a_reset_has_wiped_is_not_left_to_another_waiter() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("8/s fixed");
+    limiter.try_acquire_n("k", 8).await.unwrap();
+    let mut first = Box::pin(limiter.acquire_async("k", 1));
+    assert!(poll!(&mut first).is_pending());
+    limiter.reset("k").await.unwrap();
+    drop(first);
+    limiter.try_acquire_n("k", 8).await.unwrap();
+    assert_eq!(timed(limiter.acquire_async("k", 1)).await, (1000, None));
+    assert_eq!(limiter.available("k").await, Ok(7));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn a_reservation_that_fell_due_with_nobody_waiting_is_not_kept() {
     let server = Server::start();
     let limiter = MockTime::new(&server).limiter("1/s");

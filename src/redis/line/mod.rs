@@ -60,7 +60,7 @@ pub(super) enum Joined {
     /// The key has no line. The caller must try the server, and if it is refused come again with the
     /// key's state.
     NoLine,
-    /// The line's state of the key is too old to refuse by. The caller must read the key, and come again
+    /// The line's state of the key is too old to go by. The caller must read the key, and come again
     /// with its state. A try would pass the waiters that have no reservation.
     NeedsState,
 }

@@ -95,8 +95,8 @@ impl Roster {
     /// Adds a waiter, and gives its ticket and the way to its answer.
     ///
     /// # Errors
-    /// The wait would be too long. The error holds the refusal, or `None` if the key's state is so old
-    /// that the caller must read the key before it is refused.
+    /// The refusal, if the wait would be too long. `None` if the caller must read the key first, because
+    /// the state is [distrusted](Self::distrust_state) or too old to refuse by.
     pub(super) fn add(
         &mut self,
         terms: &Terms,
@@ -104,6 +104,9 @@ impl Roster {
         max_wait: Duration,
         now: Instant,
     ) -> Result<(u64, oneshot::Receiver<Reply>), Option<Box<Reply>>> {
+        if self.next_look == Some(self.heard) {
+            return Err(None);
+        }
         let forecast = self.forecast(now);
         if let Err(denied) = forecast.admit(terms, permits, max_wait, now) {
             let is_recent = now < self.heard + MAX_MEMORY;
@@ -165,17 +168,19 @@ impl Roster {
         self.next_look.get_or_insert(self.heard + MAX_MEMORY);
     }
 
-    /// Has the key read again at once.
+    /// Has the key read again at once, and before any waiter is added.
     pub(super) fn distrust_state(&mut self) {
-        self.next_look = Some(self.heard);
+        (self.next_look, self.forecast) = (Some(self.heard), None);
     }
 
-    /// Follows a reset of the key. The abandoned reservations went with the key's state.
+    /// Follows a reset of the key, which has wiped every reservation from the server. A waiter still
+    /// goes at its reserved time. But if it is dropped, it has no permits to leave to another waiter.
     pub(super) fn reset(&mut self, now: Instant) {
         let mut state = self.state_at(now);
         state.reset();
         self.set_state(state, now);
         self.reservations.retain(|reservation| self.waiters.contains_key(&reservation.ticket));
+        self.reservations.iter_mut().for_each(|reservation| reservation.permits = 0);
         self.forecast = None;
     }
 
