@@ -233,7 +233,12 @@ fn excess(
         {
             refunded += given_back(event);
             let is_from_before = last_break.is_some_and(|at| {
-                event.began < at && (history.is_reserved(event) || history.may_be_pinned(event, at))
+                let is_own = event.began < at
+                    && (history.is_reserved(event) || history.may_be_pinned(event, at));
+                // An instance does not hand on a reservation that its own reset has wiped.
+                let is_reset = |other: &&Event| other.ended == at && other.what == What::Reset;
+                let is_wiped = history.script.instances == 1 && breaks.iter().any(is_reset);
+                is_own || (!is_wiped && history.may_inherit(event, at))
             });
             if !is_counted(event) || earliest(event) < start || is_from_before {
                 continue;

@@ -136,6 +136,20 @@ impl History<'_> {
             && self.during(waiter.began, until).any(is_debt)
     }
 
+    /// Whether a waiter on Redis may have been given the reservation of a dropped waiter that began
+    /// before `until`.
+    pub fn may_inherit(&self, waiter: &Event, until: Moment) -> bool {
+        let Some(wait) = waiter.wait().filter(|_| self.script.kind.is_on_redis()) else {
+            return false;
+        };
+        self.events.iter().any(|other| {
+            other.began < until
+                && other.plan == waiter.plan
+                && other.request().is_some_and(|request| request.outcome == Outcome::Dropped)
+                && other.wait().is_some_and(|dropped| dropped.permits >= wait.permits)
+        })
+    }
+
     /// Whether the request's time was fixed when it began, so that nothing later moves it.
     pub fn is_reserved(&self, event: &Event) -> bool {
         match event.manner() {

@@ -5,8 +5,10 @@ mod mock_time;
 #[path = "../redis/server.rs"]
 mod server;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mock_time::MockTime;
 pub use server::Server;
@@ -42,9 +44,11 @@ pub fn subject(
     };
     let fleet = Rc::new(Fleet((0..script.instances).map(instance).collect()));
     match script.kind {
-        Kind::Twins => {
-            Rc::new(Twins { in_rust: local::subject(script, first, clock), in_lua: fleet })
-        }
+        Kind::Twins => Rc::new(Twins {
+            in_rust: local::subject(script, first, clock),
+            in_lua: fleet,
+            have_parted: false.into(),
+        }),
         _ => fleet,
     }
 }
@@ -117,6 +121,26 @@ impl Subject for Arc<RedisPlanLimiter> {
 struct Twins {
     in_rust: Rc<dyn Subject>,
     in_lua: Rc<dyn Subject>,
+    /// Once this is set, only the twin on Redis is called.
+    have_parted: Cell<bool>,
+}
+
+impl Twins {
+    /// Whether the twin in process lacks a permit only by rounding, which the contract allows. Under
+    /// `3/s` it rounds a third of a second, and Redis does not, so the two may answer differently.
+    async fn is_short_by_rounding(&self, call: &Call) -> bool {
+        let look = Rc::clone(&self.in_rust).call(Call { verb: Verb::Balances, ..call.clone() });
+        let Ok(Answer::Balances(balances)) = look.await else { unreachable!("it has balances") };
+        let rounding = Duration::from_nanos(1)..=Duration::from_nanos(2);
+        balances.iter().any(|balance| rounding.contains(&balance.next_after()))
+    }
+
+    /// A key that is full may or may not have been forgotten. Only one that was forgotten comes back
+    /// full from a pause.
+    async fn pauses_a_full_key(&self, call: &Call) -> bool {
+        let sweep = Rc::clone(&self.in_rust).call(Call { verb: Verb::Sweep, ..call.clone() });
+        matches!(call.verb, Verb::Pause(_)) && matches!(sweep.await, Ok(Answer::Count(1..)))
+    }
 }
 
 impl Subject for Twins {
@@ -127,7 +151,10 @@ impl Subject for Twins {
                 return Ok(Answer::NoSuchVerb);
             }
             let in_lua = Rc::clone(&self.in_lua).call(call.clone()).await;
-            if matches!(in_lua, Ok(Answer::NoSuchVerb)) {
+            if self.is_short_by_rounding(&call).await || self.pauses_a_full_key(&call).await {
+                self.have_parted.set(true);
+            }
+            if self.have_parted.get() || matches!(in_lua, Ok(Answer::NoSuchVerb)) {
                 return in_lua;
             }
             agree(Rc::clone(&self.in_rust).call(call).await, in_lua)

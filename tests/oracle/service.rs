@@ -64,8 +64,10 @@ fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied:
         let has_priorities = history
             .during(event.began, event.ended)
             .any(|other| other.wait().is_some_and(|wait| wait.priority != 0));
-        let may_be_early =
-            limits.len() > 1 || (limits[0].policy == Policy::Fixed && has_priorities);
+        // Nor does it know what another instance has done.
+        let may_be_early = limits.len() > 1
+            || history.script.instances > 1
+            || (limits[0].policy == Policy::Fixed && has_priorities);
         ensure!(
             is_disturbed || may_be_early,
             "a waiter that is queued is served",
@@ -118,16 +120,8 @@ fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
         };
         // A dropped waiter's reservation goes to the first waiter that it is enough for.
         let may_inherit = || {
-            let permits = second.wait().unwrap().permits;
-            let is_enough = |other: &Event| {
-                other.began < second.ended
-                    && other.plan == second.plan
-                    && other.request().is_some_and(|request| request.outcome == Outcome::Dropped)
-                    && other.wait().is_some_and(|dropped| dropped.permits >= permits)
-            };
-            history.is_reserved(first)
-                && permits < wait.permits
-                && history.events.iter().any(is_enough)
+            second.wait().unwrap().permits < wait.permits
+                && history.may_inherit(second, second.ended)
         };
         // One that was there before may have been served already, and only be collecting its answer.
         let was_unserved = second.began > first.began
@@ -229,7 +223,10 @@ fn latest_due_ms(
         }
         let (cost, calls) = match event.what {
             What::Request(Request { permits, outcome, manner }) => {
-                let is_reserved = history.is_reserved(event) && event.ended.ms > event.began.ms;
+                // A dropped waiter's permits stay spent on Redis, however soon it is dropped.
+                let stays_spent = outcome == Outcome::Dropped && script.kind.is_on_redis();
+                let is_reserved =
+                    history.is_reserved(event) && (event.ended.ms > event.began.ms || stays_spent);
                 let was_neglected = matches!(manner, Manner::Wait { was_neglected: true, .. });
                 let pays_later = history.plans[event.plan].iter().any(Limit::pays_later);
                 is_known &=
