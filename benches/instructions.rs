@@ -1,6 +1,6 @@
 //! The instructions that each path of a check takes, as callgrind counts them. It needs valgrind.
 //!
-//! `cargo bench --bench instructions` fails if a path has grown past its limit. The limits are for
+//! `cargo bench --features keyed --bench instructions` fails if a path has grown past its limit. The limits are for
 //! x86-64, and leave a few instructions for another compiler's choices.
 
 use std::hint::black_box;
@@ -20,7 +20,7 @@ const ORDINARY: &str = "1000/s burst 4e9";
 /// A path's name, the most instructions that it may take, and how to run it.
 type Path = (&'static str, Option<u64>, fn());
 
-const PATHS: [Path; 13] = [
+const PATHS: &[Path] = &[
     ("leased grant", Some(22), || check("1e9/s", true)),
     ("ordinary grant", Some(80), || check(ORDINARY, true)),
     ("refusal", Some(76), || check("1/h", false)),
@@ -51,6 +51,28 @@ const PATHS: [Path; 13] = [
             black_box(&bucket).try_acquire(black_box(&quota), black_box(&clock).now()).is_ok()
         });
     }),
+    #[cfg(feature = "keyed")]
+    ("an IpAddr's grant", Some(999), || {
+        keys::one_quota(ORDINARY, std::hash::RandomState::new(), true)
+    }),
+    #[cfg(feature = "keyed")]
+    ("an IpAddr's refusal", Some(999), || {
+        keys::one_quota("1/h", std::hash::RandomState::new(), false)
+    }),
+    #[cfg(feature = "keyed")]
+    ("an IpAddr's grant, with foldhash", Some(999), || {
+        keys::one_quota(ORDINARY, foldhash::fast::RandomState::default(), true);
+    }),
+    #[cfg(feature = "keyed")]
+    ("an IpAddr's grant under a plan of two", Some(999), || {
+        keys::plan("1000/s burst 4e9; 1G/day fixed", true)
+    }),
+    #[cfg(feature = "keyed")]
+    ("an IpAddr's refusal under a plan of two", Some(999), || {
+        keys::plan("1/h; 1G/day fixed", false)
+    }),
+    #[cfg(feature = "keyed")]
+    ("governor's grant to an IpAddr", None, keys::governor),
     ("empty loop", None, || count(true, || black_box(true))),
     ("governor's grant", None, || governor(Duration::from_millis(1), u32::MAX)),
     ("governor's refusal", None, || governor(Duration::from_secs(3600), 1)),
@@ -85,6 +107,36 @@ fn governor(interval: Duration, burst: u32) {
     let limiter = governor::RateLimiter::direct(quota);
     _ = limiter.check();
     count(burst > 1, || black_box(&limiter).check().is_ok());
+}
+
+#[cfg(feature = "keyed")]
+mod keys {
+    use std::hash::BuildHasher;
+    use std::net::{IpAddr, Ipv4Addr};
+
+    use tickbucket::{KeyedLimiter, Plan, PlanLimiter};
+
+    use super::*;
+
+    const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+
+    pub fn one_quota(quota: &str, hasher: impl BuildHasher, grants: bool) {
+        let limiter = KeyedLimiter::new(quota.parse().unwrap()).unwrap().with_hasher(hasher);
+        _ = limiter.try_acquire(&CLIENT);
+        count(grants, || black_box(&limiter).try_acquire(black_box(&CLIENT)).is_ok());
+    }
+
+    pub fn plan(plan: &str, grants: bool) {
+        let (limiter, plan) = (PlanLimiter::new(), plan.parse::<Plan>().unwrap());
+        _ = limiter.try_acquire(&CLIENT, &plan);
+        count(grants, || black_box(&limiter).try_acquire(black_box(&CLIENT), &plan).is_ok());
+    }
+
+    pub fn governor() {
+        let quota = governor::Quota::per_second(NonZeroU32::new(1000).unwrap());
+        let limiter = governor::RateLimiter::keyed(quota.allow_burst(NonZeroU32::MAX));
+        count(true, || black_box(&limiter).check_key(black_box(&CLIENT)).is_ok());
+    }
 }
 
 fn count(expected: bool, call: impl FnMut() -> bool) {
@@ -130,7 +182,7 @@ fn main() -> ExitCode {
     }
     println!("| Path, with the loop around it | Instructions | Limit |\n|---|--:|--:|");
     let mut outcome = ExitCode::SUCCESS;
-    for (index, (name, limit, _)) in PATHS.into_iter().enumerate() {
+    for (index, (name, limit, _)) in PATHS.iter().copied().enumerate() {
         let instructions = instructions(index);
         let has_grown =
             cfg!(target_arch = "x86_64") && limit.is_some_and(|limit| instructions > limit);

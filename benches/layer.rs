@@ -16,7 +16,7 @@ use axum::body::Body;
 use axum::extract::ConnectInfo;
 use axum::{Router, routing::get};
 use http::{Request, Response};
-use support::{Subject, paired, ratio, run};
+use support::{Subject, median, paired, ratio, run};
 use tickbucket::tower::{ClientAddress, RateLimitLayer};
 use tickbucket::{Plan, PlanLimiter, Quota};
 use tower::{Layer, Service, service_fn};
@@ -51,19 +51,26 @@ fn send<S: Service<Request<Body>, Response = Response<Body>>>(
     black_box(response).status().is_success()
 }
 
-/// Each thread sends from clients drawn at random, all of which are known to the limiter.
-fn random_clients<S>(mut service: S, burst: u32) -> Subject
+fn random_clients<S>(service: S, burst: u32) -> Subject
 where
     S: Service<Request<Body>, Response = Response<Body>> + Clone + Sync + 'static,
 {
-    assert!((0..CLIENTS).all(|client| send(&mut service, client)));
+    some_clients(service, burst, CLIENTS)
+}
+
+/// Each thread sends from clients drawn at random, all of which are known to the limiter.
+fn some_clients<S>(mut service: S, burst: u32, clients: u32) -> Subject
+where
+    S: Service<Request<Body>, Response = Response<Body>> + Clone + Sync + 'static,
+{
+    assert!((0..clients).all(|client| send(&mut service, client)));
     let mut seed = 0;
     Box::new(move |load| {
         seed += load.threads as u64;
         let run = run(load, |thread| {
             let mut random = fastrand::Rng::with_seed(seed + thread as u64);
             let mut service = service.clone();
-            move || send(&mut service, random.u32(..CLIENTS))
+            move || send(&mut service, random.u32(..clients))
         });
         assert!(
             burst == REFUSING_BURST || run.grants == run.calls(),
@@ -87,7 +94,7 @@ fn main() {
         config.period(Duration::from_secs(60)).burst_size(burst);
         config
     };
-    // Ours always says where the client stands, so its like is tower_governor with `use_headers`.
+    // Ours says where the client stands by default, so its like is tower_governor with `use_headers`.
     let rival = |burst| GovernorLayer::new(config(burst).use_headers().finish().unwrap());
     let silent_rival = |burst| GovernorLayer::new(config(burst).finish().unwrap());
 
@@ -114,9 +121,14 @@ fn main() {
             random_clients(rival(grant).layer(handler), grant),
         ),
         (
-            "granted, against no headers",
-            random_clients(ours(grant).layer(handler), grant),
+            "granted, both with no headers",
+            random_clients(ours(grant).with_headers(|_, _| {}).layer(handler), grant),
             random_clients(silent_rival(grant).layer(handler), grant),
+        ),
+        (
+            "one client floods",
+            some_clients(ours(refuse).layer(handler), refuse, 1),
+            some_clients(rival(refuse).layer(handler), refuse, 1),
         ),
     ];
 
@@ -126,9 +138,13 @@ fn main() {
         for threads in support::thread_counts() {
             let pairs = paired(&mut group, "tickbucket", threads, &mut ours, &mut rival);
             if !pairs.is_empty() {
-                table += &format!("| {name} | {threads} | {:.2} |\n", ratio(&pairs));
+                let millions = median(pairs.iter().map(|(run, _)| run.calls_per_second())) / 1e6;
+                table +=
+                    &format!("| {name} | {threads} | {millions:.1} | {:.2} |\n", ratio(&pairs));
             }
         }
     }
-    println!("\n| Request | Threads | × tower_governor |\n|---|--:|--:|\n{table}");
+    println!(
+        "\n| Request | Threads | M requests/s | × tower_governor |\n|---|--:|--:|--:|\n{table}"
+    );
 }
