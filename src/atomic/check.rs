@@ -14,9 +14,11 @@ use crate::clock::{Clock, Ticks};
 use crate::error::{Denied, Reason};
 use crate::units::WaitInUnits;
 
-/// How many `pause` instructions a thread sits out after losing a race. `docs/performance.md` has
-/// the curve that this was chosen from.
-const BACKOFF_SPINS: u32 = 8;
+/// How many `pause` instructions a thread sits out after it loses a race. Each further loss in the same
+/// call doubles that, so a processor whose pauses are short still gets out of the winner's way.
+/// `docs/performance.md` has the other backoffs that were measured.
+const FIRST_BACKOFF_PAUSES: u32 = 8;
+const MAX_BACKOFF_PAUSES: u32 = 64;
 
 enum Attempt {
     Granted,
@@ -47,7 +49,7 @@ impl<C: Clock> AtomicState<C> {
         match self.attempt(permits, false) {
             Attempt::Granted => return Ok(()),
             Attempt::NotYet(wait) => return Err(Denied::not_yet(wait)),
-            Attempt::Lost => back_off(),
+            Attempt::Lost => back_off(FIRST_BACKOFF_PAUSES),
             Attempt::LostTheLast | Attempt::Rare => {}
         }
         match self.finish_check(permits) {
@@ -142,11 +144,15 @@ impl<C: Clock> AtomicState<C> {
     #[cold]
     #[inline(never)]
     fn finish_check(&self, permits: u64) -> ColdAnswer {
+        let mut pauses = FIRST_BACKOFF_PAUSES;
         loop {
             match self.attempt(permits, true) {
                 Attempt::Granted => return ColdAnswer::Granted,
                 Attempt::NotYet(wait) => return ColdAnswer::Refused(Denied::not_yet(wait)),
-                Attempt::Lost => back_off(),
+                Attempt::Lost => {
+                    pauses = MAX_BACKOFF_PAUSES.min(pauses * 2);
+                    back_off(pauses);
+                }
                 Attempt::LostTheLast => {}
                 Attempt::Rare => return self.check_other_algorithms(permits),
             }
@@ -202,8 +208,8 @@ impl<C: Clock> AtomicState<C> {
 
 #[cold]
 #[inline(never)]
-fn back_off() {
-    (0..BACKOFF_SPINS).for_each(|_| std::hint::spin_loop());
+fn back_off(pauses: u32) {
+    (0..pauses).for_each(|_| std::hint::spin_loop());
 }
 
 /// Has the compiler jump over what follows, rather than work it out on every call to save the jump.
