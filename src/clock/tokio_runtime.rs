@@ -2,7 +2,7 @@
 
 use std::future::{pending, poll_fn};
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
 use tokio::runtime::Handle;
 use tokio::task::{JoinHandle, coop};
@@ -35,17 +35,13 @@ pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sle
     Some(Box::pin(until_shutdown(poll_fn(move |context| {
         loop {
             let left = clock.now().until(deadline);
-            // A new timer at each poll, since the last one's runtime may be gone by now.
             if left.is_zero() {
                 return Poll::Ready(());
-            } else if timer
-                .insert(Box::pin(tokio::time::sleep(left)))
-                .as_mut()
-                .poll(context)
-                .is_pending()
-            {
-                return Poll::Pending;
             }
+            // A new timer at each poll, since the last timer's runtime may be gone by now. It ignores the
+            // task's budget, which is never renewed while another executor blocks inside the task.
+            let sleep = timer.insert(Box::pin(coop::unconstrained(tokio::time::sleep(left))));
+            ready!(sleep.as_mut().poll(context));
         }
     }))))
 }

@@ -52,6 +52,15 @@ async fn another_executor_inside_a_tokio_task_gets_every_stored_permit() {
     assert!(tokio::spawn(grants).await.unwrap());
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn another_executor_can_sleep_after_it_has_spent_the_tokio_budget() {
+    let limiter = RateLimiter::new(Quota::per_second(100_000).with_burst(5000));
+    assert!((0..2000).all(|_| futures_executor::block_on(limiter.acquire_async(1)).is_ok()));
+    assert!(!tokio::task::coop::has_budget_remaining());
+    limiter.charge(10_000).unwrap();
+    assert!(futures_executor::block_on(limiter.acquire_async(1)).is_ok());
+}
+
 #[test]
 fn a_wait_whose_runtime_is_dropped_fails() {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_time().build().unwrap();
