@@ -1,7 +1,7 @@
 //! The instructions that each path of a check takes, as callgrind counts them. It needs valgrind.
 //!
-//! `cargo bench --features keyed --bench instructions` fails if a path has grown past its limit. The limits are for
-//! x86-64, and leave a few instructions for another compiler's choices.
+//! `cargo bench --features keyed --bench instructions` fails if a path has grown past its limit.
+//! The limits are for x86-64, and leave a few instructions for another compiler's choices.
 
 use std::hint::black_box;
 use std::num::NonZeroU32;
@@ -52,23 +52,23 @@ const PATHS: &[Path] = &[
         });
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant", Some(999), || {
+    ("an IpAddr's grant", Some(345), || {
         keys::one_quota(ORDINARY, std::hash::RandomState::new(), true)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's refusal", Some(999), || {
+    ("an IpAddr's refusal", Some(345), || {
         keys::one_quota("1/h", std::hash::RandomState::new(), false)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant, with foldhash", Some(999), || {
+    ("an IpAddr's grant, with foldhash", Some(225), || {
         keys::one_quota(ORDINARY, foldhash::fast::RandomState::default(), true);
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant under a plan of two", Some(999), || {
+    ("an IpAddr's grant under a plan of two", Some(470), || {
         keys::plan("1000/s burst 4e9; 1G/day fixed", true)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's refusal under a plan of two", Some(999), || {
+    ("an IpAddr's refusal under a plan of two", Some(460), || {
         keys::plan("1/h; 1G/day fixed", false)
     }),
     #[cfg(feature = "keyed")]

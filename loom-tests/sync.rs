@@ -40,6 +40,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap()
 }
 
+pub use lock as lock_contended;
+
 pub struct AtomicU64 {
     /// Loom's cannot be made in a `const fn`. One from `new` must be used once before it is shared.
     atomic: OnceLock<loom::sync::atomic::AtomicU64>,

@@ -26,10 +26,7 @@ pub struct Denied(Refusal);
 #[derive(Clone, Copy)]
 enum Refusal {
     /// The common refusal, kept as cheap to make as it can be.
-    NotYet(WaitInUnits),
-    /// The same, from the quota of a plan at that index.
-    #[cfg(feature = "keyed")]
-    NotYetInQuota(WaitInUnits, u8),
+    NotYet { wait: WaitInUnits, quota_index: Option<u8> },
     Other {
         reason: Reason,
         retry_after: Option<Duration>,
@@ -71,7 +68,7 @@ pub enum Reason {
 impl Denied {
     #[inline]
     pub(crate) fn not_yet(wait: WaitInUnits) -> Self {
-        Self(Refusal::NotYet(wait))
+        Self(Refusal::NotYet { wait, quota_index: None })
     }
 
     #[inline]
@@ -82,13 +79,11 @@ impl Denied {
     /// This refusal as that of a plan's quota.
     #[cfg(feature = "keyed")]
     #[inline]
-    pub(crate) fn in_quota(self, index: usize) -> Self {
-        if let Refusal::NotYet(wait) = self.0 {
-            return Self(Refusal::NotYetInQuota(wait, index as u8));
-        }
-        let (reason, retry_after) = (self.reason(), self.retry_after());
-        let quota_index = u8::try_from(index).ok();
-        Self(Refusal::Other { reason, retry_after, quota_index, is_fallback: false })
+    pub(crate) fn in_quota(mut self, index: usize) -> Self {
+        let (Refusal::NotYet { quota_index, .. } | Refusal::Other { quota_index, .. }) =
+            &mut self.0;
+        *quota_index = u8::try_from(index).ok();
+        self
     }
 
     /// This refusal as that of the local limiter which stands in for Redis.
@@ -110,7 +105,7 @@ impl Denied {
     pub fn reason(&self) -> Reason {
         match self.0 {
             Refusal::Other { reason, .. } => reason,
-            _ => Reason::NotYet,
+            Refusal::NotYet { .. } => Reason::NotYet,
         }
     }
 
@@ -120,9 +115,7 @@ impl Denied {
     #[must_use]
     pub fn retry_after(&self) -> Option<Duration> {
         match self.0 {
-            Refusal::NotYet(wait) => Some(wait.duration()),
-            #[cfg(feature = "keyed")]
-            Refusal::NotYetInQuota(wait, _) => Some(wait.duration()),
+            Refusal::NotYet { wait, .. } => Some(wait.duration()),
             Refusal::Other { retry_after, .. } => retry_after,
         }
     }
@@ -131,12 +124,8 @@ impl Denied {
     /// several did, it is the one with the longest wait. `None` if no plan's quota is the cause.
     #[must_use]
     pub fn quota_index(&self) -> Option<usize> {
-        match self.0 {
-            Refusal::NotYet(_) => None,
-            #[cfg(feature = "keyed")]
-            Refusal::NotYetInQuota(_, index) => Some(index.into()),
-            Refusal::Other { quota_index, .. } => quota_index.map(usize::from),
-        }
+        let (Refusal::NotYet { quota_index, .. } | Refusal::Other { quota_index, .. }) = self.0;
+        quota_index.map(usize::from)
     }
 
     /// Whether Redis did not answer, and the quota of `Fallback::Local` refused in its place.

@@ -22,7 +22,7 @@ pub(super) struct Account {
     pub(super) source: Source,
     /// The latest time at which the key has been looked at.
     pub(super) seen_at: Timestamp,
-    /// The end of a pause. It is zero once that has passed.
+    /// The end of a pause, or zero once the pause is over.
     pub(super) resume_at: Timestamp,
 }
 
@@ -32,11 +32,11 @@ pub(super) struct QuotaBucket {
     pub(super) bucket: Bucket,
 }
 
-/// Where an account's list comes from. Unless that is a plan, all of its buckets are remembered.
+/// Where an account's list comes from. Unless the source is a plan, every bucket is a remembered one.
 #[derive(Clone, Default)]
 pub(super) enum Source {
     Plan(Plan),
-    /// Only from the rows of the export that was made at that moment.
+    /// The list has only rows of the export that was made at this time.
     Export(Timestamp),
     #[default]
     Other,
@@ -63,23 +63,23 @@ impl QuotaBucket {
             && other.rules.keeps_count()
     }
 
-    /// Whether this remembered bucket also limits `planned`. A fixed window does, until it ends, so
-    /// that a move to a window with other boundaries hands out no second allowance.
+    /// Whether this remembered bucket also limits `planned`. A remembered fixed window does until it
+    /// ends, so that a move to a window with other boundaries hands out no second allowance.
     fn binds(&self, planned: &Self) -> bool {
         self.is_alike(&planned.quota) && self.allowance().is_some() && planned.allowance().is_some()
     }
 
-    /// Leaves it at least `deficit_units` short of full at `now`.
+    /// Leaves the bucket at least `deficit_units` short of full at `now`.
     pub(super) fn raise_to(&mut self, deficit_units: u64, now: Timestamp) {
         if deficit_units > self.read(now).deficit_units() {
             self.bucket = Bucket::with_deficit(&self.quota, deficit_units, now);
         }
     }
 
-    /// Adds use that was made under another plan, whose own debt is paid at `paid_nanos`. It goes
-    /// past empty only by a debt that ends as soon.
+    /// Charges this remembered bucket for use under the current plan, but only until it is empty. If the
+    /// current plan is in debt until `paid_nanos`, this bucket may be in debt for as long.
     ///
-    /// Without that debt, a key could take a pay-later request at each visit to such a plan for free.
+    /// Without that debt, a key could take a free request at each visit to a pay-later plan.
     fn charge_along(&mut self, permits: u64, paid_nanos: u64, now: Timestamp) {
         let (reading, rules) = (self.read(now), &self.quota.rules);
         let debt_units = rules.moment(paid_nanos).units - rules.moment(now.as_nanos()).units;
@@ -89,7 +89,7 @@ impl QuotaBucket {
         self.raise_to(most_units.min(in_full_units.into()) as u64, now);
     }
 
-    /// Leaves it as a pause does at its end.
+    /// Leaves the bucket as it is at the end of a pause.
     fn resume(&mut self, resume_at: Timestamp) {
         let (_, state) = self.read(resume_at).paused_until(resume_at.as_nanos());
         self.raise_to(
@@ -117,7 +117,7 @@ impl Account {
         self.resume_at > self.seen_at
     }
 
-    /// Brings the account up to `now`, and returns the time at which to answer. That is `now`, unless
+    /// Brings the account up to `now`, and returns the time at which to answer. That time is `now`, unless
     /// the clock has stepped back by over 50 days. A refusal's wait is then too short.
     pub(super) fn advance_to(&mut self, now: Timestamp) -> Timestamp {
         let (then, planned_count) = (self.seen_at, self.planned_count());
@@ -134,7 +134,7 @@ impl Account {
         now.max(Timestamp::from_nanos(then.as_nanos().saturating_sub(READABLE_NANOS)))
     }
 
-    /// Forgets each remembered bucket that is full, with all that are alike to it.
+    /// Forgets each remembered bucket once it and all the buckets that are alike to it are full.
     pub(super) fn forget_rested(&mut self) {
         self.forget_full(|held, account| {
             let mut alike = account.list.iter().filter(|other| other.is_alike(&held.quota));
@@ -152,8 +152,8 @@ impl Account {
         }
     }
 
-    /// Once a day, moves the time of each long-full bucket up to a day ago. Any nearer, and a late
-    /// waiter could not be charged as of its due time.
+    /// A bare bucket's time wraps, so once a day this moves the time of each long-full bucket up to a day
+    /// ago. If the time were moved up to now, a late waiter could not be charged as of its due time.
     fn keep_readable(&mut self, then: Timestamp, now: Timestamp) {
         if now.as_nanos() / DAY_NANOS > then.as_nanos() / DAY_NANOS {
             let rested_at = Timestamp::from_nanos(now.as_nanos() - DAY_NANOS);
@@ -197,7 +197,8 @@ impl Account {
         }
     }
 
-    /// The longest of the refusals that `decide` gives, for the permits that `cost` is to each limit.
+    /// The longest of the refusals that `decide` gives. Each limit is asked for `cost`, or for 1 if it
+    /// counts calls.
     pub(super) fn longest_refusal(
         &self,
         cost: u64,
@@ -243,8 +244,8 @@ impl Account {
         Ok(())
     }
 
-    /// Charges the plan's buckets, which can hold it, and the remembered ones that are alike to them.
-    /// Any of those that is full is forgotten instead, or a busy key would remember it for ever.
+    /// Charges the plan's buckets, which the caller has checked, and the remembered buckets that are alike
+    /// to them. A full remembered bucket is forgotten instead, or a busy key would remember it for ever.
     fn add_use(&mut self, now: Timestamp, permits: impl Fn(&QuotaBucket) -> u64) {
         self.forget_full(|held, account| {
             permits(held) > 0 && account.split().0.iter().any(|own| held.is_alike(&own.quota))
@@ -264,7 +265,7 @@ impl Account {
     }
 
     /// Gives back `cost`, and `calls` to the quotas that count calls. Only the plan's buckets and the
-    /// windows that bind them gain, and no fixed window that began after `paid_at`.
+    /// windows that bind them gain. A fixed window that began after `paid_at` gains nothing.
     pub(super) fn give_back(&mut self, cost: u64, calls: u64, paid_at: Timestamp, now: Timestamp) {
         let planned_count = self.planned_count();
         let (planned, remembered) = self.list.split_at_mut(planned_count);
@@ -303,11 +304,11 @@ impl Account {
         now.after(until_full.max().unwrap_or_default()).max(self.resume_at)
     }
 
-    /// A row for each bucket that is short of full, and one for a pause. A bucket's row holds the
-    /// pause as a debt, so the key comes back from it with at most one permit there too.
+    /// A row for each bucket that is short of full, and one for a pause. A bucket's row also holds the
+    /// pause as a debt, so that a restored key comes back from the pause with at most one permit.
     ///
-    /// A full bucket has a row too while an alike one is not full, or it would start with that use.
-    /// Among alike rows the last to fill comes first, since a full row alone adds no key.
+    /// A full bucket has a row too while an alike bucket is not full, or after a restore it would start with
+    /// the other bucket's use. Among alike rows the last to fill comes first, since a full row adds no key.
     pub(super) fn usage(&self, now: Timestamp) -> impl Iterator<Item = Usage> {
         let read = |(index, held)| {
             let mut reading = QuotaBucket::read(held, self.seen_at);

@@ -2,7 +2,7 @@
 //!
 //! When threads meet at a shard's lock over a key that is being refused, the shard *marks* the key's
 //! hash, in a word that is seldom written. Each thread then keeps a *copy* of the key's state, and
-//! refuses from that for as long as the mark stays the same. Anything that changes the key takes the
+//! refuses from the copy for as long as the mark stays the same. Anything that changes the key takes the
 //! mark away first, so the answer is the one that the lock would have given.
 
 use std::borrow::Borrow;
@@ -19,11 +19,12 @@ const COPIES_PER_STRIPE: usize = 8;
 /// A mark is a count of the shard's marks, above this many bits of the key's hash. No mark is zero.
 const TAG_BITS: u32 = u16::BITS;
 
-/// Marks are Relaxed. They are written under the shard's lock, and a copy holds all else that a refusal
-/// needs. A call that comes after a change has ended sees its store, as for any one atomic.
+/// Marks are Relaxed. They are written under the shard's lock, and they publish nothing, since a copy holds
+/// all that a refusal needs. A call that starts after a change has ended sees that the mark is gone,
+/// because no load of an atomic reads a value older than a store that happened before it.
 pub(super) struct Floods<K, L: Ledger> {
     marks: Box<[AtomicU64; SHARDS]>,
-    /// Made at the first flood. A lock of its own keeps the limiter `Sync` for keys that are not.
+    /// Made at the first flood. Each stripe has a lock, so the limiter is `Sync` even if its keys are not.
     stripes: OnceLock<Box<[LockableStripe<K, L>]>>,
 }
 
@@ -55,7 +56,7 @@ impl<K, L: Ledger> Floods<K, L> {
         Self { marks: Box::new(std::array::from_fn(|_| 0.into())), stripes: OnceLock::new() }
     }
 
-    /// The shard's mark, if it is for this hash. Other keys may share it, so a copy also has its key.
+    /// The shard's mark, if it is for this hash. Other keys may share the hash, so a copy also holds its key.
     #[inline]
     pub(super) fn mark_of(&self, shard: usize, hash: u64) -> Option<u64> {
         Some(self.marks[shard].load(Relaxed)).filter(|mark| *mark as u16 == tag(hash))
@@ -77,7 +78,7 @@ impl<K, L: Ledger> Floods<K, L> {
     }
 
     /// Call this under the shard's lock, for a key that is marked or was refused after a wait for the
-    /// lock. The second such refusal in a row marks it. Returns its mark, if it has one now.
+    /// lock. The second such refusal in a row marks the key. Returns the key's mark, if it has one now.
     pub(super) fn suspect(&self, watch: &mut FloodWatch, shard: usize, hash: u64) -> Option<u64> {
         self.mark_of(shard, hash).or_else(|| {
             (std::mem::replace(&mut watch.suspect_hash, hash) == hash).then(|| {

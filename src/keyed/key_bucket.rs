@@ -34,8 +34,8 @@ where
         self.check(permits).unwrap_or_else(|| self.transact(|reading| take_now(reading, permits)))
     }
 
-    /// The common try, which also shows `look` the bucket after it. `look` may run twice,
-    /// and then only the second time counts. `None` leaves the try to the full path.
+    /// The common try, which also shows `look` the bucket after the try. `look` may run twice,
+    /// and then only the second run counts. `None` leaves the try to the full path.
     #[cfg(feature = "tower")]
     #[inline]
     pub(crate) fn check_and_look(
@@ -81,7 +81,7 @@ where
         })
     }
 
-    /// The common try. It passes no waiter, since it leaves a key that has any to the full path.
+    /// The common try. It passes no waiter, since a key with waiters is left to the full path.
     #[inline]
     fn check(&self, permits: u64) -> Option<Result<(), Denied>> {
         self.map.check(self.key, self.hash, |timeline, offset, tick| {

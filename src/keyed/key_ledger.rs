@@ -10,28 +10,24 @@ use crate::arithmetic::{Quote, Reading, Rules, State};
 use crate::error::Denied;
 use crate::waiting::{BucketClaim, Queue, SharedBucket, Wakers};
 
-/// An entry below this is an *offset*: when the key's bucket is full, in units since the ledger's
-/// origin. From here up it names one of the ledger's large keys.
+/// An entry below this is an *offset*: when the key's bucket is full, in units since the timeline's
+/// origin. An entry from here up names one of the ledger's large keys.
 const FIRST_LARGE: u64 = 1 << 63;
-/// The origin moves up before now is this far past it, which leaves any debt an offset.
+/// The origin moves up before now is this far past it. That leaves room for any debt in an offset.
 const MAX_NOW_OFFSET: u64 = FIRST_LARGE / 2;
 
-/// What a keyed limiter's shards have in common.
-pub(super) struct SharedRules {
-    pub(super) rules: Rules,
-    pub(super) sleep_moves_time: bool,
-}
-
-/// What turns an offset into a bucket.
-#[derive(Clone)]
+/// What turns an offset into a bucket. The shards share one, until a shard has to move its origin.
 pub(super) struct Timeline {
+    rules: Rules,
     origin_units: u128,
-    shared: Arc<SharedRules>,
+    sleep_moves_time: bool,
 }
 
+/// In the order of use, so that a try finds the timeline in the cache line of its shard's lock.
+#[repr(C)]
 pub(super) struct KeyLedger {
-    timeline: Timeline,
-    /// The time of every key that is not held. It is no earlier than that of any key forgotten, so
+    timeline: Arc<Timeline>,
+    /// The time of every key that is not held. It is no earlier than the time of any forgotten key, so
     /// a clock that steps back cannot give such a key its burst twice.
     absent_offset: u64,
     large_keys: Option<Box<LargeKeys>>,
@@ -48,22 +44,35 @@ pub(crate) struct OpenKey {
 
 /// A key's bucket, at the tick at which its shard was locked.
 pub(crate) struct LockedBucket {
-    /// The limiter's, with this key's own pause.
+    /// The limiter's rules, with this key's own pause.
     rules: Rules,
     state: Cell<State>,
     tick: u64,
 }
 
 impl Timeline {
-    /// Answers a try in 64 bits. `None` leaves it to the full path.
-    #[inline]
+    pub(super) fn new(rules: Rules, sleep_moves_time: bool) -> Arc<Self> {
+        Arc::new(Self { rules, origin_units: 0, sleep_moves_time })
+    }
+
+    /// This timeline if it can hold times near `tick`, or else one that counts from `tick`.
+    fn reaching(self: &Arc<Self>, tick: u64) -> Arc<Self> {
+        let now_units = self.rules.moment(tick).units;
+        match now_units.saturating_sub(self.origin_units) < MAX_NOW_OFFSET.into() {
+            true => Arc::clone(self),
+            false => Arc::new(Self { origin_units: now_units, ..**self }),
+        }
+    }
+
+    /// Answers a try in 64 bits. `None` leaves the try to the full path.
+    #[inline(always)]
     pub(super) fn check(
         &self,
         offset: &mut u64,
         permits: u64,
         tick: u64,
     ) -> Option<Result<(), Denied>> {
-        let rules = &self.shared.rules;
+        let rules = &self.rules;
         let costs = rules.bucket_for(permits)?;
         let now_offset = rules.moment(tick).units.wrapping_sub(self.origin_units);
         if now_offset >= MAX_NOW_OFFSET.into() || *offset >= FIRST_LARGE {
@@ -80,53 +89,51 @@ impl Timeline {
 
     #[inline]
     pub(super) fn read(&self, offset: u64, tick: u64) -> Reading<'_> {
-        self.shared.rules.read(State::at(self.origin_units + u128::from(offset)), tick)
+        self.rules.read(State::at(self.origin_units + u128::from(offset)), tick)
     }
 }
 
 impl KeyLedger {
-    pub(super) fn new(shared: Arc<SharedRules>) -> Self {
-        Self { timeline: Timeline { origin_units: 0, shared }, absent_offset: 0, large_keys: None }
+    pub(super) fn new(timeline: Arc<Timeline>) -> Self {
+        Self { timeline, absent_offset: 0, large_keys: None }
     }
 
     /// The key's bucket, with any pause of its own read as a debt, and the ticks left of that pause.
     pub(super) fn read(&self, entry: u64, tick: u64) -> (Reading<'_>, u64) {
         match self.large_key(entry) {
             Some(OpenKey { bucket, .. }) => (
-                self.timeline.shared.rules.read(bucket.state.get(), tick),
+                self.timeline.rules.read(bucket.state.get(), tick),
                 bucket.rules.resume_tick.saturating_sub(tick),
             ),
             None => (self.timeline.read(entry, tick), 0),
         }
     }
 
-    /// Carries every key over to `shared` at `tick`, and has its waiters follow.
+    /// Carries every key over to the rules of `timeline` at `tick`, and has its waiters follow.
     pub(super) fn change_rules<'a>(
         &mut self,
-        shared: &Arc<SharedRules>,
+        timeline: &Arc<Timeline>,
         entries: impl Iterator<Item = &'a mut u64>,
         tick: u64,
         wakers: &mut Wakers,
     ) {
-        self.rewrite(Arc::clone(shared), entries, tick, |key| {
+        self.rewrite(timeline.reaching(tick), entries, tick, |key| {
             key.queue.before_change(&key.bucket);
-            key.bucket.change_rules(&shared.rules);
+            key.bucket.change_rules(&timeline.rules);
             key.queue.follow(&key.bucket);
             wakers.add(key.queue.take_wakers());
         });
     }
 
-    /// Moves every key to a ledger that counts from `tick`.
+    /// Moves every key to `timeline`.
     fn rewrite<'a>(
         &mut self,
-        shared: Arc<SharedRules>,
+        timeline: Arc<Timeline>,
         entries: impl Iterator<Item = &'a mut u64>,
         tick: u64,
         mut convert: impl FnMut(&mut OpenKey),
     ) {
-        let origin_units = shared.rules.moment(tick).units;
-        let timeline = Timeline { origin_units, shared: Arc::clone(&shared) };
-        let mut old = std::mem::replace(self, Self { timeline, ..Self::new(shared) });
+        let mut old = std::mem::replace(self, Self::new(timeline));
         let mut converted = |entry: Option<&mut u64>| {
             let mut key = old.open(entry, tick);
             convert(&mut key);
@@ -161,11 +168,16 @@ impl KeyLedger {
 impl Ledger for KeyLedger {
     type Entry = u64;
     type Open = OpenKey;
-    type View = Timeline;
+    type View = Arc<Timeline>;
 
     #[inline]
-    fn view(&self) -> &Timeline {
+    fn view(&self) -> &Arc<Timeline> {
         &self.timeline
+    }
+
+    #[inline]
+    fn any_word(offset: &u64) -> u64 {
+        *offset
     }
 
     fn copy(offset: &u64) -> u64 {
@@ -181,7 +193,7 @@ impl Ledger for KeyLedger {
             key.bucket.tick = tick;
             return key;
         }
-        let SharedRules { rules, sleep_moves_time } = *self.timeline.shared;
+        let Timeline { rules, sleep_moves_time, .. } = *self.timeline;
         OpenKey {
             bucket: LockedBucket { rules, state: Cell::new(self.state_at(entry)), tick },
             queue: Queue::new(rules.tick_length, sleep_moves_time),
@@ -219,12 +231,12 @@ impl Ledger for KeyLedger {
     }
 
     fn time_at(&self, tick: u64) -> Option<u64> {
-        let now_units = self.timeline.shared.rules.moment(tick).units;
+        let now_units = self.timeline.rules.moment(tick).units;
         (now_units >= self.timeline.origin_units).then(|| self.offset_of(now_units))
     }
 
     fn first_tick_at(&self, offset: u64) -> u64 {
-        self.timeline.shared.rules.first_tick_at(self.state_at(offset).time_units)
+        self.timeline.rules.first_tick_at(self.state_at(offset).time_units)
     }
 
     fn forget(&mut self, entry: &u64, idle_offset: u64) {
@@ -235,7 +247,7 @@ impl Ledger for KeyLedger {
     fn make_current<'a>(&mut self, entries: impl Iterator<Item = &'a mut u64>, tick: u64) -> bool {
         let is_far = self.time_at(tick).is_some_and(|now_offset| now_offset >= MAX_NOW_OFFSET);
         if is_far {
-            self.rewrite(Arc::clone(&self.timeline.shared), entries, tick, |_| ());
+            self.rewrite(self.timeline.reaching(tick), entries, tick, |_| ());
         }
         is_far
     }
@@ -259,7 +271,7 @@ impl OpenKey {
         self.queue.follow(&self.bucket);
     }
 
-    /// Whether its bucket's time is all there is to it.
+    /// Whether the bucket's time is all that has to be kept of this key.
     fn is_small(&self) -> bool {
         self.queue.is_unused() && self.bucket.rules.resume_tick <= self.bucket.tick
     }
@@ -270,7 +282,7 @@ impl LockedBucket {
         self.rules.read(self.state.get(), self.tick)
     }
 
-    /// Under a rate of zero the time is the end of an earlier debt, in nanoseconds, and must last.
+    /// Under a rate of zero the state's time is the end of an earlier debt, in nanoseconds, and is kept.
     fn set_state(&self, state: State) {
         if self.rules.keeps_count() {
             self.state.set(state);

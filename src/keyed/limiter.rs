@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Usage;
 use super::key_bucket::KeyBucket;
-use super::key_ledger::{KeyLedger, SharedRules};
+use super::key_ledger::{KeyLedger, Timeline};
 use super::map::Map;
 use crate::arithmetic::{Rules, Version};
 use crate::clock::{Clock, DefaultClock, Ticks};
@@ -68,8 +68,8 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     /// # Errors
     /// As for [`new`](KeyedLimiter::new).
     pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
-        let shared = shared_rules(&clock, &quota, Version::default())?;
-        let map = Map::new(|| KeyLedger::new(Arc::clone(&shared)), clock, RandomState::default());
+        let timeline = timeline(&clock, &quota, Version::default())?;
+        let map = Map::new(|| KeyLedger::new(Arc::clone(&timeline)), clock, RandomState::default());
         Ok(Self { map, quota: Mutex::new(quota), version: Mutex::new(Version::default()) })
     }
 }
@@ -316,12 +316,12 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ) -> Result<(), QuotaError> {
         let mut version = lock(&self.version);
         let quota = change(self.quota())?;
-        let (shared, mut wakers) =
-            (shared_rules(&self.map.clock, &quota, version.next())?, Wakers::default());
+        let timeline = timeline(&self.map.clock, &quota, version.next())?;
+        let mut wakers = Wakers::default();
         // First, so that whoever has met the new version in a shard then reads the new quota.
         *lock(&self.quota) = quota;
         self.map.rewrite(|ledger, entries, tick| {
-            ledger.change_rules(&shared, entries, tick, &mut wakers)
+            ledger.change_rules(&timeline, entries, tick, &mut wakers)
         });
         *version = version.next();
         drop(version);
@@ -358,16 +358,13 @@ impl<K, C, S> KeyedLimiter<K, C, S> {
     }
 }
 
-fn shared_rules<C: Clock>(
+fn timeline<C: Clock>(
     clock: &C,
     quota: &Quota,
     version: Version,
-) -> Result<Arc<SharedRules>, QuotaError> {
+) -> Result<Arc<Timeline>, QuotaError> {
     let rules = Rules::for_keys(quota, clock.tick_length())?.with_origin(clock.origin_nanos());
-    Ok(Arc::new(SharedRules {
-        rules: rules.changed_as(version),
-        sleep_moves_time: C::SLEEP_MOVES_TIME,
-    }))
+    Ok(Timeline::new(rules.changed_as(version), C::SLEEP_MOVES_TIME))
 }
 
 impl<K, C: Clock, S> fmt::Debug for KeyedLimiter<K, C, S> {

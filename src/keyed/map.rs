@@ -9,17 +9,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_utils::CachePadded;
 
 use super::flood::{Floods, KeyCopy};
+use super::hashing::hash_key;
 use super::shard::{Ledger, Shard};
 use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
-use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, lock, try_lock};
+use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, lock, lock_contended, try_lock};
 use crate::waiting::Wakers;
 
 const DEFAULT_MAX_KEYS: usize = 1 << 20;
-/// Clear of the low bits and the top seven, which the tables use.
+/// The bits of a hash that pick its shard are clear of the low bits and the top seven, which tables use.
 const SHARD_HASH_SHIFT: u32 = 40;
-/// An odd number with no pattern in its bits: 2⁶⁴ over the golden ratio.
-const HASH_SPREADER: u128 = 0x9e37_79b9_7f4a_7c15;
 
 type LockableShard<K, L> = CachePadded<Mutex<Shard<K, L>>>;
 
@@ -36,11 +35,11 @@ pub(super) struct Map<K, L: Ledger, C, S> {
     pub(super) clock: C,
 }
 
-/// A shard whose keys may come and go. On drop it brings the map's count and hint up to date, so
-/// that no place is lost if a key's `Hash` or `Drop` panics meanwhile.
+/// A shard whose keys may come and go. Dropping this brings the map's `keys` and `earliest_ticks` up to
+/// date, so that no place under the cap is lost if a key's `Hash` or `Drop` panics meanwhile.
 pub(super) struct Changing<'a, K, L: Ledger> {
     pub(super) shard: &'a mut Shard<K, L>,
-    /// How many of the map's count are this shard's.
+    /// How many of this shard's keys the map has counted.
     counted_keys: usize,
     keys: &'a AtomicU64,
     earliest_tick: &'a AtomicU64,
@@ -72,11 +71,9 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         let (mut held, tick) = (Vec::with_capacity(self.len()), self.clock.ticks());
         for index in 0..SHARDS {
             self.lock(index).rearrange(|table, ledger| {
-                held.extend(
-                    std::mem::take(table)
-                        .into_iter()
-                        .map(|(key, mut entry)| (key, ledger.open(Some(&mut entry), tick))),
-                );
+                for (key, mut entry) in std::mem::take(table) {
+                    held.push((key, ledger.open(Some(&mut entry), tick)));
+                }
             });
         }
         let Self { shards, earliest_ticks, keys, max_keys, grace_ticks, clock, .. } = self;
@@ -100,15 +97,13 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         map
     }
 
-    /// The key's hash, spread over all 64 bits even if the hasher fills only some.
     #[inline]
     pub(super) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> u64 {
-        let spread = u128::from(self.hasher.hash_one(key)) * HASH_SPREADER;
-        (spread >> u64::BITS) as u64 ^ spread as u64
+        hash_key(&self.hasher, key)
     }
 
-    /// The common case of [`Self::update`]: a try on a key that is held. `decide` may be run first on
-    /// a copy of the key. `None`, from here or from `decide`, leaves the call to `update`.
+    /// The common case of [`Self::update`]: a try on a key that is held. If the key is flooding, `decide`
+    /// runs on a copy of the key first. `None`, from here or from `decide`, leaves the call to `update`.
     #[inline]
     pub(super) fn check<Q>(
         &self,
@@ -129,9 +124,10 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         }
         let (mut shard, is_suspect) = match try_lock(&self.shards[index]) {
             Some(shard) => (shard, mark.is_some()),
-            None => (self.lock_contended(index), true),
+            None => (lock_contended(&self.shards[index]), true),
         };
-        // The clock first: the CPU can then go on past a miss in the table.
+        shard.prefetch(hash);
+        // The clock is read before the search, so that the CPU reads it while it waits for memory.
         let tick = self.clock.ticks();
         let Shard { table, ledger, .. } = &mut *shard;
         let (_, entry) = table.find_mut(hash, |(held, _)| held.borrow() == key)?;
@@ -193,8 +189,8 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         }
     }
 
-    /// Runs `work` on the state of `key`. If that makes a new key need a place and none is free, it
-    /// frees one and runs `work` again from the start, or fails.
+    /// Runs `work` on the state of `key`. A new key needs a place under the cap only if `work` has changed
+    /// its state. If no place is free, this frees one and runs `work` again from the start, or fails.
     #[inline(never)]
     pub(super) fn update<Q, T>(
         &self,
@@ -209,7 +205,7 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         let index = shard_index(hash);
         loop {
             let mut shard = self.lock(index);
-            // Read under the lock, so that a key never meets a time older than its last one.
+            // Read under the lock, so that no call on a key has an earlier time than the call before.
             let tick = self.clock.ticks();
             if let Some(outcome) = self.try_update(&mut shard, (key, hash), tick, &mut work) {
                 self.count_call(shard, index, tick);
@@ -305,7 +301,8 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         true
     }
 
-    /// Runs `reset` on `key` if it is held, and forgets the key if that says that no waiter needs it.
+    /// Runs `reset` on `key` if it is held. `reset` returns true if no waiter needs the key, which is then
+    /// forgotten.
     pub(super) fn reset<Q>(
         &self,
         key: &Q,
@@ -370,11 +367,6 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
     #[inline]
     pub(super) fn lock(&self, index: usize) -> MutexGuard<'_, Shard<K, L>> {
         lock(&self.shards[index])
-    }
-
-    #[cold]
-    fn lock_contended(&self, index: usize) -> MutexGuard<'_, Shard<K, L>> {
-        self.lock(index)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod account;
 mod flood;
+mod hashing;
 mod key_bucket;
 mod key_ledger;
 mod limiter;

@@ -3,10 +3,10 @@
 //! Two quotas are *alike* if they count the same thing over the same period. Alike quotas are of one
 //! *kind* if both are steady, or both are fixed windows that end at the same time.
 //!
-//! 1. A quota that the key still has a bucket for keeps it. Any other starts with the most that the
+//! 1. If the key still has a bucket for a quota, the quota keeps that bucket. Any other starts with the most that the
 //!    key has used under an alike quota, but at worst empty: only real debt carries over as debt.
 //! 2. The old buckets are remembered, and use under an alike quota is charged to them on the same
-//!    terms. One that is full is forgotten at the next such use, or once all alike ones are full.
+//!    terms. A full bucket is forgotten at the next such use, or once all alike buckets are full.
 //! 3. Where the new plan has an alike quota, one bucket of each kind is enough to remember, and none
 //!    if the plan's own buckets of that kind hold all that was used.
 //!
@@ -28,7 +28,7 @@ use crate::units::Timestamp;
 const MAX_REMEMBERED: usize = 64;
 
 impl Account {
-    /// Puts the key on `plan`, and says whether it was on another.
+    /// Puts the key on `plan`, and says whether it was on another plan.
     pub(super) fn move_to(&mut self, plan: &Plan) -> bool {
         let is_moving = self.plan() != Some(plan);
         if is_moving {
@@ -49,7 +49,7 @@ impl Account {
     }
 
     /// Adds a bucket from the export that was made at `exported_at`. The buckets of one export were
-    /// kept side by side, and stay so. With any other alike bucket, use carries over both ways.
+    /// kept side by side, so no use carries over between them. With any other alike bucket, use carries over both ways.
     pub(super) fn restore(&mut self, mut row: QuotaBucket, exported_at: Timestamp) {
         let (mut list, now) = (std::mem::take(&mut self.list).into_vec(), self.seen_at);
         if list.iter().all(|held| held.is_full(now)) {
@@ -114,7 +114,7 @@ fn remember(left: &[QuotaBucket], planned: &[QuotaBucket], now: Timestamp) -> Ve
     remembered
 }
 
-/// Whether the plan has buckets of this kind, and each holds all of its use.
+/// Whether the plan has buckets of the kind of `held`, and each of them holds all the use of `held`.
 fn is_taken_over(held: &QuotaBucket, planned: &[QuotaBucket], now: Timestamp) -> bool {
     let mut heirs = planned.iter().filter(|own| is_same_kind(held, own, now)).peekable();
     heirs.peek().is_some()

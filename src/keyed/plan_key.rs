@@ -9,7 +9,7 @@ use super::account::Account;
 use super::map::Map;
 use super::plan_ledger::{OpenPlanKey, PlanLedger};
 use super::plan_limiter::InNanos;
-use super::plan_queue::{ByPlan, LockedAccount, PlanClaim};
+use super::plan_queue::{LockedAccount, PlanClaim};
 use crate::clock::Clock;
 use crate::error::Denied;
 use crate::plan::{Balances, Plan};
@@ -36,8 +36,8 @@ where
         self.check(cost).unwrap_or_else(|| self.try_in_full(cost, Duration::ZERO, None).map(drop))
     }
 
-    /// Tries for `cost`, and writes the balances that it leaves, and the time, to `report`. They stay
-    /// as they were if a new key finds no place.
+    /// Tries for `cost`, and writes the balances after the try, and its time, to `report`. If a new key
+    /// finds no place, `report` stays as it was.
     #[inline]
     pub(crate) fn try_and_report(
         &self,
@@ -64,7 +64,7 @@ where
         })
     }
 
-    /// Takes `cost` now if it would be due within `max_wait`, into debt if need be, and returns that wait.
+    /// Takes `cost` now, into debt if need be, if it would be due within `max_wait`. Returns the wait.
     #[inline(never)]
     pub(crate) fn try_in_full(
         &self,
@@ -89,7 +89,7 @@ where
         answer
     }
 
-    /// Shows `look` the key as it would be on the plan. The key itself stays on its own.
+    /// Shows `look` the key as it would be on this call's plan. The key itself stays on the plan it has.
     pub(super) fn look<T>(&self, look: impl Fn(&Account, Timestamp) -> T) -> Result<T, Denied> {
         self.map.update(self.key, self.hash, |key| {
             let mut moved = key.state.account.clone();
@@ -135,16 +135,16 @@ where
 }
 
 impl OpenPlanKey {
-    /// Use carries over in a move, so a grant from before one can no longer be rolled back.
+    /// Use carries over in a move to another plan, so earlier grants can no longer be rolled back.
     fn move_to(&mut self, plan: &Plan) {
         if self.state.account.move_to(plan)
-            && let Some(queues) = &mut self.state.queues.0
+            && let Some(queues) = &mut self.state.queues
         {
-            queues.0.iter_mut().for_each(|(_, queue)| queue.forget_debits());
+            queues.iter_mut().for_each(|(_, queue)| queue.forget_debits());
         }
     }
 
-    /// Moves the key to `plan`, and runs `work` on that plan's queue if it has one.
+    /// Moves the key to `plan`, and runs `work` on the key's queue for that plan, if there is one.
     fn with_queue_if_any<T>(
         &mut self,
         plan: &Plan,
@@ -152,7 +152,7 @@ impl OpenPlanKey {
         work: impl FnOnce(&mut Queue<PlanClaim>, &dyn Limit<PlanClaim>) -> T,
     ) -> Option<T> {
         self.move_to(plan);
-        let ByPlan(queues) = &mut **self.state.queues.0.as_mut()?;
+        let queues = self.state.queues.as_mut()?;
         let index = queues.iter().position(|(own, _)| own == plan)?;
         let queue = &mut queues[index].1;
         let outcome = work(
@@ -163,7 +163,7 @@ impl OpenPlanKey {
         if queue.is_unused() {
             queues.remove(index);
         }
-        self.state.queues.0.take_if(|queues| queues.0.is_empty());
+        self.state.queues.take_if(|queues| queues.is_empty());
         Some(outcome)
     }
 
@@ -172,7 +172,7 @@ impl OpenPlanKey {
         wakers: &mut Wakers,
         work: fn(&mut Queue<PlanClaim>, &dyn Limit<PlanClaim>),
     ) {
-        let queues = self.state.queues.0.iter().flat_map(|queues| &queues.0);
+        let queues = self.state.queues.iter().flat_map(|queues| queues.iter());
         for plan in queues.map(|(plan, _)| plan.clone()).collect::<Vec<_>>() {
             self.with_queue_if_any(&plan, wakers, work);
         }
@@ -205,7 +205,7 @@ where
         mut work: impl FnMut(&mut Queue<PlanClaim>, &dyn Limit<PlanClaim>) -> T,
     ) -> Result<T, Denied> {
         self.with_key(|key, wakers| {
-            let ByPlan(queues) = &mut **key.state.queues.0.get_or_insert_default();
+            let queues = key.state.queues.get_or_insert_default();
             if queues.iter().all(|(own, _)| own != self.plan) {
                 queues.push((
                     self.plan.clone(),

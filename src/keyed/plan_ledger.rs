@@ -36,7 +36,7 @@ pub(super) struct OpenPlanKey {
     pub(super) now: Timestamp,
 }
 
-/// Its ticks and its idle times are both the nanoseconds of timestamps.
+/// This ledger's ticks and idle times are both the nanoseconds of timestamps.
 #[derive(Default)]
 pub(super) struct PlanLedger {
     /// When the last key to be forgotten became full. No new key is full before that.
@@ -44,8 +44,8 @@ pub(super) struct PlanLedger {
 }
 
 impl PlanEntry {
-    /// Answers a try for a key that is on a clone of `plan` and has no waiters. `None` leaves it to
-    /// the full path.
+    /// Answers a try for a key that is on a clone of `plan` and has no waiters. `None` leaves the try
+    /// to the full path.
     #[inline]
     pub(super) fn check(
         &mut self,
@@ -115,7 +115,7 @@ impl PlanState {
     #[inline(never)]
     fn check(&mut self, plan: &Plan, cost: u64, now: Timestamp) -> Option<Result<(), Denied>> {
         let is_plain =
-            self.account.plan()?.is_clone_of(plan) && self.queues.is_unused() && !self.is_small();
+            self.account.plan()?.is_clone_of(plan) && self.queues.is_none() && !self.is_small();
         is_plain.then(|| {
             let now = self.account.advance_to(now);
             self.account.take(cost, Duration::ZERO, now).map(drop)
@@ -127,7 +127,7 @@ impl PlanState {
         (1..=SMALL_BUCKETS).contains(&count)
             && self.account.list.len() == count
             && !self.account.is_paused()
-            && self.queues.is_unused()
+            && self.queues.is_none()
     }
 }
 
@@ -139,6 +139,11 @@ impl Ledger for PlanLedger {
     #[inline]
     fn view(&self) -> &() {
         &()
+    }
+
+    #[inline]
+    fn any_word(entry: &PlanEntry) -> u64 {
+        matches!(entry, PlanEntry::Large(_)).into()
     }
 
     fn copy(entry: &PlanEntry) -> PlanEntry {
@@ -176,7 +181,7 @@ impl Ledger for PlanLedger {
     }
 
     fn is_blank(&self, OpenPlanKey { state, .. }: &OpenPlanKey) -> bool {
-        state.queues.is_unused() && state.account.idle_at() == state.account.seen_at
+        state.queues.is_none() && state.account.idle_at() == state.account.seen_at
     }
 
     fn idle_time(&self, entry: &PlanEntry) -> u64 {
@@ -190,9 +195,7 @@ impl Ledger for PlanLedger {
                     .after(readings.map(|reading| reading.until_full()).max().unwrap_or_default())
                     .as_nanos()
             }
-            PlanEntry::Large(state) if state.queues.is_unused() => {
-                state.account.idle_at().as_nanos()
-            }
+            PlanEntry::Large(state) if state.queues.is_none() => state.account.idle_at().as_nanos(),
             PlanEntry::Large(_) => NEVER,
         }
     }

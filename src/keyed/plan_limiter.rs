@@ -214,7 +214,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
         self.map.reset(key, self.map.hash(key), |key, wakers| {
             let seen_at = key.now;
             key.restart(wakers, |account| *account = Account { seen_at, ..Account::default() });
-            key.state.queues.is_unused()
+            key.state.queues.is_none()
         });
     }
 

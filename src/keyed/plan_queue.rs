@@ -11,15 +11,11 @@ use crate::plan::Plan;
 use crate::units::Timestamp;
 use crate::waiting::{Claim, Dating, Demand, Forecast, Limit, Load, Progress, Queue};
 
-/// Boxed, so that a key with no waiters pays only a word for it.
-#[derive(Default)]
-pub(super) struct PlanQueues(pub(super) Option<Box<ByPlan>>);
+/// Boxed, so that a key with no waiters pays only a word for its queues.
+pub(super) type PlanQueues = Option<Box<Vec<(Plan, Queue<PlanClaim>)>>>;
 
-#[derive(Default)]
-pub(super) struct ByPlan(pub(super) Vec<(Plan, Queue<PlanClaim>)>);
-
-/// A try under a plan takes the key's lock, and so can see the queue. The claim is only a flag that
-/// turns it away. A charge would not do: a quick quota would earn it back before the waiter is released.
+/// A try under a plan takes the key's lock, and so can see the queue. The claim is only a flag that turns
+/// tries away. A charge would not do: a quick quota would earn it back before the waiter is released.
 #[derive(Default)]
 pub(crate) struct PlanClaim(bool);
 
@@ -27,13 +23,6 @@ pub(crate) struct PlanClaim(bool);
 pub(super) struct LockedAccount<'a> {
     pub(super) account: RefCell<&'a mut Account>,
     pub(super) now: Timestamp,
-}
-
-impl PlanQueues {
-    #[inline]
-    pub(super) fn is_unused(&self) -> bool {
-        self.0.is_none()
-    }
 }
 
 impl Claim for PlanClaim {
@@ -53,13 +42,10 @@ fn forecast_at(
     cost: u64,
     max_wait: Option<Duration>,
 ) -> Result<Forecast, Denied> {
-    // A load has one count of forfeits. It is kept for the window that ends most often.
-    let windows = account
-        .split()
-        .0
-        .iter()
-        .filter(|held| held.allowance().is_some() && !held.quota.meter.counts_calls);
-    let shortest_window = windows.min_by_key(|held| held.quota.quota.period);
+    // A load has one count of forfeits. That count is kept for the window that ends most often.
+    let windows = account.split().0.iter().filter(|held| held.allowance().is_some());
+    let of_cost = windows.filter(|held| !held.quota.meter.counts_calls);
+    let shortest_window = of_cost.min_by_key(|held| held.quota.quota.period);
     let (tick, resume_tick) = (at.as_nanos(), account.resume_at.as_nanos());
     let mut forecast = Forecast { tick, resume_tick, due_tick: tick, load: Load::of(cost, 0) };
     account.longest_refusal(cost, at, |held, reading, permits| {
@@ -113,9 +99,8 @@ impl Limit<PlanClaim> for LockedAccount<'_> {
         let (before, paid_at) = (account.split().0.to_vec(), Timestamp::from_nanos(paid_tick));
         account.take(cost, Duration::ZERO, paid_at)?;
         let debit = |(before, after): (&QuotaBucket, &QuotaBucket)| {
-            before
-                .read(paid_at)
-                .debit(before.quota.quota.permits_for(cost), after.read(paid_at).found)
+            let permits = before.quota.quota.permits_for(cost);
+            before.read(paid_at).debit(permits, after.read(paid_at).found)
         };
         let debit = before.iter().zip(&account.list).map(debit).collect();
         Ok(Progress::Granted { tick, paid_tick, debit })

@@ -16,8 +16,8 @@ pub(super) const NEVER: u64 = u64::MAX;
 
 /// What gives a shard's entries their meaning. Each kind of limiter has its own.
 ///
-/// A key's *idle time* is when it will answer as a new key does, and so can be forgotten. The ledger
-/// chooses the measure.
+/// A key's *idle time* is when it will answer as a new key does, and so can be forgotten. Each ledger
+/// measures such times in its own way: one in a quota's units, and one in nanoseconds.
 pub(super) trait Ledger {
     /// A key's state as the table holds it.
     type Entry;
@@ -27,20 +27,22 @@ pub(super) trait Ledger {
     type View: Clone;
 
     fn view(&self) -> &Self::View;
+    /// Reads anything of `entry`, so that the CPU fetches the entry from memory.
+    fn any_word(entry: &Self::Entry) -> u64;
     /// A copy of an entry that has just refused a try, which will answer tries as the entry does.
     fn copy(entry: &Self::Entry) -> Self::Entry;
 
     /// Takes the state out of `entry`, or makes that of a key which is not held.
     fn open(&mut self, entry: Option<&mut Self::Entry>, tick: u64) -> Self::Open;
     fn close(&mut self, open: Self::Open) -> Self::Entry;
-    /// Whether a key that was not held still answers as one.
+    /// Whether a key that was not held still answers as a new key does, and so needs no place.
     fn is_blank(&self, open: &Self::Open) -> bool;
 
     fn idle_time(&self, entry: &Self::Entry) -> u64;
     /// `None` if `tick` is before any time that can be measured.
     fn time_at(&self, tick: u64) -> Option<u64>;
     fn first_tick_at(&self, time: u64) -> u64;
-    /// A clock that steps back must not find the key full before `idle_time`.
+    /// Notes that a key is forgotten. A clock that steps back must not find the key full before `idle_time`.
     fn forget(&mut self, entry: &Self::Entry, idle_time: u64);
 
     /// Rewrites the entries if they could not hold a time near `tick`, and says whether it did.
@@ -56,15 +58,15 @@ pub(super) trait Ledger {
     }
 }
 
-/// In the order of use, so that a check writes only the cache line that holds the lock.
+/// In the order of use, so that a try needs only the cache line that holds the lock.
 #[repr(C)]
 pub(super) struct Shard<K, L: Ledger> {
     pub(super) sweep_cursor: SweepCursor,
     pub(super) table: HashTable<(K, L::Entry)>,
-    /// No key is idle before this, or before its block's time. Both may err on the early side.
+    pub(super) ledger: L,
+    /// No key is idle before this time, or before its block's time. Both may err on the early side.
     earliest_time: u64,
     block_times: Box<[u64]>,
-    pub(super) ledger: L,
     pub(super) flood_watch: FloodWatch,
 }
 
@@ -99,6 +101,17 @@ impl<K, L: Ledger> Shard<K, L> {
         }
     }
 
+    /// Starts to fetch the slot where the key with `hash` most likely is. A search of the table learns
+    /// the slot only from another fetch. In a table too large for the cache, the two now overlap.
+    #[inline]
+    pub(super) fn prefetch(&self, hash: u64) {
+        if let Some((_, entry)) =
+            self.table.get_bucket(hash as usize & (self.table.num_buckets() - 1))
+        {
+            std::hint::black_box(L::any_word(entry));
+        }
+    }
+
     pub(super) fn insert(&mut self, hash: u64, key: K, open: L::Open, rehash: impl Fn(&K) -> u64) {
         if self.table.len() == self.table.capacity() {
             self.rearrange(|table, _| table.reserve(1, |(key, _)| rehash(key)));
@@ -109,7 +122,7 @@ impl<K, L: Ledger> Shard<K, L> {
         self.record_idle_time(slot);
     }
 
-    /// Records the idle time of the key in `slot`, and says whether that is the shard's earliest.
+    /// Records the idle time of the key in `slot`, and says whether that time is the shard's earliest.
     pub(super) fn record_idle_time(&mut self, slot: usize) -> bool {
         let time =
             self.table.get_bucket(slot).map_or(NEVER, |(_, entry)| self.ledger.idle_time(entry));

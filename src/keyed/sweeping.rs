@@ -14,7 +14,8 @@ use crate::sync::{MutexGuard, SHARDS};
 const CALLS_BETWEEN_SWEEPS: u32 = 63;
 /// How many shards an ordinary call considers for a step of sweeping.
 const SHARDS_CONSIDERED: usize = SHARDS.div_ceil(8);
-/// A step that forgets a key for this many slots has paid for itself, and the next call goes on.
+/// A step that forgets more than one key in this many slots was worth its time, so the next call makes
+/// another step at once.
 const SLOTS_PER_WORTHWHILE_KEY: usize = 16;
 const LEAST_RETRY_AT_CAP: Duration = Duration::from_millis(1);
 
@@ -56,7 +57,8 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         due
     }
 
-    /// Makes a step that spares keys within their grace, and says whether the next call should go on.
+    /// Makes a step that spares the keys that have been full for less than the clock's `KEY_GRACE`, and says
+    /// whether the next call should make another.
     #[cold]
     pub(super) fn sweep_in_passing(&self, index: usize, tick: u64) -> bool {
         let Swept { slots, forgotten } =
@@ -72,8 +74,8 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
 
     /// Sweeps until a key has gone, or refuses.
     ///
-    /// A step may find only keys that have been used since their idle times were noted. It notes
-    /// them again, so the calls that used those keys pay for the steps, one each at most.
+    /// A step may find only keys that have been used since their idle times were noted. The step then notes
+    /// their new times. So there is at most one fruitless step for each earlier call that used a key.
     #[cold]
     pub(super) fn free_a_place(&self, first: usize, tick: u64) -> Result<(), Denied> {
         // Another thread may have freed a place while this one found nothing to forget.
@@ -100,7 +102,7 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         })
     }
 
-    /// Those of `count` shards from `first` on that may have a key that was idle at `tick`.
+    /// Of the `count` shards from `first` on, those that may have a key that was idle at `tick`.
     fn shards_due(&self, first: usize, count: usize, tick: u64) -> impl Iterator<Item = usize> {
         // Relaxed: a hint, which the shard's lock then checks.
         (first..first + count)

@@ -87,14 +87,14 @@ impl Usage {
         (Some(self.quota) == pause_mark()).then(|| now.until(resume_at).min(CENTURY))
     }
 
-    /// The bucket that this has become by `now`. `quota` is this row's own.
+    /// The bucket that this row has become by `now`. `quota` is this row's own.
     pub(super) fn bucket(&self, quota: &PreparedQuota, now: Timestamp) -> Bucket {
         let at = self.made_at(now, quota.rules.window.is_some());
         let deficit_units = self.permits.saturating_mul(quota.rules.permit_units());
         Bucket::with_deficit(quota, deficit_units, at).aged(quota, at, now.max(at))
     }
 
-    /// The whole permits that are left of this by `now`, for a key under the quota `to`.
+    /// The whole permits of this row's use that are not earned back by `now`, for a key under the quota `to`.
     pub(super) fn permits_under(&self, to: &PreparedQuota, now: Timestamp) -> u64 {
         let Ok(own) = self.quota.prepare_for_plan() else { return 0 };
         let carried_units = self.bucket(&own, now).read(&own, now).carried_units(&to.rules);
@@ -107,7 +107,8 @@ impl Usage {
     }
 }
 
-/// The quota of a row that is a pause. No key uses anything under a rate of zero, so no other row has it.
+/// The quota of a row that is a pause. No key uses anything under a rate of zero, so no other row has
+/// this quota.
 fn pause_mark() -> Option<Quota> {
     Quota::new(0, Duration::from_nanos(1)).ok()
 }

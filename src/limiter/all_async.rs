@@ -1,15 +1,15 @@
 //! Waiting for several limits at once.
 //!
-//! The call stands in the limiters' queues under one ticket, so all of them agree on who is first,
-//! and no two calls can each wait for the other. It takes its own permits, once it is first in
-//! every queue and all of them are there.
+//! The call stands in the limiters' queues under one ticket, so all the queues agree on who is first,
+//! and no two calls can each wait for the other. The call takes its own permits, once it is first in
+//! every queue and all the permits are there.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::RateLimiter;
-use super::all::{merge_repeats, take_all};
+use super::all::{Unreleased, merge_repeats, take_all};
 use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 use crate::waiting::{Outlook, QueuedBucket, QueuedLimit, Ticket, Timer, give_way, must_yield};
@@ -86,7 +86,7 @@ struct GroupWaiter<'a, C: Clock, const N: usize> {
     ticket: Ticket,
     /// By each limiter's own clock.
     arrival_ticks: Option<[u64; N]>,
-    /// The limiter that it waits for longest, and how often that has become another one.
+    /// The index of the limiter with the longest wait, and how often that index has changed.
     slowest: usize,
     switches: u32,
     timer: Timer,
@@ -104,31 +104,20 @@ impl<C: Clock, const N: usize> GroupWaiter<'_, C, N> {
             let Some(slowest) =
                 (0..N).filter(|index| !waits[*index].is_zero()).max_by_key(|index| waits[*index])
             else {
-                match take_all(self.costs) {
-                    Ok(taken) => {
-                        taken.release();
-                        let waited = (0..N).map(|index| {
-                            self.between(index, arrival_ticks[index], outlooks[index].tick)
-                        });
-                        return Poll::Ready(Ok(waited.max().unwrap_or_default()));
-                    }
-                    // A clock at the end of its range says that everything is due, and nothing is.
-                    Err(denied) if outlooks.iter().any(|outlook| outlook.tick == u64::MAX) => {
-                        return Poll::Ready(Err(denied));
-                    }
-                    Err(_) => continue,
+                let taken = take_all(self.costs).map(Unreleased::release);
+                // A refusal is a lost race, unless a clock is at the end of its range for good.
+                if taken.is_err() && outlooks.iter().all(|outlook| outlook.tick < u64::MAX) {
+                    continue;
                 }
+                let waited =
+                    |index| self.between(index, arrival_ticks[index], outlooks[index].tick);
+                return Poll::Ready(taken.map(|()| (0..N).map(waited).max().unwrap_or_default()));
             };
             self.switches += u32::from(std::mem::replace(&mut self.slowest, slowest) != slowest);
             self.keep_needed_places(&outlooks, waits[slowest]);
 
             let Outlook { tick, wake_tick, .. } = outlooks[slowest];
-            ready!(self.timer.poll_until(
-                context,
-                &self.costs[slowest].0.state.clock,
-                tick,
-                wake_tick
-            ))?;
+            ready!(self.timer.poll_until(context, self.costs[slowest].0.clock(), tick, wake_tick))?;
         }
     }
 
@@ -146,9 +135,10 @@ impl<C: Clock, const N: usize> GroupWaiter<'_, C, N> {
 
     /// While the call has to `wait` for its slowest limiter, it should not hold up the others.
     ///
-    /// So it steps out of each queue whose limiter has twice its permits to spare, or could earn them
-    /// again within `wait`. If it comes back and finds them gone all the same, that limiter becomes the
-    /// slowest. Each such switch doubles the margin that it asks for, so it is not sent to and fro for ever.
+    /// So the call steps out of each queue whose limiter has twice the call's permits to spare, or could
+    /// earn them again within `wait`. If the permits are gone all the same when the call comes back, that
+    /// limiter becomes the slowest. Each such switch doubles the margin that the call needs before it steps
+    /// out, so the call is not sent to and fro for ever.
     fn keep_needed_places(&self, outlooks: &[Outlook; N], wait: Duration) {
         for (index, (limiter, permits)) in self.charged() {
             let Outlook { tick, due_tick, ahead_permits, .. } = outlooks[index];
@@ -161,12 +151,9 @@ impl<C: Clock, const N: usize> GroupWaiter<'_, C, N> {
                 earning_ticks.saturating_mul(2_u64.saturating_pow(self.switches.saturating_sub(1)));
             let can_step_out = (has_plenty && self.switches <= 1)
                 || due_tick.saturating_add(margin_ticks) <= back_tick;
-            let _never_refused = limiter.with_queue(|queue, bucket| {
-                if index == self.slowest || !can_step_out {
-                    queue.expect_back(self.ticket, back_tick);
-                } else {
-                    queue.leave(bucket, self.ticket);
-                }
+            _ = limiter.with_queue(|queue, bucket| match can_step_out && index != self.slowest {
+                true => queue.leave(bucket, self.ticket),
+                false => queue.expect_back(self.ticket, back_tick),
             });
         }
     }
@@ -184,8 +171,7 @@ impl<C: Clock, const N: usize> GroupWaiter<'_, C, N> {
 impl<C: Clock, const N: usize> Drop for GroupWaiter<'_, C, N> {
     fn drop(&mut self) {
         for (_, (limiter, _)) in self.charged() {
-            let _never_refused =
-                limiter.with_queue(|queue, bucket| queue.leave(bucket, self.ticket));
+            _ = limiter.with_queue(|queue, bucket| queue.leave(bucket, self.ticket));
         }
     }
 }

@@ -22,6 +22,20 @@ pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     mutex.try_lock().ok()
 }
 
+/// Locks a `mutex` that another thread was just found to hold.
+///
+/// A thread that watches the lock takes its cache line from the holder, and a sleep in the kernel takes
+/// far longer than a check. So this keeps away for 16, 32, 64 and 128 pauses before it does either.
+#[cfg(feature = "keyed")]
+#[cold]
+pub(crate) fn lock_contended<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    let after_pauses = |pauses| {
+        (0..pauses).for_each(|_| std::hint::spin_loop());
+        try_lock(mutex)
+    };
+    [16, 32, 64, 128].into_iter().find_map(after_pauses).unwrap_or_else(|| lock(mutex))
+}
+
 /// How many threads can refuse a flood with no lock in common.
 #[cfg(feature = "keyed")]
 pub(crate) const STRIPES: usize = 64;

@@ -19,8 +19,8 @@ pub(crate) fn must_yield() -> bool {
         && (!runtime::spend_tokio_budget() || calls.is_multiple_of(CALLS_PER_YIELD))
 }
 
-/// Yields to the executor. A waker with no data, such as that of `now_or_never`, has no executor
-/// behind it, so the call goes on unless tokio's budget says that a task around it should yield.
+/// Yields to the executor. A waker with no data, such as `now_or_never` uses, has no executor behind
+/// it. Such a call goes on without yielding, unless it runs in a tokio task whose budget is spent.
 pub(crate) async fn give_way() {
     let has_executor = poll_fn(|context| Poll::Ready(!context.waker().data().is_null())).await;
     if has_executor || !runtime::spend_tokio_budget() {

@@ -14,11 +14,13 @@ use crate::error::{Denied, Reason};
 /// What the bucket has been charged for the first waiter. The default is nothing.
 #[derive(Default)]
 pub(crate) struct BucketClaim {
-    /// Charged and already earned, and kept from a reservation that was lifted.
+    /// The part of a lifted reservation that had been earned. It stays charged.
     paid_permits: u64,
-    /// A reservation for the rest, and when it is due.
+    /// A reservation for the rest of the waiter's permits, and the tick at which they are due.
     reserved: Option<(Debit, u64)>,
 }
+
+type Step = Result<(Option<State>, (Progress<BucketClaim>, Option<(Debit, u64)>)), Denied>;
 
 impl Claim for BucketClaim {
     type Debit = Debit;
@@ -58,53 +60,8 @@ impl<B: SharedBucket> Limit<BucketClaim> for B {
         {
             claim.paid_permits = 0;
         }
-        let owed_permits = demand.permits - claim.paid_permits;
-        let (reserved, progress) = self.transact(|reading| {
-            let (tick, resume_tick) = (reading.tick, reading.rules.resume_tick);
-            let reserved_until = |due_tick| {
-                Progress::Waiting(Forecast { tick, resume_tick, due_tick, load: Load::default() })
-            };
-            reading.rules.admit(demand.permits)?;
-            // A reservation that could not be lifted stands, unless it would end inside a pause.
-            if let Some((debit, due_tick)) = claim.reserved
-                && due_tick >= resume_tick
-            {
-                let progress = match due_tick.min(reading.due_tick_if_last(&debit)) {
-                    due_tick if due_tick > tick => reserved_until(due_tick),
-                    paid_tick => Progress::Granted { tick, paid_tick, debit },
-                };
-                return Ok((None, (claim.reserved, progress)));
-            }
-            let paid_tick = dating.since_tick(tick, |earlier| reading.is_in_window_of(earlier));
-            if let Some(debit) = reading.take_since(owed_permits, paid_tick) {
-                return Ok((
-                    Some(debit.after),
-                    (None, Progress::Granted { tick, paid_tick, debit }),
-                ));
-            }
-            let forecast @ Forecast { due_tick, .. } =
-                Forecast::of(reading, 0, owed_permits, None)?;
-            if due_tick > demand.deadline_tick {
-                let wait = reading.rules.tick_length.between(tick, due_tick);
-                return Err(Denied::new(Reason::NotYet, Some(wait)));
-            }
-            Ok(
-                match demand
-                    .is_overtaken(&forecast)
-                    .then(|| claimed_state(reading, owed_permits))
-                    .flatten()
-                {
-                    Some(state) => (
-                        Some(state),
-                        (
-                            Some((reading.debit(owed_permits, state), due_tick)),
-                            reserved_until(due_tick),
-                        ),
-                    ),
-                    None => (None, (None, Progress::Waiting(forecast))),
-                },
-            )
-        })?;
+        let (progress, reserved) =
+            self.transact(|reading| claim.decide(reading, demand, dating))?;
         claim.reserved = reserved;
         Ok(progress)
     }
@@ -135,8 +92,38 @@ impl Queue<BucketClaim> {
 }
 
 impl BucketClaim {
-    /// Takes the claim's debt off the bucket, unless a later reservation depends on it. What has
-    /// been earned stays the waiter's, or a try could take it before the claim is made again.
+    /// [`Limit::take`] at one reading. Returns the state to store, and the claim's reservation after it.
+    fn decide(&self, reading: &Reading<'_>, demand: &Demand, dating: Dating) -> Step {
+        let (tick, resume_tick) = (reading.tick, reading.rules.resume_tick);
+        let load = Load::default();
+        let waiting = |due_tick| Progress::Waiting(Forecast { tick, resume_tick, due_tick, load });
+        reading.rules.admit(demand.permits)?;
+        // A reservation that could not be lifted stands, unless it would end inside a pause.
+        if let Some((debit, due_tick)) = self.reserved.filter(|(_, due)| *due >= resume_tick) {
+            let progress = match due_tick.min(reading.due_tick_if_last(&debit)) {
+                due_tick if due_tick > tick => waiting(due_tick),
+                paid_tick => Progress::Granted { tick, paid_tick, debit },
+            };
+            return Ok((None, (progress, self.reserved)));
+        }
+        let owed_permits = demand.permits - self.paid_permits;
+        let paid_tick = dating.since_tick(tick, |earlier| reading.is_in_window_of(earlier));
+        if let Some(debit) = reading.take_since(owed_permits, paid_tick) {
+            return Ok((Some(debit.after), (Progress::Granted { tick, paid_tick, debit }, None)));
+        }
+        let forecast @ Forecast { due_tick, .. } = Forecast::of(reading, 0, owed_permits, None)?;
+        if due_tick > demand.deadline_tick {
+            let wait = reading.rules.tick_length.between(tick, due_tick);
+            return Err(Denied::new(Reason::NotYet, Some(wait)));
+        }
+        let state = claimed_state(reading, owed_permits).filter(|_| demand.is_overtaken(&forecast));
+        let reserved = state.map(|state| (reading.debit(owed_permits, state), due_tick));
+        let progress = reserved.map_or(Progress::Waiting(forecast), |_| waiting(due_tick));
+        Ok((state, (progress, reserved)))
+    }
+
+    /// Takes the claim's debt off the bucket, unless a later reservation depends on that debt. The permits
+    /// that have been earned stay charged, or a try could take them before the claim is made again.
     fn lift(&mut self, bucket: &impl SharedBucket) {
         let Some((debit, _)) = self.reserved else { return };
         let lifted = bucket.transact(|reading| Ok(reading.without_debt_of(&debit).unzip()));
@@ -147,11 +134,10 @@ impl BucketClaim {
     }
 
     fn release(&mut self, bucket: &impl SharedBucket) {
-        if self.reserved.is_some_and(|(debit, _)| !bucket.store(|reading| reading.without(&debit)))
-        {
+        if self.reserved.is_some_and(|(debit, _)| !bucket.store(|now| now.without(&debit))) {
             return;
         }
-        // Nobody else has been granted anything while these were held, so this adds no grant.
+        // Nobody else has been granted anything while these permits were held, so their refund adds no grant.
         let Self { paid_permits, .. } = std::mem::take(self);
         if paid_permits > 0 {
             bucket.store(|reading| Some(reading.refunded(paid_permits)));
@@ -160,7 +146,7 @@ impl BucketClaim {
 }
 
 /// The state with `permits` reserved. A waiter was admitted to a leaky bucket's queue when it
-/// arrived, so it is not turned away because others have filled that since.
+/// arrived, so it is not turned away because others have filled the leaky bucket since.
 fn claimed_state(reading: &Reading<'_>, permits: u64) -> Option<State> {
     match reading.take(permits, Duration::MAX) {
         Ok(grant) => Some(grant.state),

@@ -12,8 +12,8 @@ use crate::error::Denied;
 pub(crate) trait Limit<C: Claim> {
     fn tick(&self) -> u64;
 
-    /// When `permits` should be due behind the waiters that make up `ahead`. It fails if they never
-    /// can be. With a `max_wait` it also fails where a reservation would, as at a full leaky bucket.
+    /// When `permits` should be due, behind waiters whose load is `ahead`. Fails if the limit can never
+    /// grant them. With a `max_wait`, also fails where a reservation would, as at a full leaky bucket.
     fn forecast(
         &self,
         ahead: Load,
@@ -21,8 +21,8 @@ pub(crate) trait Limit<C: Claim> {
         max_wait: Option<Duration>,
     ) -> Result<Forecast, Denied>;
 
-    /// Takes the first waiter's permits if they are due. Otherwise it says when they will be, and
-    /// makes the claim if that waiter is past its promised time.
+    /// Takes the first waiter's permits if they are due. Otherwise says when they will be due, and
+    /// makes the claim if tries have kept the waiter past its promised time.
     fn take(&self, claim: &mut C, demand: &Demand, dating: Dating) -> Result<Progress<C>, Denied>;
 
     /// Gives the claim up, unless a later reservation depends on it.
@@ -32,8 +32,8 @@ pub(crate) trait Limit<C: Claim> {
     fn roll_back(&self, claim: &mut C, debit: &C::Debit);
 }
 
-/// What keeps the verbs that do not queue, such as `try_acquire`, from starving the first waiter.
-/// They may take permits ahead of it until the time that it was promised, and then wait behind it.
+/// What keeps the verbs that do not queue, such as `try_acquire`, from starving the first waiter. They
+/// may take permits until the time that was promised to the waiter. Then the claim holds them back.
 pub(crate) trait Claim: Default + 'static {
     /// What the limit needs to roll a grant back.
     type Debit;
@@ -48,14 +48,14 @@ pub(crate) trait QueuedLimit {
 
     fn clock(&self) -> &Self::Clock;
 
-    /// Runs `work` under the queue's lock, and then wakes the tasks that it chose. If a new key
-    /// finds no place under the cap, `work` may run again from the start, or this fails.
+    /// Runs `work` under the queue's lock, and then wakes the tasks that `work` chose. If a new key
+    /// finds no place under the cap, `work` may run again from the start, or the call fails.
     fn with_queue<T>(
         &self,
         work: impl FnMut(&mut Queue<Self::Claim>, &dyn Limit<Self::Claim>) -> T,
     ) -> Result<T, Denied>;
 
-    /// Takes `permits` if nobody waits and they need no wait. `false` leaves it to the queue.
+    /// Takes `permits` if nobody waits and they need no wait. After `false` the caller must queue.
     fn try_acquire_unqueued(&self, permits: u64) -> bool;
 }
 
@@ -63,7 +63,7 @@ pub(crate) trait QueuedLimit {
 pub(crate) struct Demand {
     pub(crate) permits: u64,
     pub(crate) arrival_tick: u64,
-    /// The waiter is refused rather than served after this.
+    /// The waiter is refused if its permits are due any later.
     pub(crate) deadline_tick: u64,
     /// The earliest time that the waiter has been told to expect.
     pub(crate) promised_tick: u64,
@@ -74,8 +74,8 @@ pub(crate) struct Demand {
 pub(crate) struct Load {
     pub(crate) permits: i128,
     pub(crate) calls: i128,
-    /// What they will leave unused in fixed windows. Under `5/s fixed`, a request for 3 behind
-    /// another for 3 goes in the next window, and forfeits 2.
+    /// What the waiters will leave unused in fixed windows. Under `5/s fixed`, a request for 3 behind
+    /// another request for 3 goes in the next window, and forfeits 2.
     pub(crate) forfeited: i128,
 }
 
@@ -85,7 +85,7 @@ pub(crate) struct Forecast {
     /// The end of the last pause.
     pub(crate) resume_tick: u64,
     pub(crate) due_tick: u64,
-    /// What the request itself adds for those behind it.
+    /// What the request itself adds to the load that is ahead of later waiters.
     pub(crate) load: Load,
 }
 
@@ -101,12 +101,12 @@ pub(crate) enum Progress<C: Claim> {
 pub(crate) struct Dating {
     pub(super) earliest_tick: u64,
     pub(super) lateness_ticks: u64,
-    /// When the waiter should have come to look, if it is no longer polled.
+    /// When the waiter's timer ended, if nobody polls the waiter any more.
     pub(super) absent_since_tick: Option<u64>,
 }
 
 impl Demand {
-    /// Whether other callers have kept the waiter past its promised time. None can during a pause.
+    /// Whether other callers have kept the waiter past its promised time. A pause does not count.
     pub(crate) fn is_overtaken(&self, forecast: &Forecast) -> bool {
         (self.promised_tick.max(forecast.resume_tick)..forecast.due_tick).contains(&forecast.tick)
     }
@@ -135,7 +135,8 @@ impl Forecast {
 }
 
 impl Dating {
-    /// A waiter that is polled is released at `tick`, so it must count in the fixed window of `tick`.
+    /// The earliest time as of which a waiter that is served at `tick` may be charged. A waiter that
+    /// is still polled is released at `tick`, so it must count in the fixed window of `tick`.
     pub(crate) fn since_tick(self, tick: u64, is_in_same_window: impl Fn(u64) -> bool) -> u64 {
         let before = |tick: u64| tick.saturating_sub(self.lateness_ticks).max(self.earliest_tick);
         let since_tick = match self.absent_since_tick {

@@ -25,23 +25,23 @@ pub(super) struct Line {
 pub(super) struct Entry {
     pub(super) demand: Demand,
     pub(super) load: Load,
-    /// The running total of its lane's loads, with its own. Waiters for 2, 5 and 3 have 2, 7 and 10.
-    /// A waiter that is dropped stays in the totals behind it until they are worked out again.
+    /// The running total of the lane's loads, up to and with this one: waiters for 2, 5 and 3 have 2, 7
+    /// and 10. A dropped waiter stays in the totals behind it until those are worked out again.
     pub(super) total: Load,
-    /// When its timer ends, or when it was woken.
+    /// When the waiter's timer ends, or when the waiter was woken.
     pub(super) wake_tick: u64,
-    /// `None` once it has been woken.
+    /// `None` once the waiter has been woken.
     pub(super) waker: Option<Waker>,
-    /// How many timers it has set.
+    /// How many timers the waiter has set.
     pub(super) sleeps: u32,
-    /// Set if it takes its own permits, and the queue only keeps its place.
+    /// Set if the waiter takes its own permits, so that the queue only keeps its place.
     pub(super) place: Option<Place>,
 }
 
 impl Ticket {
     pub(crate) fn next(priority: i8) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        // Relaxed: calls that anything else orders get their tickets in that order.
+        // Relaxed: if one call happens before another, it gets the lower count, as with any one atomic.
         Self(u64::from(i8::MAX.abs_diff(priority)) << LANE_SHIFT | NEXT.fetch_add(1, Relaxed))
     }
 
@@ -55,11 +55,15 @@ impl Ticket {
 }
 
 impl Line {
+    pub(super) fn entry_mut(&mut self, ticket: Ticket) -> &mut Entry {
+        self.entries.get_mut(&ticket).expect("the caller has found the ticket in the line")
+    }
+
     pub(super) fn load(&self) -> Load {
         self.lane_loads.values().fold(Load::default(), |sum, load| sum + *load)
     }
 
-    /// What is ahead of `ticket`, which is a newcomer's if it is not in the line.
+    /// The load ahead of `ticket`. A ticket that is not in the line counts as the last of its lane.
     pub(super) fn ahead_of(&self, ticket: Ticket) -> Load {
         let lanes = self.lane_loads.range(..=ticket.lane());
         let all = lanes.fold(Load::default(), |sum, (_, load)| sum + *load);
@@ -86,13 +90,11 @@ impl Line {
     }
 
     pub(super) fn set_load(&mut self, ticket: Ticket, load: Load) {
-        if let Some(entry) = self.entries.get_mut(&ticket) {
-            let growth = load - std::mem::replace(&mut entry.load, load);
-            self.add_to_lane(ticket, growth);
-        }
+        let growth = load - std::mem::replace(&mut self.entry_mut(ticket).load, load);
+        self.add_to_lane(ticket, growth);
     }
 
-    /// Works out the running total of `ticket` again, from that of the waiter just ahead of it.
+    /// Works out the running total of `ticket` again, from the total of the waiter just ahead.
     pub(super) fn retotal(&mut self, ticket: Ticket) {
         let mut up_to = self.entries.range_mut(ticket.start_of_lane()..=ticket);
         if let (Some((_, entry)), Some((_, before))) = (up_to.next_back(), up_to.next_back()) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Queue;
 use super::limit::{Claim, Demand, Limit, Load};
-use super::line::Ticket;
+use super::line::{Entry, Ticket};
 use super::options::WaitOptions;
 use super::sleep::Outlook;
 use crate::error::Denied;
@@ -25,8 +25,8 @@ pub(super) struct Place {
 }
 
 impl<C: Claim> Queue<C> {
-    /// Takes a place, or looks from one. A holder that has left, or been passed over, gets its old
-    /// place back. It is due no later than the outlook's tick if it is first and its permits are there.
+    /// Takes a place for `ticket`, or looks again from that place. A holder that has stepped out, or has
+    /// been passed over, gets its old place back. The outlook is due now if the holder may take its permits.
     pub(crate) fn stand(
         &mut self,
         limit: &dyn Limit<C>,
@@ -39,17 +39,12 @@ impl<C: Claim> Queue<C> {
         if is_arrival {
             self.join(limit, ticket, permits, WaitOptions::new())?;
         } else if !self.line.entries.contains_key(&ticket) {
-            let demand = Demand {
-                permits,
-                arrival_tick: tick,
-                deadline_tick: u64::MAX,
-                promised_tick: u64::MAX,
-            };
+            let (deadline_tick, promised_tick) = (u64::MAX, u64::MAX);
+            let demand = Demand { permits, arrival_tick: tick, deadline_tick, promised_tick };
             self.line.insert(ticket, demand, Load::of(permits, 0));
         }
         // The holder is here now, so serving must not pass it over as late.
-        let place = Some(Place { back_tick: u64::MAX, earning_ticks });
-        self.line.entries.entry(ticket).and_modify(|entry| entry.place = place);
+        self.line.entry_mut(ticket).place = Some(Place { back_tick: u64::MAX, earning_ticks });
         self.serve_for(limit, ticket);
         self.expect_back(ticket, tick);
         self.put_to_sleep(limit, ticket, waker)
@@ -57,16 +52,14 @@ impl<C: Claim> Queue<C> {
 
     /// Keeps the place of `ticket` until `back_tick`.
     pub(crate) fn expect_back(&mut self, ticket: Ticket, back_tick: u64) {
-        if let Some(place) =
-            self.line.entries.get_mut(&ticket).and_then(|entry| entry.place.as_mut())
-        {
+        if let Some(Entry { place: Some(place), .. }) = self.line.entries.get_mut(&ticket) {
             place.back_tick = back_tick;
         }
     }
 
-    /// Serves a place that is first, and says whether it is still kept.
+    /// Serves a place that is first in the line, and says whether the place is still kept.
     pub(super) fn keep_place(&mut self, limit: &dyn Limit<C>, ticket: Ticket) -> bool {
-        let Some(entry) = self.line.entries.get_mut(&ticket) else { return false };
+        let entry = self.line.entry_mut(ticket);
         let Some(mut place) = entry.place else { return false };
         // A holder that can never be granted is due now, to be told so.
         let forecast = limit.forecast(Load::default(), entry.demand.permits, None);
@@ -83,7 +76,7 @@ impl<C: Claim> Queue<C> {
         entry.place = Some(place);
         let last_tick = place.back_tick.saturating_add(self.tick_length.ticks(PATIENCE));
         if last_tick <= tick && last_tick < u64::MAX {
-            let waker = self.remove_ungranted(limit, ticket);
+            let waker = self.dismiss(limit, ticket);
             self.wakers.to_wake.extend(waker);
             return false;
         }
@@ -94,8 +87,8 @@ impl<C: Claim> Queue<C> {
         true
     }
 
-    /// A place makes no claim, so tries can keep its holder waiting for ever, and so the waiters
-    /// behind it too. They go first once `ticket` is late by the time that earns the holder's permits.
+    /// A place makes no claim, so tries could keep its holder waiting for ever, and the waiters behind
+    /// too. Those waiters therefore go first once `ticket` is late by the holder's `earning_ticks`.
     pub(super) fn pass_starved_places(&mut self, limit: &dyn Limit<C>, ticket: Ticket) {
         while let Some(place) = self.first().and_then(|first| self.line.entries[&first].place)
             && let Some(entry) = self.line.entries.get(&ticket)

@@ -1,10 +1,11 @@
 //! The queue of async waiters in front of a limit: plain functions to run under the queue's lock.
 //!
 //! Whoever holds the lock *serves* the queue: it takes the permits of the waiters at the front that
-//! are due, and leaves their answers for them to collect. Each waiter sleeps until its own forecast.
-//! If the waiters ahead are no longer polled, it serves them itself when its timer ends.
+//! are due, and leaves their answers for them to collect. Each waiter sleeps until its own forecast,
+//! and then serves the queue. So a waiter is released even if nobody polls the waiters ahead.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -20,19 +21,20 @@ use crate::units::TickLength;
 /// meanwhile are charged as of their due times, and released together.
 const TIMER_LATENESS: Duration = Duration::from_millis(3);
 
+#[derive(Default)]
 pub(crate) struct Queue<C: Claim> {
     pub(super) line: Line,
     /// Answers that have not been collected.
     answers: BTreeMap<Ticket, Result<Uncollected<C>, Denied>>,
-    /// Counts the key's or the limiter's pauses and resets. No grant is rolled back across one.
+    /// Counts pauses, resets and changes of plan. No grant is rolled back across any of those.
     version: u64,
     pub(super) claim: C,
-    /// Whose claim it is. That waiter is first, whatever tickets come before its own.
+    /// The waiter that has made the claim. It is first, whatever tickets come before its own.
     pub(super) claimant: Option<Ticket>,
     /// When the first waiter next needs serving.
     pub(super) first_due_tick: u64,
-    /// Until when the queue was held up by a first waiter that left without a grant. No grant is
-    /// dated before this, or permits that the bucket had no room for would all be released at once.
+    /// Until when the queue was held up by a first waiter that left without a grant. No grant is dated
+    /// earlier, or the permits that overflowed the bucket meanwhile would all be released at once.
     held_up_until_tick: u64,
     pub(super) paid_forecasts: usize,
     /// Whether some waiter's timer may end after its forecast.
@@ -54,32 +56,13 @@ struct Uncollected<C: Claim> {
 #[derive(Clone, Copy)]
 pub(crate) struct Turn {
     pub(crate) wait: Duration,
-    /// No later than the moment as of which it was charged. It tells which fixed window paid.
+    /// A time in the fixed window that paid for the grant, and no later than the charge.
     pub(crate) paid_tick: u64,
-}
-
-pub(super) enum Status {
-    Granted(Turn),
-    Waiting(Outlook),
 }
 
 impl<C: Claim> Queue<C> {
     pub(crate) fn new(tick_length: TickLength, sleep_moves_time: bool) -> Self {
-        Self {
-            line: Line::default(),
-            answers: BTreeMap::new(),
-            version: 0,
-            claim: C::default(),
-            claimant: None,
-            first_due_tick: 0,
-            held_up_until_tick: 0,
-            paid_forecasts: 0,
-            has_late_timers: false,
-            has_passed: false,
-            tick_length,
-            sleep_moves_time,
-            wakers: Wakers::default(),
-        }
+        Self { tick_length, sleep_moves_time, ..Self::default() }
     }
 
     pub(crate) fn waiter_count(&self) -> usize {
@@ -110,7 +93,13 @@ impl<C: Claim> Queue<C> {
     ) -> Result<(), Denied> {
         self.serve(limit);
         if let Some(claimant) = self.claimant.filter(|claimant| claimant.lane() > ticket.lane()) {
-            self.release_claim(limit, claimant);
+            // Makes way for the higher priority, unless a later reservation depends on the claim.
+            limit.release(&mut self.claim);
+            if !self.claim.is_made() {
+                self.claimant = None;
+                self.line
+                    .set_load(claimant, Load::of(self.line.entries[&claimant].demand.permits, 0));
+            }
         }
         let forecast = limit.forecast(self.line.ahead_of(ticket), permits, options.max_wait);
         let Forecast { tick, due_tick, load, .. } = forecast.inspect_err(|_| self.serve(limit))?;
@@ -131,22 +120,22 @@ impl<C: Claim> Queue<C> {
         self.answers.contains_key(&ticket)
     }
 
-    /// Gives `ticket` its answer or its next time to look, just after the queue has been served. A
-    /// waiter that is refused has left the queue.
+    /// Gives `ticket` its answer, or else its next time to look. Call this just after the queue has been
+    /// served. A waiter that is refused has left the queue.
     pub(super) fn collect(
         &mut self,
         limit: &dyn Limit<C>,
         ticket: Ticket,
         waker: &Waker,
-    ) -> Result<Status, Denied> {
+    ) -> Result<ControlFlow<Turn, Outlook>, Denied> {
         let Some(answer) = self.answers.remove(&ticket) else {
             let outlook = self.put_to_sleep(limit, ticket, waker);
-            return outlook.map(Status::Waiting).inspect_err(|_| self.leave(limit, ticket));
+            return outlook.map(ControlFlow::Continue).inspect_err(|_| self.leave(limit, ticket));
         };
         if self.has_late_timers {
             self.wake_late_sleepers(limit);
         }
-        answer.map(|grant| Status::Granted(grant.turn))
+        answer.map(|grant| ControlFlow::Break(grant.turn))
     }
 
     /// Takes a waiter out, and rolls back a grant that it has not collected.
@@ -160,7 +149,7 @@ impl<C: Claim> Queue<C> {
         {
             limit.roll_back(&mut self.claim, &grant.debit);
         }
-        let waker = self.remove_ungranted(limit, ticket);
+        let waker = self.dismiss(limit, ticket);
         self.wakers.to_drop.extend(waker);
         self.follow(limit);
     }
@@ -204,8 +193,8 @@ impl<C: Claim> Queue<C> {
     /// [`Self::serve`], by a waiter that is being polled.
     ///
     /// The waiters ahead may be long overdue, for one of two reasons. If the executor has stalled,
-    /// this waiter is late too, and the lost time is not made up, since that would release a burst.
-    /// If this waiter is on time, nobody polls the others, and they are charged as of their due times.
+    /// then `ticket` is late too, and the lost time is not made up, since that would release a burst.
+    /// If `ticket` is on time, then nobody polls the others, and they are charged as of their due times.
     pub(super) fn serve_for(&mut self, limit: &dyn Limit<C>, ticket: Ticket) {
         let (is_first, lateness_ticks) = (self.first() == Some(ticket), self.lateness_ticks());
         let Some(entry) = self.line.entries.get_mut(&ticket) else { return };
@@ -216,7 +205,7 @@ impl<C: Claim> Queue<C> {
         while self.serve_first(limit, is_on_time) {}
     }
 
-    /// Serves the first waiter, and says whether another is first now.
+    /// Serves the first waiter, and says whether another waiter is first now.
     fn serve_first(&mut self, limit: &dyn Limit<C>, are_late_ones_absent: bool) -> bool {
         let Some(ticket) = self.first() else { return false };
         let entry = &self.line.entries[&ticket];
@@ -234,10 +223,9 @@ impl<C: Claim> Queue<C> {
                 self.claimant = self.claim.is_made().then_some(ticket);
                 self.first_due_tick = due_tick;
                 self.line.set_load(ticket, load);
-                self.line.entries.entry(ticket).and_modify(|entry| {
-                    entry.demand.promised_tick = entry.demand.promised_tick.min(due_tick);
-                    entry.wake_if_later_than(due_tick, tick, &mut self.wakers);
-                });
+                let entry = self.line.entry_mut(ticket);
+                entry.demand.promised_tick = entry.demand.promised_tick.min(due_tick);
+                entry.wake_if_later_than(due_tick, tick, &mut self.wakers);
                 return self.first() != Some(ticket);
             }
             Ok(Progress::Granted { tick, paid_tick, debit }) => {
@@ -246,7 +234,7 @@ impl<C: Claim> Queue<C> {
                 let waker = self.line.remove(ticket).and_then(|entry| entry.waker);
                 (Ok(Uncollected { turn, debit, version: self.version }), waker)
             }
-            Err(denied) => (Err(denied), self.remove_ungranted(limit, ticket)),
+            Err(denied) => (Err(denied), self.dismiss(limit, ticket)),
         };
         self.answers.insert(ticket, answer);
         self.wakers.to_wake.extend(waker);
@@ -254,11 +242,7 @@ impl<C: Claim> Queue<C> {
     }
 
     /// Removes a waiter that the queue has granted nothing, and returns its waker.
-    pub(super) fn remove_ungranted(
-        &mut self,
-        limit: &dyn Limit<C>,
-        ticket: Ticket,
-    ) -> Option<Waker> {
+    pub(super) fn dismiss(&mut self, limit: &dyn Limit<C>, ticket: Ticket) -> Option<Waker> {
         let was_first = self.first() == Some(ticket);
         let entry = self.line.remove(ticket)?;
         if was_first {
@@ -268,15 +252,6 @@ impl<C: Claim> Queue<C> {
             (self.claim, self.claimant) = (C::default(), None);
         }
         entry.waker
-    }
-
-    /// Makes way for a higher priority, unless a later reservation depends on the claim.
-    fn release_claim(&mut self, limit: &dyn Limit<C>, claimant: Ticket) {
-        limit.release(&mut self.claim);
-        if !self.claim.is_made() {
-            self.claimant = None;
-            self.line.set_load(claimant, Load::of(self.line.entries[&claimant].demand.permits, 0));
-        }
     }
 
     pub(super) fn lateness_ticks(&self) -> u64 {

@@ -17,7 +17,7 @@ pub struct Reservation {
     permits: u64,
     delay: Duration,
     tick: u64,
-    /// The limiter that handed it to a user, and so may be asked to cancel it.
+    /// The limiter that handed the reservation to a user, and so may be asked to cancel it.
     limiter_id: Option<u64>,
     /// `None` if nothing was charged.
     debit: Option<Debit>,
@@ -43,10 +43,8 @@ impl Reservation {
         bucket.transact(|reading| {
             let grant = reading.take(permits, max_wait)?;
             let debit = reading.rules.keeps_count().then(|| reading.debit(permits, grant.state));
-            Ok((
-                Some(grant.state),
-                Self { delay: grant.wait, tick: reading.tick, debit, ..nothing() },
-            ))
+            let reservation = Self { delay: grant.wait, tick: reading.tick, debit, ..nothing() };
+            Ok((Some(grant.state), reservation))
         })
     }
 
@@ -59,33 +57,31 @@ impl Reservation {
         let clock = bucket.clock();
         // A clock that cannot block must take nothing that would need it to.
         let allowed_wait = if clock.can_block() { max_wait } else { Duration::ZERO };
-        let reservation =
-            Self::make(bucket, permits, allowed_wait).map_err(|denied| {
-                match denied.retry_after() {
-                    Some(wait) if denied.reason() == Reason::NotYet && wait <= max_wait => {
-                        Denied::new(Reason::CannotWait, Some(wait))
-                    }
-                    _ => denied,
-                }
-            })?;
+        let blame_the_clock = |denied: Denied| {
+            let wait = denied.retry_after().filter(|wait| *wait <= max_wait);
+            let could_pass = denied.reason() == Reason::NotYet && wait.is_some();
+            if could_pass { Denied::new(Reason::CannotWait, wait) } else { denied }
+        };
+        let reservation = Self::make(bucket, permits, allowed_wait).map_err(blame_the_clock)?;
         if !reservation.delay.is_zero() {
             clock.block(reservation.tick, reservation.delay)?;
         }
         Ok(reservation.delay)
     }
 
-    /// Marks this as the limiter's with that id, which alone may cancel it.
+    /// Names the only limiter that may cancel this reservation.
     pub(crate) fn issued_by(self, limiter_id: u64) -> Self {
         Self { limiter_id: Some(limiter_id), ..self }
     }
 
-    /// Undoes this if it is the last thing that changed the bucket, and says whether it did.
+    /// Undoes the reservation if nothing has changed the bucket since, and says whether it did.
     pub(crate) fn cancel(self, bucket: &impl QueuedBucket, limiter_id: u64) -> bool {
         let Some(debit) = self.debit else { return true };
         let was_last = Cell::new(false);
         self.limiter_id == Some(limiter_id)
             && bucket.store_gain(|reading| {
-                // After long idleness our own first try catches the word up, which is no other caller.
+                // After long idleness, the first pass of this very call catches the word's time up. That
+                // change is not another caller's, so it does not prevent the cancel.
                 let caught_up = || reading.rules.read(debit.after, reading.tick).caught_up();
                 was_last.set(
                     reading.found == debit.after

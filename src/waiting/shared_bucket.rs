@@ -21,7 +21,7 @@ pub(crate) trait SharedBucket {
         self.transact(|reading| Ok((None, read(reading)?)))
     }
 
-    /// Stores what `change` returns, and says whether that was anything.
+    /// Stores what `change` returns, and says whether `change` returned a state.
     fn store(&self, change: impl Fn(&Reading<'_>) -> Option<State>) -> bool {
         let stored = self.transact(|reading| {
             let next = change(reading);

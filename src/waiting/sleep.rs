@@ -9,14 +9,14 @@ use super::{Queue, Wakers};
 use crate::error::{Denied, Reason};
 
 /// After a drop, a refund or a change, this many waiters at the front get a new forecast at once.
-/// So does the last waiter, which is often the very task that has stopped polling the others.
+/// So does the last waiter, which often belongs to the very task that has stopped polling the others.
 const FRONT_WAITERS: usize = 16;
-/// Each arrival, drop, refund or change pays for this many new forecasts. All the waiters get one
-/// when that much has been paid, so the work stays linear.
+/// Each arrival, drop, refund or change pays for this many new forecasts. So 1,000 waiters all get a
+/// new forecast once in 500 such events, and the work stays linear.
 pub(super) const FORECASTS_PER_EVENT: usize = 2;
 /// A waiter behind others sleeps until exactly its forecast this many times. After that it sleeps
 /// for twice its forecast wait, then four times, and so on, so forecasts that keep moving cost few
-/// polls. That delays it only if those ahead are not polled, since it is woken when it is first.
+/// polls. A waiter is woken when it is first, so a long sleep delays it only behind unpolled waiters.
 const EXACT_SLEEPS: u32 = 4;
 
 /// What a waiter that has no answer yet is told.
@@ -24,7 +24,7 @@ const EXACT_SLEEPS: u32 = 4;
 pub(crate) struct Outlook {
     pub(crate) tick: u64,
     pub(crate) due_tick: u64,
-    /// When it is to look again, unless it is woken first.
+    /// When the waiter is to look again, unless it is woken first.
     pub(crate) wake_tick: u64,
     pub(crate) ahead_permits: u128,
 }
@@ -40,25 +40,23 @@ impl<C: Claim> Queue<C> {
         let (ahead, is_first) = (self.line.ahead_of(ticket), self.first() == Some(ticket));
         let entry = &self.line.entries[&ticket];
         let Demand { permits, deadline_tick, .. } = entry.demand;
-        let (mut outlook, _) =
-            self.outlook(limit, if is_first { Load::default() } else { ahead }, entry, is_first)?;
+        let ahead = if is_first { Load::default() } else { ahead };
+        let (mut outlook, _) = self.outlook(limit, ahead, entry, is_first)?;
         let Outlook { tick, due_tick, wake_tick, .. } = outlook;
-        // A poll before its timer ends, as in a `join`, is no new sleep.
+        // A poll that comes before the timer ends, as in a `join`, starts no new sleep.
         let sleeps = entry.sleeps + u32::from(tick >= entry.wake_tick);
         if !is_first {
             // Only a waiter that may have been passed is held to its deadline to the tick.
             let grace_ticks = if self.has_passed { 0 } else { self.lateness_ticks() };
             let overdue_tick = deadline_tick.saturating_add(grace_ticks);
             if tick >= overdue_tick && overdue_tick < u64::MAX {
-                let wait =
-                    Denied::new(Reason::NotYet, Some(self.tick_length.between(tick, due_tick)));
-                return Err(limit
-                    .forecast(ahead, permits, Some(Duration::ZERO))
-                    .err()
-                    .map_or(wait, |denied| denied.longer(wait)));
+                let wait = self.tick_length.between(tick, due_tick);
+                let overdue = Denied::new(Reason::NotYet, Some(wait));
+                let refusal = limit.forecast(ahead, permits, Some(Duration::ZERO)).err();
+                return Err(refusal.map_or(overdue, |denied| denied.longer(overdue)));
             }
             let timer_tick = match entry.place {
-                // Where a sleep moves the time, a longer one would make the first waiter late.
+                // Where a sleep moves the time, a longer sleep would make the first waiter late.
                 _ if self.sleep_moves_time => self.first_due_tick,
                 Some(_) => wake_tick,
                 None => stretched(tick, wake_tick, sleeps),
@@ -67,10 +65,9 @@ impl<C: Claim> Queue<C> {
             outlook.wake_tick =
                 timer_tick.min(if tick < deadline_tick { deadline_tick } else { overdue_tick });
         }
-        self.line.entries.entry(ticket).and_modify(|entry| {
-            (entry.waker, entry.wake_tick, entry.sleeps) =
-                (Some(waker.clone()), outlook.wake_tick, sleeps);
-        });
+        let entry = self.line.entry_mut(ticket);
+        (entry.wake_tick, entry.sleeps) = (outlook.wake_tick, sleeps);
+        self.wakers.to_drop.extend(entry.waker.replace(waker.clone()));
         Ok(outlook)
     }
 
@@ -87,7 +84,7 @@ impl<C: Claim> Queue<C> {
         let mut wake_tick = due_tick;
         if !is_first {
             // An executor runs tasks whose timers end together in any order, so this timer keeps
-            // clear of the one just ahead.
+            // clear of the timer of the waiter just ahead.
             let before_last = (ahead - Load::of(1, 0)).zip(Load::default(), i128::max);
             let ahead_due_tick =
                 limit.forecast(before_last, 1, None)?.due_tick.max(self.first_due_tick);
@@ -99,8 +96,8 @@ impl<C: Claim> Queue<C> {
         Ok((Outlook { tick, due_tick, wake_tick, ahead_permits: ahead.permits as u128 }, load))
     }
 
-    /// Wakes the waiters that would now set an earlier timer than they have: all of them if that
-    /// has been paid for, or else those at the front and the last.
+    /// Wakes each waiter that would now set an earlier timer than it has. Looks at all the waiters if
+    /// that many forecasts have been paid for, or else at the front waiters and the last.
     pub(super) fn wake_late_sleepers(&mut self, limit: &dyn Limit<C>) {
         self.paid_forecasts += FORECASTS_PER_EVENT;
         let waiters = self.line.entries.len();
@@ -136,15 +133,12 @@ impl<C: Claim> Queue<C> {
             }
             Err(_) => (limit.tick(), 0),
         };
-        self.line
-            .entries
-            .entry(ticket)
-            .and_modify(|entry| entry.wake_if_later_than(timer_tick, tick, &mut self.wakers));
+        self.line.entry_mut(ticket).wake_if_later_than(timer_tick, tick, &mut self.wakers);
     }
 }
 
 impl Entry {
-    /// Wakes the waiter at `tick` to set an earlier timer, if its own ends after `timer_tick`.
+    /// Wakes the waiter at `tick` to set an earlier timer, if its timer ends after `timer_tick`.
     pub(super) fn wake_if_later_than(&mut self, timer_tick: u64, tick: u64, wakers: &mut Wakers) {
         if timer_tick < self.wake_tick {
             wakers.to_wake.extend(self.waker.take());

@@ -7,14 +7,14 @@ use std::time::Duration;
 use crate::clock::{Clock, Sleep, Ticks, longer_sleep, runtime};
 use crate::error::{Denied, Reason};
 
-/// The mutex is never locked. It makes a holder `Sync` and unwind-safe, which a sleep need not be.
+/// The mutex is never locked. It only makes the timer `Sync` and unwind-safe, which a sleep need not be.
 #[derive(Default)]
 pub(crate) struct Timer(Mutex<Option<Running>>);
 
 struct Running {
     from_tick: u64,
     wake_tick: u64,
-    /// How far past `wake_tick` it sleeps, since the clock did not move in a shorter sleep.
+    /// How far past `wake_tick` the sleep goes, because the clock did not move in a shorter sleep.
     extra: Duration,
     sleep: Sleep,
 }
@@ -35,15 +35,13 @@ impl Timer {
         };
         let start = |from_tick, extra| {
             let sleep = clock.sleep_until_async(clock.deadline_for(wake_tick).after(extra));
-            sleep
-                .map(|sleep| Running { from_tick, wake_tick, extra, sleep })
-                .ok_or_else(cannot_wait)
+            Ok(Running { from_tick, wake_tick, extra, sleep: sleep.ok_or_else(cannot_wait)? })
         };
         let current = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
         let kept = current.take().filter(|running| running.wake_tick == wake_tick);
-        let mut running =
-            current.insert(kept.map_or_else(|| start(from_tick, Duration::ZERO), Ok)?);
+        let mut next = kept.map_or_else(|| start(from_tick, Duration::ZERO), Ok)?;
         loop {
+            let running = current.insert(next);
             ready!(running.sleep.as_mut().poll(context));
             let (tick, from_tick, extra) = (clock.ticks(), running.from_tick, running.extra);
             *current = None;
@@ -53,8 +51,7 @@ impl Timer {
             if tick != from_tick || (tick >= wake_tick && wake_tick < u64::MAX) {
                 return Poll::Ready(Ok(()));
             }
-            running =
-                current.insert(start(from_tick, longer_sleep(extra).ok_or_else(cannot_wait)?)?);
+            next = start(from_tick, longer_sleep(extra).ok_or_else(cannot_wait)?)?;
         }
     }
 }

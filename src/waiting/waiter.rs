@@ -1,11 +1,10 @@
 //! A task's side of the queue.
 
 use std::future::poll_fn;
-use std::ops::Deref;
+use std::ops::{ControlFlow, Deref};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::queue::Status;
 use super::{Outlook, QueuedLimit, Ticket, Timer, Turn, WaitOptions, give_way, must_yield};
 use crate::error::Denied;
 
@@ -68,8 +67,8 @@ impl<L: Deref<Target: QueuedLimit>> Waiter<L> {
                 queue.collect(limit, ticket, context.waker())
             })??;
             let Outlook { tick, wake_tick, .. } = match status {
-                Status::Granted(turn) => return Poll::Ready(Ok(turn)),
-                Status::Waiting(outlook) => outlook,
+                ControlFlow::Break(turn) => return Poll::Ready(Ok(turn)),
+                ControlFlow::Continue(outlook) => outlook,
             };
             self.ticket = Some(ticket);
             ready!(self.timer.poll_until(context, self.limit.clock(), tick, wake_tick))
@@ -81,9 +80,8 @@ impl<L: Deref<Target: QueuedLimit>> Waiter<L> {
     fn join_unless_refused(&mut self) -> bool {
         let ticket = Ticket::next(self.options.priority);
         let is_answered = self.limit.with_queue(|queue, limit| {
-            queue
-                .join(limit, ticket, self.permits, self.options)
-                .map(|()| queue.is_answered(limit, ticket))
+            let joined = queue.join(limit, ticket, self.permits, self.options);
+            joined.map(|()| queue.is_answered(limit, ticket))
         });
         let Ok(Ok(is_answered)) = is_answered else { return true };
         self.ticket = Some(ticket);
@@ -92,7 +90,8 @@ impl<L: Deref<Target: QueuedLimit>> Waiter<L> {
 
     fn leave(&mut self) {
         if let Some(ticket) = self.ticket.take() {
-            let _holds_its_key = self.limit.with_queue(|queue, limit| queue.leave(limit, ticket));
+            // This cannot fail, since a key that has a waiter keeps its place under the cap.
+            _ = self.limit.with_queue(|queue, limit| queue.leave(limit, ticket));
         }
     }
 }
