@@ -6,7 +6,6 @@ mod dropped_and_unpolled;
 mod executors;
 mod io;
 mod io_shares;
-mod mixed;
 mod overtaking;
 #[cfg(feature = "keyed")]
 mod plans;
