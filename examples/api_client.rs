@@ -1,5 +1,6 @@
 //! A client under two limits, requests and tokens, that settles each call's true cost from the
-//! response, and backs off when told to. The API is a mock in this process.
+//! response, and backs off when told to. Twenty batch jobs queue up at once. Two interactive jobs come
+//! later with a higher priority, and go first. The API is a mock in this process.
 //!
 //! `cargo run --release --features tokio --example api_client`
 
@@ -7,11 +8,15 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tickbucket::{Denied, Quota, RateLimiter, acquire_all_async};
+use tickbucket::{Denied, Quota, RateLimiter, WaitOptions, acquire_all_async};
 use tokio::task::JoinSet;
 
 /// What a call is expected to use. Only the response says whether it was more or less.
 const ESTIMATED_TOKENS: u64 = 250;
+
+const BATCH_JOBS: u64 = 20;
+/// When each interactive job comes.
+const INTERACTIVE_AFTER: [Duration; 2] = [Duration::from_millis(400), Duration::from_millis(3000)];
 
 enum Response {
     Done { used_tokens: u64 },
@@ -41,10 +46,26 @@ struct Client {
 }
 
 impl Client {
-    async fn run(&self, job: u64) -> Result<u64, Denied> {
-        loop {
+    async fn wait_for_turn(&self, job: u64) -> Result<(), Denied> {
+        if job <= BATCH_JOBS {
             // Both at one moment: tokens that were held through a pause would all be spent as it ends.
             acquire_all_async([(&self.requests, 1), (&self.tokens, ESTIMATED_TOKENS)]).await?;
+            return Ok(());
+        }
+        // The request comes last, because that limiter is the one that is paused.
+        let urgent = WaitOptions::new().with_priority(1);
+        let wait = self.tokens.acquire_async_with(ESTIMATED_TOKENS, urgent).await?
+            + self.requests.acquire_async_with(1, urgent).await?;
+        let at = self.start.elapsed().as_secs_f64();
+        println!(
+            "{at:5.2} s  job {job:2} is interactive: it passed the batch, and waited {wait:.0?}"
+        );
+        Ok(())
+    }
+
+    async fn run(&self, job: u64) -> Result<u64, Denied> {
+        loop {
+            self.wait_for_turn(job).await?;
             let response = self.api.call(job).await;
             let at = self.start.elapsed().as_secs_f64();
             match response {
@@ -82,11 +103,18 @@ async fn main() -> Result<(), Box<dyn Error>> {
         start: Instant::now(),
     });
     let mut jobs = JoinSet::new();
-    for job in 1..=20 {
+    let delays = [Duration::ZERO; BATCH_JOBS as usize].into_iter().chain(INTERACTIVE_AFTER);
+    for (job, delay) in (1..).zip(delays) {
         let client = Arc::clone(&client);
-        jobs.spawn(async move { client.run(job).await });
+        jobs.spawn(async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            client.run(job).await
+        });
     }
+    let job_count = jobs.len();
     let used_tokens = jobs.join_all().await.into_iter().sum::<Result<u64, Denied>>()?;
-    println!("20 jobs used {used_tokens} tokens in {:.1?}", client.start.elapsed());
+    println!("{job_count} jobs used {used_tokens} tokens in {:.1?}", client.start.elapsed());
     Ok(())
 }
