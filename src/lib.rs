@@ -64,7 +64,7 @@
 //! |---|---|
 //! | `serde` | `Serialize` and `Deserialize` for [`Quota`] and [`Plan`], as their text |
 //! | `async` | `acquire_async`, `acquire_all_async` and `ThrottledStream`, on any executor |
-//! | `tokio` | tokio's timer, `TokioClock`, and async I/O for [`Throttled`]. Turns on `async`. |
+//! | `tokio` | `TokioClock`, which sleeps on tokio's timer, and async I/O for [`Throttled`]. Turns on `async`. |
 //! | `keyed` | `KeyedLimiter` and `PlanLimiter` |
 //! | `calendar` | fixed windows of a month or a year, from a date and in a time zone |
 //! | `tower` | the `tower` module: middleware for axum and others. Turns on `keyed` and `tokio`. |
