@@ -73,17 +73,20 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(target_os = "none", no_std)]
-// What only the limiters, async waiting or keys use is left for the compiler to drop.
-#![cfg_attr(not(all(feature = "async", feature = "keyed")), allow(dead_code, unused_imports))]
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
+// A target that has only the bare buckets leaves the limiters' share of these modules unused.
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
 mod arithmetic;
 mod bucket;
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
 mod error;
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
 mod quota;
 #[cfg(target_has_atomic = "64")]
 mod sync;
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
 mod units;
 
 #[cfg(target_has_atomic = "64")]

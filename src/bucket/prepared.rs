@@ -13,7 +13,8 @@ pub struct PreparedQuota {
     /// For ticks of a nanosecond, with no lease and no pause.
     pub(crate) rules: Rules,
     pub(crate) quota: Quota,
-    /// The quota's, which takes some work to find.
+    /// The quota's meter, which takes some work to find.
+    #[cfg_attr(not(feature = "keyed"), expect(dead_code, reason = "only plans read it"))]
     pub(crate) meter: Meter,
     /// Copied out of the rules, so that a check need not look at which algorithm they are for.
     pub(super) costs: BucketCosts,

@@ -67,6 +67,7 @@ impl Plan {
         &self.0.written
     }
 
+    #[cfg_attr(not(feature = "keyed"), expect(dead_code, reason = "only limiters read them"))]
     #[inline]
     pub(crate) fn prepared(&self) -> &[Arc<PreparedQuota>] {
         &self.0.prepared

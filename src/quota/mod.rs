@@ -357,11 +357,13 @@ impl Quota {
 
     /// This fixed window with the same boundaries and another allowance. Nothing is checked, so
     /// `permits` must be an allowance that some fixed window of this period has.
+    #[cfg(feature = "keyed")]
     pub(crate) fn with_allowance(self, permits: u64) -> Self {
         Self { permits: Real(permits as f64), ..self }
     }
 
     /// What a plan charges this quota for a request that costs `cost`.
+    #[cfg(feature = "keyed")]
     #[inline]
     pub(crate) fn permits_for(&self, cost: u64) -> u64 {
         if self.counts_calls { cost.min(1) } else { cost }

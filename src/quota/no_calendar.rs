@@ -32,6 +32,7 @@ impl Calendar {
         match self {}
     }
 
+    #[cfg(feature = "redis")]
     pub(crate) fn start_nanos(self, _window: u64) -> u64 {
         match self {}
     }

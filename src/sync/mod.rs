@@ -3,6 +3,8 @@
 #[cfg(not(target_os = "none"))]
 mod locks;
 
-pub(crate) use core::sync::atomic::{AtomicU64, fence};
+pub(crate) use core::sync::atomic::AtomicU64;
+#[cfg(not(target_os = "none"))]
+pub(crate) use core::sync::atomic::fence;
 #[cfg(not(target_os = "none"))]
 pub(crate) use locks::*;

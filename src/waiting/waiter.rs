@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Deref};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::{Outlook, QueuedLimit, Ticket, Timer, Turn, WaitOptions, give_way, must_yield};
+use super::{Outlook, QueuedLimit, Ticket, Timer, Turn, WaitOptions, give_way};
 use crate::error::Denied;
 
 /// Waits for `permits` in its turn, and returns the wait.
@@ -16,7 +16,7 @@ pub(crate) async fn acquire(
     permits: u64,
     options: WaitOptions,
 ) -> Result<Duration, Denied> {
-    let must_yield = must_yield();
+    let must_yield = super::must_yield();
     if !must_yield && limit.try_acquire_unqueued(permits) {
         return Ok(Duration::ZERO);
     }

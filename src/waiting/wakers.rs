@@ -10,6 +10,7 @@ pub(crate) struct Wakers {
 }
 
 impl Wakers {
+    #[cfg(feature = "keyed")]
     pub(crate) fn add(&mut self, more: Self) {
         self.to_wake.extend(more.to_wake);
         self.to_drop.extend(more.to_drop);

@@ -106,6 +106,7 @@ impl Calendar {
 
     /// The Unix time at which `window` begins: 0 if that is before 1970, and `u64::MAX` if it is
     /// after the last timestamp, in 2554.
+    #[cfg(feature = "redis")]
     pub(crate) fn start_nanos(self, window: u64) -> u64 {
         u64::try_from(self.wide_start_nanos(window)).unwrap_or(u64::MAX)
     }
