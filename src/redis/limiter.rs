@@ -186,7 +186,8 @@ impl RedisLimiter {
     ///
     /// # Errors
     /// The wait would be longer, or as for `acquire_async`. Nothing is taken then. If other
-    /// instances make the wait too long, the refusal may come later, but within `max_wait`.
+    /// instances, or calls under another quota, make the wait too long, the refusal may come later, but
+    /// within `max_wait`.
     pub async fn acquire_async_within(
         &self,
         key: impl AsRef<[u8]>,

@@ -221,7 +221,9 @@ fn excess(
         };
         let oldest_reservation = after.iter().filter(may_be_charged).map(|event| event.began).min();
         let pays_it_off = |event: &&Event| {
-            oldest_reservation.is_some_and(|began| began < event.ended)
+            let is_inherited = || after.iter().any(|heir| history.may_inherit(heir, event.ended));
+            given_back(event) > 0
+                && (oldest_reservation.is_some_and(|began| began < event.ended) || is_inherited())
                 && (!steady.is_empty() || matches!(event.what, What::Refund(_)))
         };
         let mut refunded: u64 = before.iter().filter(pays_it_off).map(given_back).sum();

@@ -64,9 +64,12 @@ fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied:
         let has_priorities = history
             .during(event.began, event.ended)
             .any(|other| other.wait().is_some_and(|wait| wait.priority != 0));
-        // Nor does it know what another instance has done.
+        // On Redis it does not know at once of calls by another instance, or under another plan.
+        let is_elsewhere = |other: &Event| other.plan != event.plan && other.began < event.began;
+        let may_be_stale =
+            history.script.kind.is_on_redis() && history.events.iter().any(is_elsewhere);
         let may_be_early = limits.len() > 1
-            || history.script.instances > 1
+            || may_be_stale
             || (limits[0].policy == Policy::Fixed && has_priorities);
         ensure!(
             is_disturbed || may_be_early,
