@@ -19,7 +19,7 @@ pub(super) struct Account {
     /// A bucket for each of the plan's quotas, in their order, and then the *remembered* buckets of
     /// earlier plans. `plan_change.rs` says which are remembered.
     pub(super) list: Box<[QuotaBucket]>,
-    pub(super) source: Source,
+    pub(super) provenance: Provenance,
     /// The latest time at which the key has been looked at.
     pub(super) seen_at: Timestamp,
     /// The end of a pause, or zero once the pause is over.
@@ -32,9 +32,9 @@ pub(super) struct QuotaBucket {
     pub(super) bucket: Bucket,
 }
 
-/// Where an account's list comes from. Unless the source is a plan, every bucket is a remembered one.
+/// Where an account's list comes from. Unless it comes from a plan, every bucket is a remembered one.
 #[derive(Clone, Default)]
-pub(super) enum Source {
+pub(super) enum Provenance {
     Plan(Plan),
     /// The list has only rows of the export that was made at this time.
     Export(Timestamp),
@@ -101,7 +101,7 @@ impl QuotaBucket {
 
 impl Account {
     pub(super) fn plan(&self) -> Option<&Plan> {
-        if let Source::Plan(plan) = &self.source { Some(plan) } else { None }
+        if let Provenance::Plan(plan) = &self.provenance { Some(plan) } else { None }
     }
 
     /// The plan's buckets, and the remembered ones.

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 
-use super::shard::{Ledger, SweepCursor};
+use super::shard::{FloodWatch, Ledger, SweepCursor};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, STRIPES, lock, stripe_index};
 
 /// How many flooding keys a stripe can hold at once, if their shards differ in their low bits.
@@ -41,14 +41,6 @@ pub(super) struct KeyCopy<K, L: Ledger> {
     pub(super) key: K,
     pub(super) view: L::View,
     pub(super) entry: L::Entry,
-}
-
-/// What a shard knows of floods.
-#[derive(Default)]
-pub(super) struct FloodWatch {
-    /// The hash of the last key that was refused after a wait for the lock.
-    suspect_hash: u64,
-    marks_made: u64,
 }
 
 impl<K, L: Ledger> Floods<K, L> {

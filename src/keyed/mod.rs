@@ -9,6 +9,7 @@ mod limiter;
 mod map;
 mod plan_billing;
 mod plan_change;
+mod plan_clock;
 mod plan_key;
 mod plan_ledger;
 mod plan_limiter;

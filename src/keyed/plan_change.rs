@@ -19,7 +19,7 @@
 
 use std::sync::Arc;
 
-use super::account::{Account, QuotaBucket, Source};
+use super::account::{Account, Provenance, QuotaBucket};
 use crate::bucket::{Bucket, PreparedQuota};
 use crate::plan::Plan;
 use crate::units::Timestamp;
@@ -42,7 +42,7 @@ impl Account {
             self.list = list.into();
         }
         if !self.plan().is_some_and(|own| own.is_clone_of(plan)) {
-            self.source = Source::Plan(plan.clone());
+            self.provenance = Provenance::Plan(plan.clone());
             self.forget_rested();
         }
         is_moving
@@ -55,8 +55,8 @@ impl Account {
         if list.iter().all(|held| held.is_full(now)) {
             list.clear();
         }
-        let is_same_export =
-            list.is_empty() || matches!(self.source, Source::Export(at) if at == exported_at);
+        let is_same_export = list.is_empty()
+            || matches!(self.provenance, Provenance::Export(at) if at == exported_at);
         let had_units = start(&row.quota, &list, now).read(now).deficit_units();
         let alike = list.iter_mut().filter(|held| held.is_alike(&row.quota));
         for held in alike.filter(|held| !is_same_export || held.quota.quota == row.quota.quota) {
@@ -68,7 +68,8 @@ impl Account {
         }
         keep_the_last_to_fill(&mut list, MAX_REMEMBERED + crate::plan::MAX_QUOTAS, now);
         self.list = list.into();
-        self.source = if is_same_export { Source::Export(exported_at) } else { Source::Other };
+        self.provenance =
+            if is_same_export { Provenance::Export(exported_at) } else { Provenance::Other };
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::account::Account;
 use super::map::Map;
+use super::plan_clock::InNanos;
 use super::plan_ledger::{OpenPlanKey, PlanLedger};
-use super::plan_limiter::InNanos;
 use super::plan_queue::{LockedAccount, PlanClaim};
 use crate::clock::Clock;
 use crate::error::Denied;

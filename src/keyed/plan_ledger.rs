@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::account::{Account, QuotaBucket, READABLE_NANOS, Source};
+use super::account::{Account, Provenance, QuotaBucket, READABLE_NANOS};
 use super::plan_queue::PlanQueues;
 use super::shard::{Ledger, NEVER};
 use crate::bucket::{Bucket, PreparedQuota};
@@ -101,7 +101,7 @@ impl PlanEntry {
                 };
                 Account {
                     list: plan.prepared().iter().zip(buckets).map(held).collect(),
-                    source: Source::Plan(plan.clone()),
+                    provenance: Provenance::Plan(plan.clone()),
                     seen_at: *seen_at,
                     resume_at: Timestamp::default(),
                 }
@@ -174,8 +174,8 @@ impl Ledger for PlanLedger {
             (state.is_small(), &state.account.list, state.account.seen_at);
         let buckets =
             std::array::from_fn(|index| list.get(index).map_or(Bucket::full(), |held| held.bucket));
-        match state.account.source {
-            Source::Plan(plan) if is_small => PlanEntry::Small { plan, seen_at, buckets },
+        match state.account.provenance {
+            Provenance::Plan(plan) if is_small => PlanEntry::Small { plan, seen_at, buckets },
             _ => PlanEntry::Large(Box::new(state)),
         }
     }

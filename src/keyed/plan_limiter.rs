@@ -7,10 +7,11 @@ use std::time::Duration;
 use super::Usage;
 use super::account::{Account, QuotaBucket};
 use super::map::Map;
+use super::plan_clock::InNanos;
 use super::plan_key::PlanKey;
 use super::plan_ledger::{PlanEntry, PlanLedger};
 use crate::bucket::PreparedQuota;
-use crate::clock::{Clock, DefaultClock, Sleep, Ticks};
+use crate::clock::{Clock, DefaultClock, Ticks};
 use crate::error::Denied;
 use crate::plan::{Balance, Plan};
 use crate::quota::Quota;
@@ -46,23 +47,6 @@ const MAX_RESTORED_QUOTAS: usize = 256;
 pub struct PlanLimiter<K, C = DefaultClock, S = RandomState> {
     map: Map<K, PlanLedger, InNanos<C>, S>,
     restored_quotas: Mutex<Vec<Arc<PreparedQuota>>>,
-}
-
-/// A clock whose ticks are its timestamps, which is what bare buckets take.
-#[derive(Clone, Debug)]
-pub(crate) struct InNanos<C>(C);
-
-impl<C: Clock> Clock for InNanos<C> {
-    const KEY_GRACE: Duration = C::KEY_GRACE;
-
-    #[inline]
-    fn now(&self) -> Timestamp {
-        self.0.now()
-    }
-
-    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
-        self.0.sleep_until_async(deadline)
-    }
 }
 
 impl<K: Hash + Eq> PlanLimiter<K> {

@@ -2,8 +2,6 @@
 
 use hashbrown::HashTable;
 
-use super::flood::FloodWatch;
-
 /// The table's slots are grouped in blocks of this many, each with the earliest of its idle times.
 /// Finding the one key that can go then takes a look at one block, however large the table.
 const BLOCK_SLOTS: usize = 64;
@@ -68,6 +66,14 @@ pub(super) struct Shard<K, L: Ledger> {
     earliest_time: u64,
     block_times: Box<[u64]>,
     pub(super) flood_watch: FloodWatch,
+}
+
+/// What a shard knows of floods.
+#[derive(Default)]
+pub(super) struct FloodWatch {
+    /// The hash of the last key that was refused after a wait for the lock.
+    pub(super) suspect_hash: u64,
+    pub(super) marks_made: u64,
 }
 
 /// When a run of calls next makes a step of sweeping, and where.

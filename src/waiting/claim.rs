@@ -20,7 +20,8 @@ pub(crate) struct BucketClaim {
     reserved: Option<(Debit, u64)>,
 }
 
-type Step = Result<(Option<State>, (Progress<BucketClaim>, Option<(Debit, u64)>)), Denied>;
+/// The state to store, the waiter's progress, and the claim's reservation from then on.
+type Attempted = Result<(Option<State>, (Progress<BucketClaim>, Option<(Debit, u64)>)), Denied>;
 
 impl Claim for BucketClaim {
     type Debit = Debit;
@@ -92,8 +93,8 @@ impl Queue<BucketClaim> {
 }
 
 impl BucketClaim {
-    /// [`Limit::take`] at one reading. Returns the state to store, and the claim's reservation after it.
-    fn decide(&self, reading: &Reading<'_>, demand: &Demand, dating: Dating) -> Step {
+    /// [`Limit::take`] at one reading.
+    fn decide(&self, reading: &Reading<'_>, demand: &Demand, dating: Dating) -> Attempted {
         let (tick, resume_tick) = (reading.tick, reading.rules.resume_tick);
         let load = Load::default();
         let waiting = |due_tick| Progress::Waiting(Forecast { tick, resume_tick, due_tick, load });

@@ -1,10 +1,8 @@
 //! The limiter's verbs on the manual clock, with the cases that other limiters get wrong.
 
-mod bare;
+mod bare_buckets;
 #[cfg(feature = "keyed")]
 mod billing;
-mod buckets;
-mod changes;
 mod charges;
 mod clocks;
 mod fixed_windows;
@@ -21,12 +19,14 @@ mod plan_changes;
 mod plan_text;
 #[cfg(feature = "keyed")]
 mod plans;
+mod policies;
+mod quota_changes;
+mod quota_text;
 mod quotas;
 mod reservations;
-mod several;
-mod text;
 mod throttle;
 mod throttle_shares;
+mod try_acquire_all;
 mod warm_up;
 
 use std::fmt::Debug;

@@ -54,7 +54,8 @@ async fn another_executor_inside_a_tokio_task_gets_every_stored_permit() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn another_executor_can_sleep_after_it_has_spent_the_tokio_budget() {
-    let limiter = RateLimiter::new(Quota::per_second(100_000).with_burst(5000));
+    let quota = Quota::per_second(100_000).with_burst(5000);
+    let limiter = RateLimiter::with_clock(quota, TokioClock::new());
     assert!((0..2000).all(|_| futures_executor::block_on(limiter.acquire_async(1)).is_ok()));
     assert!(!tokio::task::coop::has_budget_remaining());
     limiter.charge(10_000).unwrap();

@@ -1,5 +1,6 @@
 //! Async waiting and throttled async I/O, on paused time.
 
+mod acquire_all_async;
 #[cfg(feature = "keyed")]
 mod crowds;
 mod dropped_and_unpolled;
@@ -11,7 +12,6 @@ mod overtaking;
 mod plans;
 #[cfg(feature = "keyed")]
 mod priority;
-mod several;
 mod verbs_while_waiting;
 mod waiting;
 
