@@ -207,7 +207,11 @@ impl Run<'_> {
         let has_paused_window = self.script.kind == Kind::Keyed
             && self.limits.iter().flatten().any(|limit| limit.policy == Policy::Fixed)
             && self.events.iter().any(|event| matches!(event.what, What::Pause { .. }));
-        if has_paused_window || !self.waiters.is_empty() {
+        // It also holds a key for one unit of time past the end of a pause.
+        let ends_now = What::Pause { until_ms: self.clock.now_ms() };
+        let has_just_resumed = self.script.kind == Kind::Keyed
+            && self.events.iter().any(|event| event.what == ends_now);
+        if has_paused_window || has_just_resumed || !self.waiters.is_empty() {
             return None;
         }
         Some(self.export().await.chunk_by(|a, b| a.0 == b.0).count() as u64)
