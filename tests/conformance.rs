@@ -79,8 +79,8 @@ impl Scenario {
 }
 
 fn replay(file: &str) {
-    let folder =
-        env::var_os("TICKBUCKET_TRACES").map_or(PathBuf::from("tests/data"), PathBuf::from);
+    let folder = env::var_os("TICKBUCKET_TRACES")
+        .map_or(concat!(env!("CARGO_MANIFEST_DIR"), "/data").into(), PathBuf::from);
     let trace = fs::read_to_string(folder.join(file)).unwrap();
     let (mut scenario, mut scenarios, mut mismatches) = (None, 0, Vec::new());
     for (number, line) in (1..).zip(trace.lines()).filter(|(_, line)| !line.starts_with('#')) {
