@@ -10,6 +10,8 @@ pub(crate) struct Debit {
     pub(crate) version: Version,
     pub(crate) before: State,
     pub(crate) after: State,
+    /// How many permits had ever been given back to the bucket before this debit, or fewer.
+    pub(crate) gains_stamp: u64,
 }
 
 impl Debit {
@@ -20,7 +22,13 @@ impl Debit {
 
 impl Reading<'_> {
     pub(crate) fn debit(&self, permits: u64, after: State) -> Debit {
-        Debit { permits, version: self.rules.version, before: self.settled(), after }
+        Debit {
+            permits,
+            version: self.rules.version,
+            before: self.settled(),
+            after,
+            gains_stamp: 0,
+        }
     }
 
     /// The state from before `debit`, which must be the last thing that changed the bucket.
@@ -34,8 +42,10 @@ impl Reading<'_> {
     ///
     /// At `10/s`, a grant of 5 from a full bucket is rolled back 300 ms later, just after another
     /// caller has taken 8. Only 2 come back: without the grant, the other 3 would have overflowed.
-    pub(crate) fn rolled_back(&self, debit: &Debit) -> Option<State> {
-        if self.found == debit.after
+    /// `gained_permits` have been given back since the debit, and fill the bucket just as time does.
+    pub(crate) fn rolled_back(&self, debit: &Debit, gained_permits: u64) -> Option<State> {
+        if gained_permits == 0
+            && self.found == debit.after
             && let Some(state) = self.undone(debit)
         {
             return Some(state);
@@ -47,9 +57,11 @@ impl Reading<'_> {
         if self.is_in_debt() || self.rules.has_changed_since(debit.version) {
             return None;
         }
-        // Only the part of the debit that time alone would not have paid off by now can come back.
+        // Only the part of the debit that time and gains would not have paid off by now can come back.
         let own_deficit_units = saturate(debit.after.time_units.saturating_sub(self.now.units));
-        let safe_units = own_deficit_units.saturating_sub(bucket.floor_units);
+        let gained_units = gained_permits.saturating_mul(bucket.permit_units);
+        let safe_units =
+            own_deficit_units.saturating_sub(gained_units).saturating_sub(bucket.floor_units);
         Some(self.credited(debit.cost_units().min(safe_units)).settled())
     }
 

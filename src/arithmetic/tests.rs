@@ -34,16 +34,16 @@ fn a_roll_back_returns_what_a_full_bucket_could_not_have_lost_and_nothing_in_deb
     // Each case: when the bucket is full, and when it is after 5 taken at 98 s come back at 100 s.
     for (full_at, then_full_at) in [(109, 106), (110, 107), (101, 100)] {
         let reading = rules.read(at_second(full_at), 100 * SECOND);
-        assert_eq!(reading.rolled_back(&taken_at_98(0, 5)), Some(at_second(then_full_at)));
-        assert_eq!(reading.rolled_back(&taken_at_98(0, 2)), Some(at_second(full_at)));
+        assert_eq!(reading.rolled_back(&taken_at_98(0, 5), 0), Some(at_second(then_full_at)));
+        assert_eq!(reading.rolled_back(&taken_at_98(0, 2), 0), Some(at_second(full_at)));
     }
     // It was so far from full that it has lost nothing since.
     let not_full = taken_at_98(103, 5);
     assert_eq!(
-        rules.read(at_second(109), 100 * SECOND).rolled_back(&not_full),
+        rules.read(at_second(109), 100 * SECOND).rolled_back(&not_full, 0),
         Some(at_second(104))
     );
-    assert_eq!(rules.read(at_second(111), 100 * SECOND).rolled_back(&not_full), None);
+    assert_eq!(rules.read(at_second(111), 100 * SECOND).rolled_back(&not_full, 0), None);
 }
 
 #[test]

@@ -89,13 +89,10 @@ impl QuotaBucket {
         self.raise_to(most_units.min(in_full_units.into()) as u64, now);
     }
 
-    /// Leaves the bucket as it is at the end of a pause.
-    fn resume(&mut self, resume_at: Timestamp) {
-        let (_, state) = self.read(resume_at).paused_until(resume_at.as_nanos());
-        self.raise_to(
-            self.quota.rules.read(state, resume_at.as_nanos()).deficit_units(),
-            resume_at,
-        );
+    /// Charges the bucket at `now` so that it has at most one permit when a pause ends at `resume_at`.
+    pub(super) fn hold_until(&mut self, resume_at: Timestamp, now: Timestamp) {
+        let (_, state) = self.read(now).paused_until(resume_at.as_nanos());
+        self.raise_to(self.quota.rules.read(state, now.as_nanos()).deficit_units(), now);
     }
 }
 
@@ -124,7 +121,9 @@ impl Account {
         if self.is_paused() && self.resume_at <= now {
             let resume_at = std::mem::take(&mut self.resume_at);
             self.keep_readable(then, resume_at);
-            self.list[..planned_count].iter_mut().for_each(|held| held.resume(resume_at));
+            self.list[..planned_count]
+                .iter_mut()
+                .for_each(|held| held.hold_until(resume_at, resume_at));
             self.keep_readable(resume_at, now);
         } else {
             self.keep_readable(then, now);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::key_ledger::{KeyLedger, OpenKey};
 use super::map::Map;
-use crate::arithmetic::{Reading, State};
+use crate::arithmetic::{Reading, Rules, State};
 use crate::clock::Clock;
 use crate::error::Denied;
 use crate::waiting::{BucketClaim, Limit, Queue, QueuedBucket, QueuedLimit, SharedBucket};
@@ -62,6 +62,23 @@ where
 
     pub(super) fn pause(&self, pause_ticks: u64) -> Result<(), Denied> {
         self.with_key(|key| key.pause(pause_ticks))
+    }
+
+    /// Leaves the key at least `permits` short of full.
+    pub(super) fn restore(&self, permits: u64) -> Result<(), Denied> {
+        self.with_key(|key| {
+            // An uncollected grant counts towards `permits`, so it must not be rolled back afterwards.
+            key.queue.forget_debits();
+            key.bucket.transact(|reading| {
+                // A row holds any pause as a debt, so the key's own pause is read as a debt too.
+                let rules = Rules { resume_tick: 0, ..*reading.rules };
+                let reading = rules.read(reading.found, reading.tick);
+                match permits.saturating_sub(reading.deficit_in(1)) {
+                    0 => Ok((None, ())),
+                    missing => Ok((Some(reading.charge(missing)?), ())),
+                }
+            })
+        })?
     }
 
     pub(super) fn reset(&self) {
@@ -154,9 +171,9 @@ where
         self.with_key(|key| key.queue.has_waiters()) == Ok(true)
     }
 
-    fn store_gain(&self, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool {
+    fn store_gain(&self, permits: u64, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool {
         let is_stored = self.with_key(|key| {
-            let is_stored = key.bucket.store(&gain);
+            let is_stored = key.bucket.gains.count(permits, || key.bucket.store(&gain));
             key.queue.follow(&key.bucket);
             is_stored
         });

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::shard::{Ledger, NEVER};
 use crate::arithmetic::{Quote, Reading, Rules, State};
 use crate::error::Denied;
-use crate::waiting::{BucketClaim, Queue, SharedBucket, Wakers};
+use crate::waiting::{BucketClaim, Gains, Queue, SharedBucket, Wakers};
 
 /// An entry below this is an *offset*: when the key's bucket is full, in units since the timeline's
 /// origin. An entry from here up names one of the ledger's large keys.
@@ -48,6 +48,7 @@ pub(crate) struct LockedBucket {
     rules: Rules,
     state: Cell<State>,
     tick: u64,
+    pub(super) gains: Gains,
 }
 
 impl Timeline {
@@ -195,7 +196,12 @@ impl Ledger for KeyLedger {
         }
         let Timeline { rules, sleep_moves_time, .. } = *self.timeline;
         OpenKey {
-            bucket: LockedBucket { rules, state: Cell::new(self.state_at(entry)), tick },
+            bucket: LockedBucket {
+                rules,
+                state: Cell::new(self.state_at(entry)),
+                tick,
+                gains: Gains::default(),
+            },
             queue: Queue::new(rules.tick_length, sleep_moves_time),
         }
     }
@@ -294,6 +300,12 @@ impl LockedBucket {
         let free_tick = self.rules.tick_length.ticks(Duration::from_nanos(free_nanos));
         self.state.set(self.read().portable(free_tick).state(rules));
         self.rules = Rules { resume_tick: self.rules.resume_tick, ..*rules };
+    }
+}
+
+impl AsRef<Gains> for LockedBucket {
+    fn as_ref(&self) -> &Gains {
+        &self.gains
     }
 }
 

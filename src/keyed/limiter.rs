@@ -278,15 +278,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
             return self.pause_for(key, pause);
         }
         let permits = self.quota().prepare().map_or(0, |quota| usage.permits_under(&quota, now));
-        self.bucket(key).transact(|reading| {
-            // A row holds any pause as a debt, so the key's own pause is read as one too.
-            let rules = Rules { resume_tick: 0, ..*reading.rules };
-            let reading = rules.read(reading.found, reading.tick);
-            match permits.saturating_sub(reading.deficit_in(1)) {
-                0 => Ok((None, ())),
-                missing => Ok((Some(reading.charge(missing)?), ())),
-            }
-        })
+        self.bucket(key).restore(permits)
     }
 
     /// Changes every key's quota, by the rule of

@@ -52,6 +52,10 @@ impl Account {
     /// kept side by side, so no use carries over between them. With any other alike bucket, use carries over both ways.
     pub(super) fn restore(&mut self, mut row: QuotaBucket, exported_at: Timestamp) {
         let (mut list, now) = (std::mem::take(&mut self.list).into_vec(), self.seen_at);
+        // The key leaves its plan here, and the end of a pause empties only a plan's buckets.
+        for held in list.iter_mut().take(self.planned_count()).filter(|_| self.is_paused()) {
+            held.hold_until(self.resume_at, now);
+        }
         if list.iter().all(|held| held.is_full(now)) {
             list.clear();
         }

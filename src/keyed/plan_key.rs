@@ -9,12 +9,12 @@ use super::account::Account;
 use super::map::Map;
 use super::plan_clock::InNanos;
 use super::plan_ledger::{OpenPlanKey, PlanLedger};
-use super::plan_queue::{LockedAccount, PlanClaim};
+use super::plan_queue::{LockedAccount, PlanClaim, PlanQueue};
 use crate::clock::Clock;
 use crate::error::Denied;
 use crate::plan::{Balances, Plan};
 use crate::units::{TickLength, Timestamp};
-use crate::waiting::{Limit, Queue, QueuedLimit, Wakers};
+use crate::waiting::{Gains, Limit, Queue, QueuedLimit, Wakers};
 
 pub(crate) struct PlanKey<'a, K, C, S, Q: ?Sized> {
     pub(super) map: &'a Map<K, PlanLedger, InNanos<C>, S>,
@@ -114,6 +114,9 @@ where
         let _adds_no_key = self.with_key(|key, wakers| {
             key.move_to(self.plan);
             key.state.account.give_back(cost, calls, paid_at, key.now);
+            for own in key.state.queues.iter().flat_map(|queues| queues.iter()) {
+                own.gains.count(cost.max(calls), || true);
+            }
             key.for_each_queue(wakers, Queue::follow);
             key.move_to(self.plan);
         });
@@ -140,7 +143,7 @@ impl OpenPlanKey {
         if self.state.account.move_to(plan)
             && let Some(queues) = &mut self.state.queues
         {
-            queues.iter_mut().for_each(|(_, queue)| queue.forget_debits());
+            queues.iter_mut().for_each(|own| own.queue.forget_debits());
         }
     }
 
@@ -153,12 +156,10 @@ impl OpenPlanKey {
     ) -> Option<T> {
         self.move_to(plan);
         let queues = self.state.queues.as_mut()?;
-        let index = queues.iter().position(|(own, _)| own == plan)?;
-        let queue = &mut queues[index].1;
-        let outcome = work(
-            queue,
-            &LockedAccount { account: RefCell::new(&mut self.state.account), now: self.now },
-        );
+        let index = queues.iter().position(|own| own.plan == *plan)?;
+        let PlanQueue { queue, gains, .. } = &mut queues[index];
+        let account = RefCell::new(&mut self.state.account);
+        let outcome = work(queue, &LockedAccount { account, now: self.now, gains });
         wakers.add(queue.take_wakers());
         if queue.is_unused() {
             queues.remove(index);
@@ -173,7 +174,7 @@ impl OpenPlanKey {
         work: fn(&mut Queue<PlanClaim>, &dyn Limit<PlanClaim>),
     ) {
         let queues = self.state.queues.iter().flat_map(|queues| queues.iter());
-        for plan in queues.map(|(plan, _)| plan.clone()).collect::<Vec<_>>() {
+        for plan in queues.map(|own| own.plan.clone()).collect::<Vec<_>>() {
             self.with_queue_if_any(&plan, wakers, work);
         }
     }
@@ -206,11 +207,9 @@ where
     ) -> Result<T, Denied> {
         self.with_key(|key, wakers| {
             let queues = key.state.queues.get_or_insert_default();
-            if queues.iter().all(|(own, _)| own != self.plan) {
-                queues.push((
-                    self.plan.clone(),
-                    Queue::new(TickLength::NANOSECOND, C::SLEEP_MOVES_TIME),
-                ));
+            if queues.iter().all(|own| own.plan != *self.plan) {
+                let queue = Queue::new(TickLength::NANOSECOND, C::SLEEP_MOVES_TIME);
+                queues.push(PlanQueue { plan: self.plan.clone(), queue, gains: Gains::default() });
             }
             key.with_queue_if_any(self.plan, wakers, &mut work).expect("the queue was just added")
         })

@@ -9,10 +9,16 @@ use crate::bucket::Bucket;
 use crate::error::Denied;
 use crate::plan::Plan;
 use crate::units::Timestamp;
-use crate::waiting::{Claim, Dating, Demand, Forecast, Limit, Load, Progress, Queue};
+use crate::waiting::{Claim, Dating, Demand, Forecast, Gains, Limit, Load, Progress, Queue};
 
 /// Boxed, so that a key with no waiters pays only a word for its queues.
-pub(super) type PlanQueues = Option<Box<Vec<(Plan, Queue<PlanClaim>)>>>;
+pub(super) type PlanQueues = Option<Box<Vec<PlanQueue>>>;
+
+pub(super) struct PlanQueue {
+    pub(super) plan: Plan,
+    pub(super) queue: Queue<PlanClaim>,
+    pub(super) gains: Gains,
+}
 
 /// A try under a plan takes the key's lock, and so can see the queue. The claim is only a flag that turns
 /// tries away. A charge would not do: a quick quota would earn it back before the waiter is released.
@@ -23,6 +29,7 @@ pub(crate) struct PlanClaim(bool);
 pub(super) struct LockedAccount<'a> {
     pub(super) account: RefCell<&'a mut Account>,
     pub(super) now: Timestamp,
+    pub(super) gains: &'a Gains,
 }
 
 impl Claim for PlanClaim {
@@ -100,7 +107,8 @@ impl Limit<PlanClaim> for LockedAccount<'_> {
         account.take(cost, Duration::ZERO, paid_at)?;
         let debit = |(before, after): (&QuotaBucket, &QuotaBucket)| {
             let permits = before.quota.quota.permits_for(cost);
-            before.read(paid_at).debit(permits, after.read(paid_at).found)
+            let debit = before.read(paid_at).debit(permits, after.read(paid_at).found);
+            Debit { gains_stamp: self.gains.stamp(), ..debit }
         };
         let debit = before.iter().zip(&account.list).map(debit).collect();
         Ok(Progress::Granted { tick, paid_tick, debit })
@@ -112,10 +120,12 @@ impl Limit<PlanClaim> for LockedAccount<'_> {
 
     fn roll_back(&self, _: &mut PlanClaim, debits: &Box<[Debit]>) {
         for (held, debit) in self.account.borrow_mut().list.iter_mut().zip(debits) {
-            if let Some(state) = held.read(self.now).rolled_back(debit) {
+            let gained_permits = self.gains.since(debit.gains_stamp);
+            if let Some(state) = held.read(self.now).rolled_back(debit, gained_permits) {
                 let deficit_units = held.quota.rules.read(state, self.tick()).deficit_units();
                 held.bucket = Bucket::with_deficit(&held.quota, deficit_units, self.now);
             }
         }
+        self.gains.count(debits.iter().map(|debit| debit.permits).max().unwrap_or(0), || true);
     }
 }

@@ -4,9 +4,10 @@ use std::ptr;
 use std::time::Duration;
 
 use super::RateLimiter;
+use crate::arithmetic::Debit;
 use crate::clock::Clock;
 use crate::error::Denied;
-use crate::waiting::Reservation;
+use crate::waiting::roll_back;
 
 /// Takes each cost from its limiter if none needs a wait, or else takes nothing.
 ///
@@ -44,7 +45,7 @@ pub fn try_acquire_all<C: Clock, const N: usize>(
 
 /// Permits that have been taken and not yet handed to the caller. They are rolled back on drop.
 pub(super) struct Unreleased<'a, C: Clock, const N: usize>(
-    [(&'a RateLimiter<C>, Option<Reservation>); N],
+    [(&'a RateLimiter<C>, Option<Debit>); N],
 );
 
 /// Takes each cost if none needs a wait.
@@ -55,8 +56,9 @@ pub(super) fn take_all<C: Clock, const N: usize>(
 
     let mut taken = Unreleased(costs.map(|(limiter, _)| (limiter, None)));
     for (index, (limiter, permits)) in costs.into_iter().enumerate() {
+        let gains_stamp = limiter.gains.stamp();
         match limiter.reserve_within(permits, Duration::ZERO) {
-            Ok(reservation) => taken.0[index].1 = Some(reservation),
+            Ok(made) => taken.0[index].1 = made.debit.map(|debit| Debit { gains_stamp, ..debit }),
             Err(denied) => {
                 drop(taken);
                 return Err(longest_refusal(&costs).unwrap_or(denied));
@@ -68,15 +70,15 @@ pub(super) fn take_all<C: Clock, const N: usize>(
 
 impl<C: Clock, const N: usize> Unreleased<'_, C, N> {
     pub(super) fn release(mut self) {
-        self.0.iter_mut().for_each(|(_, reservation)| *reservation = None);
+        self.0.iter_mut().for_each(|(_, debit)| *debit = None);
     }
 }
 
 impl<C: Clock, const N: usize> Drop for Unreleased<'_, C, N> {
     fn drop(&mut self) {
-        for (limiter, reservation) in &mut self.0 {
-            if let Some(reservation) = reservation.take() {
-                reservation.roll_back(*limiter);
+        for (limiter, debit) in self.0 {
+            if debit.is_some_and(|debit| roll_back(limiter, &debit)) {
+                limiter.serve_waiters();
             }
         }
     }

@@ -32,7 +32,7 @@ use crate::waiting::{Outlook, QueuedBucket, QueuedLimit, Ticket, Timer, give_way
 ///
 /// - The call holds no permits while it waits. So dropping it costs nothing, and a pause of one
 ///   limiter stores up no burst from the others. But `try_acquire` and the other verbs that do not
-///   queue can keep it waiting for as long as they take every permit. Later waiters then go first.
+///   queue can keep it waiting for as long as they take every permit. Later plain waiters then go first.
 /// - Calls on the same limiters are served in order, at priority 0.
 /// - While the call waits for one limiter, later waiters on another may go first, if that limiter can
 ///   spare the permits. So one user's empty bucket does not hold up a limit that all users share.

@@ -239,15 +239,19 @@ impl<C: Clock> RateLimiter<C> {
         convert: impl Fn(&Reading<'_>, &Rules) -> Option<State>,
     ) -> bool {
         let algorithm = rules_on(&self.state.clock, &rules_source.quota, lent_permits).algorithm;
-        let lent = self.state.replace_rules(&mut rules_source.writer, |reading| {
+        let lend = |reading: &Reading<'_>| {
             let rules =
                 Rules { algorithm, version: reading.rules.version.next(), ..*reading.rules };
             convert(reading, &rules).map(|state| (rules, state)).ok_or(())
+        };
+        let RulesSource { writer, lent_permits: lent_before, .. } = rules_source;
+        let is_lent = self.gains.count(lent_before.saturating_sub(lent_permits), || {
+            self.state.replace_rules(writer, lend).is_ok()
         });
-        if lent.is_ok() {
-            rules_source.lent_permits = lent_permits;
+        if is_lent {
+            *lent_before = lent_permits;
         }
-        lent.is_ok()
+        is_lent
     }
 }
 

@@ -23,7 +23,7 @@ use crate::clock::{Clock, DefaultClock, Ticks};
 use crate::error::Denied;
 use crate::quota::Quota;
 use crate::sync::{AtomicU64, Mutex};
-use crate::waiting::{BucketClaim, Queue, QueuedBucket, Reservation, SharedBucket};
+use crate::waiting::{BucketClaim, Gains, Queue, QueuedBucket, Reservation, SharedBucket};
 pub use all::try_acquire_all;
 #[cfg(feature = "async")]
 pub use all_async::acquire_all_async;
@@ -66,6 +66,7 @@ pub struct RateLimiter<C = DefaultClock> {
     queue: Mutex<Option<Box<Queue<BucketClaim>>>>,
     /// How many waiters the queue has. It is at least 1 while the lock is held.
     waiter_count: AtomicU64,
+    gains: Gains,
     pub(crate) instalment_limit: InstalmentLimit,
 }
 
@@ -93,6 +94,7 @@ impl<C: Clock> RateLimiter<C> {
             rules_source: Mutex::new(RulesSource::new(quota, writer)),
             queue: Mutex::new(None),
             waiter_count: AtomicU64::default(),
+            gains: Gains::default(),
             instalment_limit: InstalmentLimit::default(),
         }
     }

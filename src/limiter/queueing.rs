@@ -7,7 +7,9 @@ use crate::arithmetic::{Reading, State};
 use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 use crate::sync::{fence, lock};
-use crate::waiting::{BucketClaim, Limit, Queue, QueuedBucket, QueuedLimit, SharedBucket, Wakers};
+use crate::waiting::{
+    BucketClaim, Gains, Limit, Queue, QueuedBucket, QueuedLimit, SharedBucket, Wakers,
+};
 
 impl<C: Clock> RateLimiter<C> {
     /// Runs `work` under the queue's lock. The caller wakes the tasks once it holds no lock.
@@ -60,6 +62,12 @@ impl<C: Clock> SharedBucket for RateLimiter<C> {
     }
 }
 
+impl<C> AsRef<Gains> for RateLimiter<C> {
+    fn as_ref(&self) -> &Gains {
+        &self.gains
+    }
+}
+
 impl<C: Clock> QueuedLimit for RateLimiter<C> {
     type Clock = C;
     type Claim = BucketClaim;
@@ -89,8 +97,8 @@ impl<C: Clock> QueuedBucket for RateLimiter<C> {
         self.waiter_count() != 0
     }
 
-    fn store_gain(&self, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool {
-        let is_stored = self.store(gain);
+    fn store_gain(&self, permits: u64, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool {
+        let is_stored = self.gains.count(permits, || self.store(gain));
         if is_stored {
             self.serve_waiters();
         }

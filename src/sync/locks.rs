@@ -9,7 +9,7 @@ pub(crate) use std::sync::{Mutex, MutexGuard};
 pub(crate) const SHARDS: usize = 256;
 
 /// Locks `mutex` even if it is poisoned. The user's code that runs under our locks is a key's own
-/// methods and a clock's `now`. Neither runs in the middle of a change that must be whole.
+/// methods, a waker's `clone` and a clock's `now`. None runs in the middle of a change that must be whole.
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -7,8 +7,8 @@
 use std::time::Duration;
 
 use super::limit::{Claim, Dating, Demand, Forecast, Limit, Load, Progress};
-use super::{Queue, SharedBucket};
-use crate::arithmetic::{Debit, Reading, State};
+use super::{Gains, Queue, SharedBucket, roll_back};
+use crate::arithmetic::{Debit, Reading, State, Version};
 use crate::error::{Denied, Reason};
 
 /// What the bucket has been charged for the first waiter. The default is nothing.
@@ -16,6 +16,8 @@ use crate::error::{Denied, Reason};
 pub(crate) struct BucketClaim {
     /// The part of a lifted reservation that had been earned. It stays charged.
     paid_permits: u64,
+    /// The version of the rules under which the first of those permits was paid.
+    paid_in: Option<Version>,
     /// A reservation for the rest of the waiter's permits, and the tick at which they are due.
     reserved: Option<(Debit, u64)>,
 }
@@ -31,7 +33,7 @@ impl Claim for BucketClaim {
     }
 }
 
-impl<B: SharedBucket> Limit<BucketClaim> for B {
+impl<B: SharedBucket + AsRef<Gains>> Limit<BucketClaim> for B {
     fn tick(&self) -> u64 {
         self.look(|reading| Ok(reading.tick)).unwrap_or_default()
     }
@@ -61,8 +63,9 @@ impl<B: SharedBucket> Limit<BucketClaim> for B {
         {
             claim.paid_permits = 0;
         }
+        let stamp = self.as_ref().stamp();
         let (progress, reserved) =
-            self.transact(|reading| claim.decide(reading, demand, dating))?;
+            self.transact(|reading| claim.decide(reading, demand, dating, stamp))?;
         claim.reserved = reserved;
         Ok(progress)
     }
@@ -73,20 +76,20 @@ impl<B: SharedBucket> Limit<BucketClaim> for B {
 
     fn roll_back(&self, claim: &mut BucketClaim, debit: &Debit) {
         claim.lift(self);
-        self.store(|reading| reading.rolled_back(debit));
+        roll_back(self, debit);
     }
 }
 
 impl Queue<BucketClaim> {
     /// Call this before a change of quota, and [`Self::follow`] after it, under one lock.
-    pub(crate) fn before_change(&mut self, bucket: &impl SharedBucket) {
+    pub(crate) fn before_change(&mut self, bucket: &(impl SharedBucket + AsRef<Gains>)) {
         self.serve(bucket);
         self.claim.lift(bucket);
     }
 
     /// A reset forgets every charge, even that of a claim which cannot be released.
     #[cfg(feature = "keyed")]
-    pub(crate) fn before_reset(&mut self, bucket: &impl SharedBucket) {
+    pub(crate) fn before_reset(&mut self, bucket: &(impl SharedBucket + AsRef<Gains>)) {
         self.before_restart(bucket);
         self.claim = BucketClaim::default();
     }
@@ -94,7 +97,14 @@ impl Queue<BucketClaim> {
 
 impl BucketClaim {
     /// [`Limit::take`] at one reading.
-    fn decide(&self, reading: &Reading<'_>, demand: &Demand, dating: Dating) -> Attempted {
+    fn decide(
+        &self,
+        reading: &Reading<'_>,
+        demand: &Demand,
+        dating: Dating,
+        gains_stamp: u64,
+    ) -> Attempted {
+        let stamped = |debit| Debit { gains_stamp, ..debit };
         let (tick, resume_tick) = (reading.tick, reading.rules.resume_tick);
         let load = Load::default();
         let waiting = |due_tick| Progress::Waiting(Forecast { tick, resume_tick, due_tick, load });
@@ -109,7 +119,7 @@ impl BucketClaim {
         }
         let owed_permits = demand.permits - self.paid_permits;
         let paid_tick = dating.since_tick(tick, |earlier| reading.is_in_window_of(earlier));
-        if let Some(debit) = reading.take_since(owed_permits, paid_tick) {
+        if let Some(debit) = reading.take_since(owed_permits, paid_tick).map(stamped) {
             return Ok((Some(debit.after), (Progress::Granted { tick, paid_tick, debit }, None)));
         }
         let forecast @ Forecast { due_tick, .. } = Forecast::of(reading, 0, owed_permits, None)?;
@@ -118,7 +128,7 @@ impl BucketClaim {
             return Err(Denied::new(Reason::NotYet, Some(wait)));
         }
         let state = claimed_state(reading, owed_permits).filter(|_| demand.is_overtaken(&forecast));
-        let reserved = state.map(|state| (reading.debit(owed_permits, state), due_tick));
+        let reserved = state.map(|state| (stamped(reading.debit(owed_permits, state)), due_tick));
         let progress = reserved.map_or(Progress::Waiting(forecast), |_| waiting(due_tick));
         Ok((state, (progress, reserved)))
     }
@@ -130,7 +140,7 @@ impl BucketClaim {
         let lifted = bucket.transact(|reading| Ok(reading.without_debt_of(&debit).unzip()));
         if let Ok(Some(lifted_permits)) = lifted {
             self.paid_permits += debit.permits - lifted_permits;
-            self.reserved = None;
+            (self.paid_in, self.reserved) = (self.paid_in.or(Some(debit.version)), None);
         }
     }
 
@@ -138,10 +148,14 @@ impl BucketClaim {
         if self.reserved.is_some_and(|(debit, _)| !bucket.store(|now| now.without(&debit))) {
             return;
         }
-        // Nobody else has been granted anything while these permits were held, so their refund adds no grant.
-        let Self { paid_permits, .. } = std::mem::take(self);
-        if paid_permits > 0 {
-            bucket.store(|reading| Some(reading.refunded(paid_permits)));
+        // The claim's debt has refused every other caller since these permits were paid, so their refund
+        // adds no grant. But a change of quota keeps the bucket's share, in which they count differently.
+        if let Self { paid_permits: permits @ 1.., paid_in: Some(version), .. } =
+            std::mem::take(self)
+        {
+            bucket.store(|now| {
+                (!now.rules.has_changed_since(version)).then(|| now.refunded(permits))
+            });
         }
     }
 }

@@ -12,7 +12,7 @@ const LANE_SHIFT: u32 = 56;
 
 /// A waiter's turn, in one order for all queues. The top byte is its *lane*, where lane 0 has the
 /// highest priority, and the rest counts arrivals.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket(u64);
 
 #[derive(Default)]

@@ -7,6 +7,7 @@
 #[cfg(feature = "async")]
 mod budget;
 mod claim;
+mod gains;
 mod limit;
 mod line;
 mod options;
@@ -22,6 +23,7 @@ mod waiter;
 mod wakers;
 
 pub(crate) use claim::BucketClaim;
+pub(crate) use gains::Gains;
 #[cfg(feature = "keyed")]
 pub(crate) use limit::{Claim, Dating, Demand, Forecast, Load, Progress};
 pub(crate) use limit::{Limit, QueuedLimit};
@@ -30,7 +32,7 @@ pub(crate) use line::Ticket;
 pub use options::WaitOptions;
 pub(crate) use queue::Queue;
 pub use reservation::Reservation;
-pub(crate) use shared_bucket::{QueuedBucket, SharedBucket};
+pub(crate) use shared_bucket::{QueuedBucket, SharedBucket, roll_back};
 #[cfg(all(feature = "async", feature = "keyed"))]
 pub(crate) use waiter::acquire;
 pub(crate) use wakers::Wakers;

@@ -24,6 +24,15 @@ pub(super) struct Place {
     earning_ticks: u64,
 }
 
+/// What a queue knows of whether its first place is starved, and of who would pass that place.
+#[derive(Default)]
+pub(super) struct Starvation {
+    /// The first place, and when it was due as it came to the front or as the last pause began.
+    pub(super) first_due: Option<(Ticket, u64)>,
+    /// Every ticket before this is a place's, so a search for a plain waiter starts here.
+    pub(super) plain_from: Ticket,
+}
+
 impl<C: Claim> Queue<C> {
     /// Takes a place for `ticket`, or looks again from that place. A holder that has stepped out, or has
     /// been passed over, gets its old place back. The outlook is due now if the holder may take its permits.
@@ -65,6 +74,8 @@ impl<C: Claim> Queue<C> {
         let forecast = limit.forecast(Load::default(), entry.demand.permits, None);
         let tick = forecast.map_or_else(|_| limit.tick(), |forecast| forecast.tick);
         let due_tick = forecast.map_or(tick, |forecast| forecast.due_tick);
+        let first_due = &mut self.starvation.first_due;
+        *first_due = first_due.filter(|(first, _)| *first == ticket).or(Some((ticket, due_tick)));
         if due_tick > tick {
             place.back_tick = place.back_tick.max(due_tick);
         }
@@ -88,17 +99,18 @@ impl<C: Claim> Queue<C> {
     }
 
     /// A place makes no claim, so tries could keep its holder waiting for ever, and the waiters behind
-    /// too. Those waiters therefore go first once `ticket` is late by the holder's `earning_ticks`.
+    /// too. So plain waiters go first once the holder and `ticket` are both late by `earning_ticks`.
     pub(super) fn pass_starved_places(&mut self, limit: &dyn Limit<C>, ticket: Ticket) {
         while let Some(place) = self.first().and_then(|first| self.line.entries[&first].place)
             && let Some(entry) = self.line.entries.get(&ticket)
-            && let Ok(forecast) = limit.forecast(Load::default(), 1, None)
-            && let promised_tick = entry.demand.promised_tick.max(forecast.resume_tick)
-            && forecast.tick > promised_tick.saturating_add(place.earning_ticks)
+            && let Some((_, holder_due_tick)) = self.starvation.first_due
+            && let promised_tick = entry.demand.promised_tick.max(holder_due_tick)
+            && limit.tick() > promised_tick.saturating_add(place.earning_ticks)
         {
-            let next = self.line.entries.iter().find(|(_, entry)| entry.place.is_none());
-            let next = next.map_or(ticket, |(next, _)| *next);
-            self.claimant = Some(next);
+            let mut later = self.line.entries.range(self.starvation.plain_from..);
+            let next =
+                later.find(|(_, entry)| entry.place.is_none()).map_or(ticket, |(next, _)| *next);
+            (self.claimant, self.starvation.plain_from) = (Some(next), next);
             self.serve(limit);
             if self.line.entries.contains_key(&next) {
                 return;

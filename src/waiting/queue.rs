@@ -13,6 +13,7 @@ use super::Wakers;
 use super::limit::{Claim, Dating, Demand, Forecast, Limit, Load, Progress};
 use super::line::{Line, Ticket};
 use super::options::WaitOptions;
+use super::place::Starvation;
 use super::sleep::{FORECASTS_PER_EVENT, Outlook};
 use crate::error::Denied;
 use crate::units::TickLength;
@@ -29,13 +30,16 @@ pub(crate) struct Queue<C: Claim> {
     /// Counts pauses, resets and changes of plan. No grant is rolled back across any of those.
     version: u64,
     pub(super) claim: C,
-    /// The waiter that has made the claim. It is first, whatever tickets come before its own.
+    /// The waiter that has made the claim, or is passing a starved place. It is first, whatever tickets
+    /// come before its own.
     pub(super) claimant: Option<Ticket>,
     /// When the first waiter next needs serving.
     pub(super) first_due_tick: u64,
     /// Until when the queue was held up by a first waiter that left without a grant. No grant is dated
     /// earlier, or the permits that overflowed the bucket meanwhile would all be released at once.
+    /// If a waiter holds up `1000/s burst 1` for 2 s, the next waiters are not owed 2 s of permits.
     held_up_until_tick: u64,
+    pub(super) starvation: Starvation,
     pub(super) paid_forecasts: usize,
     /// Whether some waiter's timer may end after its forecast.
     pub(super) has_late_timers: bool,
@@ -110,6 +114,7 @@ impl<C: Claim> Queue<C> {
         self.paid_forecasts += FORECASTS_PER_EVENT;
         let demand = Demand { permits, arrival_tick: tick, deadline_tick, promised_tick: due_tick };
         self.line.insert(ticket, demand, load);
+        self.starvation.plain_from = self.starvation.plain_from.min(ticket);
         Ok(())
     }
 
@@ -133,7 +138,7 @@ impl<C: Claim> Queue<C> {
             return outlook.map(ControlFlow::Continue).inspect_err(|_| self.leave(limit, ticket));
         };
         if self.has_late_timers {
-            self.wake_late_sleepers(limit);
+            self.follow(limit);
         }
         answer.map(|grant| ControlFlow::Break(grant.turn))
     }
@@ -159,6 +164,7 @@ impl<C: Claim> Queue<C> {
         self.serve(limit);
         limit.release(&mut self.claim);
         self.forget_debits();
+        self.starvation.first_due = None;
     }
 
     /// Keeps the grants that have been made so far from being rolled back.
@@ -205,7 +211,8 @@ impl<C: Claim> Queue<C> {
         while self.serve_first(limit, is_on_time) {}
     }
 
-    /// Serves the first waiter, and says whether another waiter is first now.
+    /// Serves the first waiter, and says whether another waiter is first now. With `are_late_ones_absent`,
+    /// a waiter whose timer ended at 1 s and which is served at 5 s is charged as of 1 s.
     fn serve_first(&mut self, limit: &dyn Limit<C>, are_late_ones_absent: bool) -> bool {
         let Some(ticket) = self.first() else { return false };
         let entry = &self.line.entries[&ticket];
@@ -234,7 +241,11 @@ impl<C: Claim> Queue<C> {
                 let waker = self.line.remove(ticket).and_then(|entry| entry.waker);
                 (Ok(Uncollected { turn, debit, version: self.version }), waker)
             }
-            Err(denied) => (Err(denied), self.dismiss(limit, ticket)),
+            Err(denied) => {
+                // The waiters behind have counted on this one's permits being taken.
+                self.has_late_timers = true;
+                (Err(denied), self.dismiss(limit, ticket))
+            }
         };
         self.answers.insert(ticket, answer);
         self.wakers.to_wake.extend(waker);

@@ -20,7 +20,7 @@ pub struct Reservation {
     /// The limiter that handed the reservation to a user, and so may be asked to cancel it.
     limiter_id: Option<u64>,
     /// `None` if nothing was charged.
-    debit: Option<Debit>,
+    pub(crate) debit: Option<Debit>,
 }
 
 impl Reservation {
@@ -79,7 +79,7 @@ impl Reservation {
         let Some(debit) = self.debit else { return true };
         let was_last = Cell::new(false);
         self.limiter_id == Some(limiter_id)
-            && bucket.store_gain(|reading| {
+            && bucket.store_gain(debit.permits, |reading| {
                 // After long idleness, the first pass of this very call catches the word's time up. That
                 // change is not another caller's, so it does not prevent the cancel.
                 let caught_up = || reading.rules.read(debit.after, reading.tick).caught_up();
@@ -89,13 +89,6 @@ impl Reservation {
                 );
                 reading.undone(&debit).filter(|_| was_last.get())
             })
-    }
-
-    /// Gives back what is safe. The permits must not have been released to anyone.
-    pub(crate) fn roll_back(self, bucket: &impl QueuedBucket) {
-        if let Some(debit) = self.debit {
-            bucket.store_gain(|reading| reading.rolled_back(&debit));
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! One bucket that callers share: a limiter's own, or a key's.
 
-use super::{BucketClaim, QueuedLimit};
-use crate::arithmetic::{Reading, State};
+use super::{BucketClaim, Gains, QueuedLimit};
+use crate::arithmetic::{Debit, Reading, State};
 use crate::error::Denied;
 
 /// A bucket whose state is read and replaced in one step.
@@ -38,25 +38,33 @@ pub(crate) trait SharedBucket {
     }
 }
 
+/// Gives back what is safe of `debit`, whose permits must not have been released to anyone.
+pub(crate) fn roll_back(bucket: &(impl SharedBucket + AsRef<Gains>), debit: &Debit) -> bool {
+    let gains = bucket.as_ref();
+    let other_gains = || gains.since(debit.gains_stamp).wrapping_sub(debit.permits);
+    gains.count(debit.permits, || bucket.store(|now| now.rolled_back(debit, other_gains())))
+}
+
 /// A bucket with a queue of async waiters in front of it.
 pub(crate) trait QueuedBucket: SharedBucket + QueuedLimit<Claim = BucketClaim> {
     /// Whether a newcomer has to join the queue.
     fn has_waiters(&self) -> bool;
 
-    /// Stores what `gain` returns, if anything, and has the waiters follow. Says whether it did.
-    fn store_gain(&self, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool;
+    /// Stores what `gain` returns, which gives back at most `permits`, and has the waiters follow.
+    /// Says whether `gain` returned a state.
+    fn store_gain(&self, permits: u64, gain: impl Fn(&Reading<'_>) -> Option<State>) -> bool;
 
     /// The caller's own refund, which is taken at its word.
     fn refund_permits(&self, permits: u64) {
         if permits > 0 {
-            self.store_gain(|reading| Some(reading.refunded(permits)));
+            self.store_gain(permits, |reading| Some(reading.refunded(permits)));
         }
     }
 
     /// Gives back permits that were paid at `paid_tick` and released, but never used.
     fn return_permits(&self, permits: u64, paid_tick: u64) {
         if permits > 0 {
-            self.store_gain(|reading| reading.returned(permits, paid_tick));
+            self.store_gain(permits, |reading| reading.returned(permits, paid_tick));
         }
     }
 }

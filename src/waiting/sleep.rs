@@ -17,6 +17,7 @@ pub(super) const FORECASTS_PER_EVENT: usize = 2;
 /// A waiter behind others sleeps until exactly its forecast this many times. After that it sleeps
 /// for twice its forecast wait, then four times, and so on, so forecasts that keep moving cost few
 /// polls. A waiter is woken when it is first, so a long sleep delays it only behind unpolled waiters.
+/// The last waiter always sleeps exactly, and so does every waiter in a short queue.
 const EXACT_SLEEPS: u32 = 4;
 
 /// What a waiter that has no answer yet is told.
@@ -55,11 +56,10 @@ impl<C: Claim> Queue<C> {
                 let refusal = limit.forecast(ahead, permits, Some(Duration::ZERO)).err();
                 return Err(refusal.map_or(overdue, |denied| denied.longer(overdue)));
             }
-            let timer_tick = match entry.place {
+            let timer_tick = match self.sleep_moves_time {
                 // Where a sleep moves the time, a longer sleep would make the first waiter late.
-                _ if self.sleep_moves_time => self.first_due_tick,
-                Some(_) => wake_tick,
-                None => stretched(tick, wake_tick, sleeps),
+                true => self.first_due_tick,
+                false => self.stretched(ticket, outlook, sleeps),
             };
             self.has_late_timers |= timer_tick > wake_tick;
             outlook.wake_tick =
@@ -69,6 +69,24 @@ impl<C: Claim> Queue<C> {
         (entry.wake_tick, entry.sleeps) = (outlook.wake_tick, sleeps);
         self.wakers.to_drop.extend(entry.waker.replace(waker.clone()));
         Ok(outlook)
+    }
+
+    /// The end of a waiter's `sleeps`-th timer. See [`EXACT_SLEEPS`].
+    fn stretched(
+        &self,
+        ticket: Ticket,
+        Outlook { tick, wake_tick, .. }: Outlook,
+        sleeps: u32,
+    ) -> u64 {
+        let entries = &self.line.entries;
+        let is_exact = sleeps <= EXACT_SLEEPS
+            || entries[&ticket].place.is_some()
+            || entries.len() <= FRONT_WAITERS
+            || entries.keys().next_back() == Some(&ticket);
+        let factor = if is_exact { 1 } else { 2_u64.saturating_pow(sleeps - EXACT_SLEEPS) };
+        // The wait until the first waiter is due is certain, and may be a long pause.
+        let certain_tick = self.first_due_tick.max(tick).min(wake_tick);
+        certain_tick.saturating_add((wake_tick - certain_tick).saturating_mul(factor))
     }
 
     /// When a waiter should be due behind `ahead`, when its timer should end, and its own load.
@@ -125,8 +143,8 @@ impl<C: Claim> Queue<C> {
         let entry = &self.line.entries[&ticket];
         // A waiter that can never be granted is woken to be told so.
         let (tick, timer_tick) = match self.outlook(limit, ahead, entry, false) {
-            Ok((Outlook { tick, wake_tick, .. }, load)) => {
-                let timer_tick = stretched(tick, wake_tick, entry.sleeps + 1);
+            Ok((outlook @ Outlook { tick, wake_tick, .. }, load)) => {
+                let timer_tick = self.stretched(ticket, outlook, entry.sleeps + 1);
                 self.has_late_timers |= timer_tick > wake_tick;
                 self.line.set_load(ticket, load);
                 (tick, timer_tick)
@@ -145,10 +163,4 @@ impl Entry {
             self.wake_tick = self.wake_tick.min(tick);
         }
     }
-}
-
-/// The end of a waiter's `sleeps`-th timer. See [`EXACT_SLEEPS`].
-fn stretched(tick: u64, wake_tick: u64, sleeps: u32) -> u64 {
-    let factor = 2_u64.saturating_pow(sleeps.saturating_sub(EXACT_SLEEPS));
-    tick.saturating_add(wake_tick.saturating_sub(tick).saturating_mul(factor))
 }

@@ -57,20 +57,20 @@ impl<L: Deref<Target: QueuedLimit>> Waiter<L> {
 
     pub(crate) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Turn, Denied>> {
         loop {
-            let joined = self.ticket.take();
-            let ticket = joined.unwrap_or_else(|| Ticket::next(self.options.priority));
+            let is_arrival = self.ticket.is_none();
+            let ticket = *self.ticket.get_or_insert_with(|| Ticket::next(self.options.priority));
             let status = self.limit.with_queue(|queue, limit| {
-                if joined.is_none() {
+                if is_arrival {
                     queue.join(limit, ticket, self.permits, self.options)?;
                 }
                 queue.is_answered(limit, ticket);
                 queue.collect(limit, ticket, context.waker())
-            })??;
-            let Outlook { tick, wake_tick, .. } = match status {
+            });
+            self.ticket.take_if(|_| !matches!(status, Ok(Ok(ControlFlow::Continue(_)))));
+            let Outlook { tick, wake_tick, .. } = match status?? {
                 ControlFlow::Break(turn) => return Poll::Ready(Ok(turn)),
                 ControlFlow::Continue(outlook) => outlook,
             };
-            self.ticket = Some(ticket);
             ready!(self.timer.poll_until(context, self.limit.clock(), tick, wake_tick))
                 .inspect_err(|_| self.leave())?;
         }

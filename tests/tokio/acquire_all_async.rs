@@ -167,3 +167,18 @@ async fn mixed_with_plain_waiters_it_keeps_each_fixed_window_to_its_allowance() 
     }
     assert_eq!(released, [3, 4, 5, 2, 4, 3, 4, 5]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_lets_no_plain_waiter_pass_the_callers_ahead_of_it() {
+    let (shared, other) = (limiter("1000/s burst 10 initial 0"), limiter("unlimited"));
+    let mut callers = Vec::new();
+    for _ in 0..100 {
+        let (shared, other) = (Arc::clone(&shared), Arc::clone(&other));
+        let both = async move { acquire_all_async([(&shared, 1), (&other, 1)]).await };
+        callers.push(start(both).await);
+    }
+    let plain = timed_wait(&shared, 1).await;
+    shared.pause_for(ms(50)).unwrap();
+    assert!(plain.await >= 150);
+    assert!(callers.iter().all(|caller| caller.is_finished()));
+}

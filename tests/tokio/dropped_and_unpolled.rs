@@ -3,13 +3,14 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, poll, stream};
 use tickbucket::{ManualClock, Quota, RateLimiter};
 use tokio::time::{Instant, sleep};
 
-use crate::{limiter, ms, start, timed_wait};
+use crate::{limiter, ms, start, timed_wait, unpolled};
 
 #[tokio::test(start_paused = true)]
 async fn the_loser_of_a_select_holds_nobody_up() {
@@ -158,4 +159,33 @@ fn the_future_is_small() {
             size_of_val(&keyed.acquire_async("key", 1))
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_behind_an_unpolled_one_is_on_time_however_often_its_forecast_has_moved() {
+    let limiter = limiter("10/s initial 0");
+    let _first = unpolled(limiter.acquire_async(1));
+    let second = timed_wait(&limiter, 1).await;
+    let _last = unpolled(limiter.acquire_async(1));
+    for _ in 0..12 {
+        limiter.pause_for(ms(1000)).unwrap();
+        tokio::time::sleep(ms(900)).await;
+    }
+    limiter.pause_for(ms(3_600_000)).unwrap();
+    assert_eq!(second.await, 12 * 900 + 3_600_000 + 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_behind_an_unpolled_one_follows_the_refusal_of_the_first() {
+    let limiter = limiter("10/s burst 100 initial 0");
+    let own = Arc::clone(&limiter);
+    let first = start(async move { own.acquire_async_within(100, ms(10_000)).await }).await;
+    let _second = unpolled(limiter.acquire_async(1));
+    let third = timed_wait(&limiter, 1).await;
+    tokio::time::sleep(ms(100)).await;
+    // The try pushes the first waiter past its limit, and the next arrival finds that out.
+    limiter.try_acquire().unwrap();
+    assert!(limiter.acquire_async_within(1, Duration::ZERO).await.is_err());
+    assert!(first.await.unwrap().is_err());
+    assert_eq!(third.await, 300);
 }

@@ -12,11 +12,15 @@ mod overtaking;
 mod plans;
 #[cfg(feature = "keyed")]
 mod priority;
+#[cfg(feature = "keyed")]
+mod rollbacks;
 mod verbs_while_waiting;
 mod waiting;
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use tickbucket::{RateLimiter, TokioClock};
@@ -42,6 +46,13 @@ async fn timed_wait(limiter: &Limiter, permits: u64) -> impl Future<Output = u12
     let task =
         start(async move { limiter.acquire_async(permits).await.map(|_| arrival.elapsed()) }).await;
     async { task.await.unwrap().unwrap().as_millis() }
+}
+
+/// Polls `future` once, and keeps it without ever polling it again.
+fn unpolled<F: Future>(future: F) -> Pin<Box<F>> {
+    let mut future = Box::pin(future);
+    assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    future
 }
 
 fn ms(millis: u64) -> Duration {

@@ -56,3 +56,15 @@ async fn a_dropped_waiter_takes_nothing_and_leaves_no_key() {
     sleep(ms(1000)).await;
     assert_eq!((plans.available(&7, &plan), plans.sweep()), (1, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_during_a_pause_gives_the_key_no_burst_at_its_end() {
+    let limiter = PlanLimiter::with_clock(TokioClock::new());
+    let plan: Plan = "10/s".parse().unwrap();
+    limiter.try_acquire_n(&1, &plan, 3).unwrap();
+    let rows = limiter.usage();
+    limiter.pause_for(&1, ms(30_000)).unwrap();
+    rows.iter().for_each(|(key, row)| limiter.restore(key, row).unwrap());
+    tokio::time::sleep(ms(30_000)).await;
+    assert_eq!(limiter.available(&1, &plan), 1);
+}
