@@ -208,6 +208,9 @@ impl Script {
                 ROLL_BACK if choices.one_in(3) => {
                     script.steps.extend(script.choose_late_cancel(choices))
                 }
+                ROLL_BACK if choices.one_in(3) => {
+                    script.steps.extend(script.choose_two_roll_backs(choices))
+                }
                 ROLL_BACK => script.steps.extend(script.choose_roll_back(choices, &mix)),
                 _ => script.steps.push(script.choose_step(choices, sort)),
             }
@@ -223,9 +226,6 @@ impl Script {
     /// A waiter is served while it is neglected, and is dropped after something else has happened.
     /// Single steps would seldom fall in that order.
     fn choose_roll_back(&self, choices: &mut impl Choices, mix: &[u64]) -> [Step; 10] {
-        let wait = |permits| {
-            Step::Wait(Wait { permits, max_wait_ms: None, priority: 0, door: Door::Plain })
-        };
         let (permits, any) = (1 + choices.below(SMALL_PERMITS), choices.pick(mix));
         let meanwhile = choices.pick(&[DRAIN, PAUSE, any]);
         let [sleep, meanwhile, last_sleep] =
@@ -244,6 +244,15 @@ impl Script {
             last_sleep,
             Step::Drain,
         ]
+    }
+
+    /// Two neglected waiters are served. The first is dropped, and the second after the bucket has refilled.
+    fn choose_two_roll_backs(&self, choices: &mut impl Choices) -> Vec<Step> {
+        let neglected = [wait(1 + choices.below(SMALL_PERMITS)), Step::Neglect(0)];
+        let sleep = Step::Sleep { ms: choices.below(self.period_ms) };
+        let drops =
+            [wait(1), Step::Serve, Step::Drop(1), sleep, Step::Drain, Step::Drop(0), Step::Drain];
+        [&[Step::Drain][..], &neglected, &neglected, &drops].concat()
     }
 
     /// A receipt is cancelled after a sleep, which may have ended the window that paid for it.
@@ -306,6 +315,10 @@ impl Script {
             _ => Step::Try(permits, door(&[Door::Plain, Door::Handle, Door::Handle, Door::All])),
         }
     }
+}
+
+fn wait(permits: u64) -> Step {
+    Step::Wait(Wait { permits, max_wait_ms: None, priority: 0, door: Door::Plain })
 }
 
 /// Steps are drawn by number. These are the ones that a mix asks for by name.
