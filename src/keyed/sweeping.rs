@@ -21,7 +21,7 @@ const LEAST_RETRY_AT_CAP: Duration = Duration::from_millis(1);
 
 impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
     /// Ends a call on a shard, with a step of sweeping if it is that call's turn.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_call(
         &self,
         mut shard: MutexGuard<'_, Shard<K, L>>,

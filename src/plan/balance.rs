@@ -5,7 +5,6 @@ use std::fmt;
 use std::ops::Deref;
 use std::time::Duration;
 
-use super::MAX_QUOTAS;
 use crate::arithmetic::Reading;
 
 /// What a key has left of one quota, at one instant. Needs the `keyed` feature.
@@ -20,11 +19,15 @@ pub struct Balance {
     full_after_nanos: u64,
 }
 
-/// A balance for each of a plan's quotas, or none where the numbers are not known. It needs no heap.
-#[derive(Clone, Copy)]
-pub(crate) struct Balances {
-    balances: [Balance; MAX_QUOTAS],
-    count: usize,
+/// A balance for each of a plan's quotas, or none where the numbers are not known.
+#[derive(Clone)]
+pub(crate) enum Balances {
+    /// The first `count` of two, which is enough for most plans, and needs no heap.
+    Few {
+        balances: [Balance; 2],
+        count: u8,
+    },
+    Many(Vec<Balance>),
 }
 
 impl Balance {
@@ -96,15 +99,19 @@ impl fmt::Debug for Balance {
 }
 
 impl Balances {
-    pub(crate) const UNKNOWN: Self = Self { balances: [Balance::EMPTY; MAX_QUOTAS], count: 0 };
+    pub(crate) const UNKNOWN: Self = Self::Few { balances: [Balance::EMPTY; 2], count: 0 };
 
     /// Lowers the balance at `index` to `other`, if `other` has less. `other` is the balance of a window
     /// from an earlier plan that also limits this quota, and which is full again in `full_after`.
     pub(crate) fn tighten(&mut self, index: usize, other: Balance, full_after: Duration) {
-        let own = self.balances[index];
+        let place = match self {
+            Self::Few { balances, .. } => &mut balances[index],
+            Self::Many(balances) => &mut balances[index],
+        };
+        let own = *place;
         let rank = |balance: &Balance| (balance.remaining, Reverse(balance.next_after_nanos));
         let least = std::cmp::min_by_key(own, other, rank);
-        self.balances[index] = Balance::new(
+        *place = Balance::new(
             least.remaining,
             own.debt,
             least.next_after(),
@@ -116,12 +123,13 @@ impl Balances {
 impl FromIterator<Balance> for Balances {
     #[inline]
     fn from_iter<I: IntoIterator<Item = Balance>>(balances: I) -> Self {
-        let mut all = Self::UNKNOWN;
-        for (place, balance) in all.balances.iter_mut().zip(balances) {
-            *place = balance;
-            all.count += 1;
-        }
-        all
+        let mut rest = balances.into_iter();
+        let Some(first) = rest.next() else { return Self::UNKNOWN };
+        let Some(second) = rest.next() else { return Self::Few { balances: [first; 2], count: 1 } };
+        let Some(third) = rest.next() else {
+            return Self::Few { balances: [first, second], count: 2 };
+        };
+        Self::Many([first, second, third].into_iter().chain(rest).collect())
     }
 }
 
@@ -130,7 +138,10 @@ impl Deref for Balances {
 
     #[inline]
     fn deref(&self) -> &[Balance] {
-        &self.balances[..self.count]
+        match self {
+            Self::Few { balances, count } => &balances[..usize::from(*count)],
+            Self::Many(balances) => balances,
+        }
     }
 }
 

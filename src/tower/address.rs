@@ -100,9 +100,16 @@ impl ClientAddress {
     }
 
     /// The request's client, for use in a key of your own. It is `0.0.0.0` if the peer is not known.
+    #[inline]
     #[must_use]
     pub fn of(&self, request: &Parts) -> IpAddr {
-        let peer = peer(&request.extensions).map(|peer| peer.ip().to_canonical());
+        match peer(&request.extensions) {
+            Some(peer @ IpAddr::V4(_)) if self.proxies.is_none() => peer,
+            peer => self.client_of(peer.map(|peer| peer.to_canonical()), request),
+        }
+    }
+
+    fn client_of(&self, peer: Option<IpAddr>, request: &Parts) -> IpAddr {
         if peer.is_none() && !self.trusts_unix_socket {
             warn_of_unknown_peer();
             return UNKNOWN_PEER;
@@ -169,14 +176,15 @@ impl Default for ClientAddress {
     }
 }
 
-fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+#[inline]
+fn peer(extensions: &Extensions) -> Option<IpAddr> {
     #[cfg(feature = "tonic")]
     if let Some(info) = extensions.get::<tonic::transport::server::TcpConnectInfo>() {
-        return info.remote_addr();
+        return info.remote_addr().map(|peer| peer.ip());
     }
-    (extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0))
-        .or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0))
-        .or_else(|| extensions.get::<SocketAddr>().copied())
+    (extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0.ip()))
+        .or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0.ip()))
+        .or_else(|| extensions.get::<SocketAddr>().map(SocketAddr::ip))
 }
 
 #[cold]

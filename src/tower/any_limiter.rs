@@ -18,7 +18,7 @@ use crate::error::Denied;
 /// calls the observer.
 pub(super) struct Ruling<'a> {
     pub(super) key: &'a dyn Any,
-    pub(super) answer: Result<Duration, Denied>,
+    pub(super) answer: &'a Result<Duration, Denied>,
     pub(super) is_fallback: bool,
     /// The quotas and the balances. They may be worked out only when this is first dereferenced.
     pub(super) report: &'a dyn Deref<Target = Report>,
@@ -94,20 +94,21 @@ where
         let (limiter, key) = (&self.limiter, &(self.pick_key)(request));
         let check = |permits| limiter.check(key, permits).expect("a local limiter answers at once");
         let report = |verdict| Report::new(limiter.policy(key, &verdict, policies), verdict);
-        let mut conclude = |answer, report: &dyn Deref<Target = Report>| {
+        let mut conclude = |answer: &Result<Duration, Denied>,
+                            report: &dyn Deref<Target = Report>| {
             conclude(Ruling { key: B::bare_key(key), answer, is_fallback: false, report });
         };
         // Relaxed: the flag only picks the cheaper of two ways to the same answer.
         if is_report_read.load(Relaxed) {
             let report = &report(check(permits));
-            conclude(report.verdict.answer, &report);
+            conclude(&report.verdict.answer, &report);
         } else if let Some(answer) = limiter.try_acquire(key, permits) {
             let answer = answer.map(|()| Duration::ZERO);
             let report = LazyCell::new(|| {
                 is_report_read.store(true, Relaxed);
                 report(Verdict { answer, ..check(0) })
             });
-            conclude(answer, &report);
+            conclude(&answer, &report);
         }
     }
 

@@ -33,9 +33,14 @@ impl LimitHeaders {
     pub(super) fn set_own(&mut self, write: &WriteHeaders, decision: &Decision<'_>) {
         let mut own = HeaderMap::new();
         write(decision, &mut own);
-        self.own = (!own.is_empty()).then(|| Box::new(own));
-        let retry_after = decision.denied().and_then(|denied| denied.retry_after());
-        self.retry_after_seconds = retry_after.map(whole_seconds);
+        match own.capacity() {
+            // Such a map owns no memory, so the call to drop it can be saved.
+            0 => std::mem::forget(own),
+            _ => self.own = Some(Box::new(own)),
+        }
+        if let Err(denied) = decision.ruling.answer {
+            self.retry_after_seconds = denied.retry_after().map(whole_seconds);
+        }
     }
 
     pub(super) fn set_standard(&mut self, Report { policy, verdict }: &Report) {

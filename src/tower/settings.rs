@@ -108,7 +108,8 @@ impl LayerSettings {
         };
         let (answer, payment) = (verdict.answer, verdict.payment);
         let report = &&bill.report(verdict, &self.policies);
-        let ruling = Ruling { key: bill.key(), answer, is_fallback: payment.is_fallback, report };
+        let ruling =
+            Ruling { key: bill.key(), answer: &answer, is_fallback: payment.is_fallback, report };
         let outcome = self.conclude(request, permits, ruling, headers);
         Ok((outcome, answer.is_ok().then_some((bill, payment))))
     }
@@ -135,7 +136,7 @@ impl LayerSettings {
     }
 
     /// Writes the headers, calls the observer, and says whether the request passes.
-    #[inline]
+    #[inline(always)]
     fn conclude(
         &self,
         request: &Parts,
@@ -155,7 +156,10 @@ impl LayerSettings {
         if let Some(observer) = &self.observer {
             observer(&decision);
         }
-        if is_dry_run { Ok(()) } else { decision.ruling.answer.map(drop) }
+        match decision.ruling.answer {
+            Err(denied) if !is_dry_run => Err(*denied),
+            _ => Ok(()),
+        }
     }
 }
 
