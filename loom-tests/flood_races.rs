@@ -97,6 +97,19 @@ fn a_flood_gets_each_permit_once_and_its_wait_counts_the_grant() {
 }
 
 #[test]
+fn a_copy_that_is_made_just_before_a_grant_is_not_used_after_it() {
+    explore(Some(2), || {
+        let (limiter, clock) = flooded();
+        clock.advance(1_000_000_000);
+        let other = Arc::clone(&limiter);
+        let copier = spawn(move || wait_for_two(&other));
+        limiter.try_acquire(&1).unwrap();
+        copier.join().unwrap();
+        assert_eq!(wait_for_two(&limiter), 2 * SECOND);
+    });
+}
+
+#[test]
 fn a_flood_of_a_key_that_is_forgotten_gets_one_burst() {
     explore(Some(2), || {
         let (limiter, clock) = flooded();

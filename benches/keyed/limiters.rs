@@ -1,13 +1,16 @@
 //! The limiters that are measured, each as a function that tries one key.
 //!
-//! Each earns so slowly that a refused key stays refused, and a busy key is never full again.
+//! Each earns so slowly that a refused key stays refused, and no key is full again and forgotten.
 
 use std::hash::{BuildHasher, Hash};
 use std::num::NonZeroU32;
 
 use tickbucket::{KeyedLimiter, Plan, PlanLimiter, Quota};
 
-pub const GRANTING_BURST: u32 = 2_000_000_000;
+/// Enough for every call of a run, if the calls are spread over 10,000 keys or more.
+pub const GRANTING_BURST: u32 = 500_000;
+/// Enough for every call of a run on one key.
+pub const ONE_KEY_BURST: u32 = 2_000_000_000;
 pub const REFUSING_BURST: u32 = 1;
 
 pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {}
@@ -42,5 +45,5 @@ fn quota(burst: u32) -> Quota {
 
 /// A huge burst needs a higher rate, or it would take more centuries to earn than a limiter counts.
 fn per_hour(burst: u32) -> u32 {
-    if burst == REFUSING_BURST { 1 } else { 3600 }
+    burst.div_ceil(GRANTING_BURST)
 }

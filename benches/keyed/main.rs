@@ -16,7 +16,7 @@ use std::thread;
 
 use criterion::Criterion;
 use foldhash::fast::RandomState as Foldhash;
-use limiters::{GRANTING_BURST, Key, REFUSING_BURST, governor, keyed, plan_of_two};
+use limiters::{GRANTING_BURST, Key, ONE_KEY_BURST, REFUSING_BURST, governor, keyed, plan_of_two};
 use support::{Load, Subject, median, paired, ratio, run};
 
 /// Gives `check` the key with a number. A key that is cheap to make is made, so that finding it in a
@@ -61,7 +61,7 @@ fn random_keys<K>(
             let (mut random, check) = (fastrand::Rng::with_seed(seed + thread as u64), &check);
             move || keys.with(random.u32(..count), check)
         });
-        let expected = if burst == GRANTING_BURST { run.calls() } else { 0 };
+        let expected = if burst == REFUSING_BURST { 0 } else { run.calls() };
         assert_eq!(run.grants, expected, "it is not the answer that the case is named for");
         run
     })
@@ -143,7 +143,7 @@ fn main() {
     let (grant, refuse) = (GRANTING_BURST, REFUSING_BURST);
     let table = [
         rows::<IpAddr>(criterion, "one IpAddr floods", (Made, 1, refuse)),
-        rows::<IpAddr>(criterion, "one IpAddr, granted", (Made, 1, grant)),
+        rows::<IpAddr>(criterion, "one IpAddr, granted", (Made, 1, ONE_KEY_BURST)),
         rows::<IpAddr>(criterion, "10,000 IpAddrs, granted", (Made, 10_000, grant)),
         rows::<IpAddr>(criterion, "10,000 IpAddrs, refused", (Made, 10_000, refuse)),
         rows::<String>(criterion, "10,000 Strings", (strings, 10_000, grant)),

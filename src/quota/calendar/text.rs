@@ -18,7 +18,7 @@ impl Calendar {
         let anchor = anchor.map_or(Ok(UNIX_EPOCH), read_anchor)?;
         let zone = zone_name.map_or(Ok(Zone::UTC), Zone::named)?;
         Ok(match (step, anchor, zone) {
-            (Step::Days(_), UNIX_EPOCH, Zone::UTC) => None,
+            (Step::Days(_), anchor, Zone::UTC) if anchor == UNIX_EPOCH => None,
             _ => Self::new(step, anchor, zone),
         })
     }
