@@ -14,6 +14,7 @@ const MAX_LONE_BURST: f64 = (1_u64 << 32) as f64;
 const PACKED_QUOTA_BYTES: usize = 41;
 const COUNTS_CALLS_FLAG: u8 = 4;
 const CALENDAR_FLAG: u8 = 8;
+#[cfg(feature = "calendar")]
 const MONTHS_FLAG: u8 = 16;
 
 /// What a call is decided by: a plan's quotas, or the *lone* quota of a [`RedisLimiter`](super::RedisLimiter).
@@ -190,15 +191,12 @@ fn pack(quota: &Quota, meter: Meter, packed: &mut Vec<u8>) {
         // The script works a window's horizon out for itself, which frees this field.
         (flags, horizon) = (flags + CALENDAR_FLAG, calendar_fingerprint(quota));
     }
-    let period = match meter.period {
-        Period::Span(span) => span,
+    let (period, period_flag) = match meter.period {
+        Period::Span(span) => (span, 0),
         #[cfg(feature = "calendar")]
-        Period::Months(_) => quota.period,
+        Period::Months(_) => (quota.period, MONTHS_FLAG),
     };
-    if meter.period != Period::Span(period) {
-        flags += MONTHS_FLAG;
-    }
-    packed.push(flags);
+    packed.push(flags + period_flag);
     for number in [micros(period), cost, per_microsecond, burst, horizon] {
         packed.extend(number.to_le_bytes());
     }
