@@ -217,7 +217,7 @@ impl Rules {
     }
 
     /// The ticks that earn `permits`, on average.
-    #[cfg(feature = "async")]
+    #[cfg(any(test, feature = "async"))]
     pub(crate) fn ticks_to_earn(&self, permits: u64) -> u64 {
         let units = match self.window {
             None => u128::from(permits) * u128::from(self.permit_units()),
