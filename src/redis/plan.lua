@@ -296,15 +296,23 @@ elseif verb <= CHARGE then
     end
   end
 elseif verb == REFUND or verb == RETURN then
+  -- What waiters have reserved becomes debt, so that the refund can pay it off. That is safe only if the
+  -- debt holds callers back as the reservation did: a steady bucket is empty at `at_us`, or a window ends
+  -- before then. After a move to a larger burst neither may be so, and the refund then counts from `at_us`.
+  local back_to_us = at_us
+  for index, bucket in ipairs(buckets) do
+    local holds_back = bucket.policy == WINDOW and earned(bucket, unreserved_us, at_us) > 0
+      or bucket.policy ~= WINDOW and bucket.deficit + bucket.rate >= bucket.burst
+    back_to_us = holds_back and (index <= planned or bucket.binds) and unreserved_us or back_to_us
+  end
   for index, bucket in ipairs(buckets) do
     -- A return gives nothing to a window that began after the permits were paid.
     bucket.is_refunded = (index <= planned or bucket.binds) and not (verb == RETURN
       and bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us)) > verb_us)
     -- No waiter has reserved from a full remembered bucket, so it stays full as time moves back.
-    bucket.counted_from_us = index > planned and bucket.deficit == 0 and unreserved_us or nil
+    bucket.counted_from_us = index > planned and bucket.deficit == 0 and back_to_us or nil
   end
-  -- What waiters have reserved becomes debt, so that the refund can pay it off.
-  at_us = move_time(buckets, at_us, unreserved_us)
+  at_us = move_time(buckets, at_us, back_to_us)
   for _, bucket in ipairs(buckets) do
     local counted = bucket.is_refunded and (bucket.counts_calls and calls or permits) or 0
     bucket.deficit = math.max(0, bucket.deficit - counted * bucket.cost)

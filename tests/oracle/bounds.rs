@@ -74,12 +74,15 @@ fn check_pause(history: &History<'_>, pause: &Event, until_ms: u64) {
     let History { script, plans, events } = history;
     // On Redis only the first waiter in a line has reserved, with those due just after it.
     let is_far_back = |event: &Event| {
-        events.iter().any(|ahead| {
-            ahead.polled_wait().and(ahead.granted()).and(event.wait()).is_some()
-                && ahead.plan == event.plan
-                && ahead.began < event.began
-                && ahead.ended.ms > pause.ended.ms + LOOK_AHEAD_MS
-        })
+        // A reset lets later waiters reserve, and go, before a first waiter whose time stands.
+        let is_reset = history.during(event.began, pause.ended).any(|it| it.what == What::Reset);
+        !is_reset
+            && events.iter().any(|ahead| {
+                ahead.polled_wait().and(ahead.granted()).and(event.wait()).is_some()
+                    && ahead.plan == event.plan
+                    && ahead.began < event.began
+                    && ahead.ended.ms > pause.ended.ms + LOOK_AHEAD_MS
+            })
     };
     let later = events.iter().filter(|event| event.ended > pause.ended);
     for event in later.take_while(|event| event.ended.ms < until_ms && event.what != What::Reset) {
@@ -220,11 +223,17 @@ fn excess(
                 || (event.wait().is_some() && !history.script.kind.takes_plans())
         };
         let oldest_reservation = after.iter().filter(may_be_charged).map(|event| event.began).min();
+        let is_refund = |event: &Event| matches!(event.what, What::Refund(_));
+        // On Redis a refund turns reservations into plain debt, which a give-back then pays off too.
+        let follows_a_refund = |event: &Event| {
+            history.script.kind.is_on_redis()
+                && events.iter().any(|it| is_refund(it) && it.ended < event.ended)
+        };
         let pays_it_off = |event: &&Event| {
             let is_inherited = || after.iter().any(|heir| history.may_inherit(heir, event.ended));
             given_back(event) > 0
                 && (oldest_reservation.is_some_and(|began| began < event.ended) || is_inherited())
-                && (!steady.is_empty() || matches!(event.what, What::Refund(_)))
+                && (!steady.is_empty() || is_refund(event) || follows_a_refund(event))
         };
         let mut refunded: u64 = before.iter().filter(pays_it_off).map(given_back).sum();
         let (mut released, mut largest, mut windows) = (0, 0, 1);

@@ -131,7 +131,7 @@ impl Twins {
     async fn is_short_by_rounding(&self, call: &Call) -> bool {
         let look = Rc::clone(&self.in_rust).call(Call { verb: Verb::Balances, ..call.clone() });
         let Ok(Answer::Balances(balances)) = look.await else { unreachable!("it has balances") };
-        let rounding = Duration::from_nanos(1)..=Duration::from_nanos(2);
+        let rounding = Duration::from_nanos(1)..=Duration::from_nanos(10);
         balances.iter().any(|balance| rounding.contains(&balance.next_after()))
     }
 

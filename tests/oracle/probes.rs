@@ -164,7 +164,14 @@ impl Run<'_> {
         let mut quotas = self.limits[self.plan].iter().zip(before.iter().zip(after));
         let is_back =
             quotas.all(|(limit, (before, after))| *after == before - limit.count(0, 1 - calls));
-        ensure!(is_back || !self.is_exact(), "what is given back arrives", "{before:?}, {after:?}");
+        // A give-back serves the waiters under other plans, and use carries over as the key moves to those.
+        let is_moved =
+            self.waiters.iter().any(|waiter| self.events[waiter.event].plan != self.plan);
+        ensure!(
+            is_back || is_moved || !self.is_exact(),
+            "what is given back arrives",
+            "{before:?}, {after:?}"
+        );
     }
 
     pub async fn restore(&mut self, permits: u64) {

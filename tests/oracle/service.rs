@@ -241,6 +241,11 @@ fn latest_due_ms(
             }
             What::Charge(permits) => {
                 may_owe = true;
+                // A remembered window with other boundaries holds the debt to the end of a window of its own.
+                let is_other_plan =
+                    |other: &Event| other.plan != request.plan && other.began < event.began;
+                is_known &= !(limits.iter().any(|limit| limit.policy == Policy::Fixed)
+                    && history.events.iter().any(is_other_plan));
                 (permits, 0)
             }
             What::Restore => {

@@ -21,7 +21,7 @@ const MAX_POLLS: u32 = 2000;
 pub struct Waiter {
     reply: Reply,
     /// Its place in the record.
-    event: usize,
+    pub event: usize,
     alarm: Arc<Alarm>,
     is_neglected: bool,
     polls: u32,

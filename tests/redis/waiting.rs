@@ -263,3 +263,18 @@ async fn verbs_count_what_waiting_callers_have_reserved() {
     let waits: Vec<_> = grants.iter().map(|grant| grant.unwrap().waited().as_secs()).collect();
     assert_eq!(waits, [0, 1, 1, 2]);
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refund_after_a_change_of_quota_does_not_write_off_a_reservation() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("20/min burst 100");
+    limiter.try_acquire_n("k", 100).await.unwrap();
+    // Under the smaller burst the key owes 88 permits, so a waiter's 5 are due in 7.75 s.
+    limiter.set_quota(quota("12/s")).unwrap();
+    assert!(timeout(Duration::ZERO, limiter.acquire_async("k", 5)).await.is_err());
+    limiter.set_quota(quota("20/min burst 100")).unwrap();
+    limiter.refund("k", 4).await.unwrap();
+    assert_eq!(limiter.available("k").await, Ok(0));
+    assert_eq!(retry_after(&limiter, 1).await, millis(7750));
+}
