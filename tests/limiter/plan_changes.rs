@@ -220,3 +220,26 @@ fn a_move_to_another_billing_date_hands_out_no_second_allowance() {
         assert_eq!(limiter.available(&1, &moved), allowance - (left - 100));
     }
 }
+
+#[test]
+fn an_upgrade_that_holds_all_the_use_leaves_nothing_to_remember() {
+    let limiter = PlanLimiter::<u64, _>::with_clock(ManualClock::new());
+    limiter.try_acquire_n(&1, &"100/min".parse().unwrap(), 90).unwrap();
+    limiter.try_acquire(&1, &"200/min".parse().unwrap()).unwrap();
+    let rows: Vec<_> =
+        limiter.usage().iter().map(|(_, row)| (row.quota(), row.permits())).collect();
+    assert_eq!(rows, [("200/min".parse().unwrap(), 91)]);
+}
+
+#[test]
+fn a_key_keeps_as_many_restored_rows_as_an_export_can_have_and_drops_the_soonest_full() {
+    let limiter = PlanLimiter::<u64, _>::with_clock(ManualClock::new());
+    let quota = |hours: u32| Quota::new(1, HOUR * hours).unwrap();
+    for hours in 1..=100 {
+        let row = Usage::new(quota(hours), 1, Timestamp::from_nanos(0));
+        limiter.restore(&1, &row.unwrap()).unwrap();
+    }
+    // That is 8 quotas of a plan, and 64 that are remembered.
+    let kept: Vec<Quota> = limiter.usage().iter().map(|(_, row)| row.quota()).collect();
+    assert_eq!(kept, Vec::from_iter((29..=100).map(quota)));
+}

@@ -165,8 +165,13 @@ impl Run<'_> {
         let is_back =
             quotas.all(|(limit, (before, after))| *after == before - limit.count(0, 1 - calls));
         // A give-back serves the waiters under other plans, and use carries over as the key moves to those.
-        let is_moved =
-            self.waiters.iter().any(|waiter| self.events[waiter.event].plan != self.plan);
+        let now_ms = self.events.last().map_or(0, |event| event.ended.ms);
+        let is_moved = self.events.iter().enumerate().any(|(index, event)| {
+            let is_live = self.waiters.iter().any(|waiter| waiter.event == index);
+            event.wait().is_some()
+                && event.plan != self.plan
+                && (is_live || event.ended.ms == now_ms)
+        });
         ensure!(
             is_back || is_moved || !self.is_exact(),
             "what is given back arrives",
