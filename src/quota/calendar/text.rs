@@ -54,8 +54,11 @@ fn read_anchor(text: &str) -> Result<DateTime, QuotaError> {
         ))
     })?;
     if !(FIRST_YEAR..=LAST_YEAR).contains(&anchor.year()) {
-        let range = format_args!("from {FIRST_YEAR} to {LAST_YEAR}");
-        return Err(QuotaError::out_of_range("year", anchor.year(), range));
+        return Err(QuotaError::out_of_range(
+            "year",
+            anchor.year(),
+            format_args!("from {FIRST_YEAR} to {LAST_YEAR}"),
+        ));
     }
     Ok(anchor)
 }
