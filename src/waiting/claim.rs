@@ -127,10 +127,13 @@ impl BucketClaim {
             let wait = reading.rules.tick_length.between(tick, due_tick);
             return Err(Denied::new(Reason::NotYet, Some(wait)));
         }
-        let state = claimed_state(reading, owed_permits).filter(|_| demand.is_overtaken(&forecast));
-        let reserved = state.map(|state| (stamped(reading.debit(owed_permits, state)), due_tick));
-        let progress = reserved.map_or(Progress::Waiting(forecast), |_| waiting(due_tick));
-        Ok((state, (progress, reserved)))
+        if demand.is_overtaken(&forecast)
+            && let Some(state) = claimed_state(reading, owed_permits)
+        {
+            let debit = stamped(reading.debit(owed_permits, state));
+            return Ok((Some(state), (waiting(due_tick), Some((debit, due_tick)))));
+        }
+        Ok((None, (Progress::Waiting(forecast), None)))
     }
 
     /// Takes the claim's debt off the bucket, unless a later reservation depends on that debt. The permits
