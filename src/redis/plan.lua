@@ -312,11 +312,17 @@ elseif verb == REFUND or verb == RETURN then
     -- No waiter has reserved from a full remembered bucket, so it stays full as time moves back.
     bucket.counted_from_us = index > planned and bucket.deficit == 0 and back_to_us or nil
   end
-  at_us = move_time(buckets, at_us, back_to_us)
+  local reserved_us, held_us = at_us, move_time(buckets, at_us, back_to_us)
   for _, bucket in ipairs(buckets) do
     local counted = bucket.is_refunded and (bucket.counts_calls and calls or permits) or 0
     bucket.deficit = math.max(0, bucket.deficit - counted * bucket.cost)
+    if bucket.policy == WINDOW then
+      held_us = math.max(held_us, back_to_us + time_to_earn(bucket, back_to_us, bucket.deficit - bucket.burst))
+    end
   end
+  -- What is still owed to a later window becomes a reservation again. Left as debt, it could be paid
+  -- off by the next return, which would move that return's permits into the later window.
+  at_us = move_time(buckets, back_to_us, math.min(held_us, reserved_us))
 end
 
 -- Writing

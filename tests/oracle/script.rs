@@ -211,6 +211,9 @@ impl Script {
                 ROLL_BACK if choices.one_in(3) => {
                     script.steps.extend(script.choose_two_roll_backs(choices))
                 }
+                ROLL_BACK if choices.one_in(3) => {
+                    script.steps.extend(script.choose_cancels_beside_a_waiter(choices))
+                }
                 ROLL_BACK => script.steps.extend(script.choose_roll_back(choices, &mix)),
                 _ => script.steps.push(script.choose_step(choices, sort)),
             }
@@ -260,6 +263,15 @@ impl Script {
         let spend = Step::Spend(1 + choices.below(SMALL_PERMITS));
         let sleep = Step::Sleep { ms: choices.below(2 * self.period_ms) };
         [spend, sleep, Step::Drain, Step::Cancel(0), Step::Drain]
+    }
+
+    /// Permits come back twice while a waiter may be due in a later window than the one that paid.
+    fn choose_cancels_beside_a_waiter(&self, choices: &mut impl Choices) -> Vec<Step> {
+        let spends = [(); 2].map(|()| Step::Spend(1 + choices.below(SMALL_PERMITS)));
+        let first = choices.pick(&[Step::Cancel(0), Step::Refund(1)]);
+        let rest =
+            [Step::Drain, wait(SMALL_PERMITS), first, Step::Cancel(0), Step::Serve, Step::Drain];
+        [&spends[..], &rest].concat()
     }
 
     fn choose_step(&self, choices: &mut impl Choices, sort: u64) -> Step {

@@ -1,8 +1,9 @@
 //! Balances, receipts, and quotas that count calls.
 
+use futures_util::future::join;
 use tickbucket::Balance;
 use tickbucket::redis::Fallback;
-use tokio::time::advance;
+use tokio::time::{advance, sleep};
 
 use super::mock_time::MockTime;
 use super::*;
@@ -62,6 +63,46 @@ async fn a_receipt_gives_nothing_to_a_later_window() {
     assert_eq!(remaining(&limiter, &plan).await, [0, 5]);
     limiter.cancel("k", today).await.unwrap();
     assert_eq!(remaining(&limiter, &plan).await, [3, 8]);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn receipts_give_nothing_to_the_later_window_that_a_waiter_has_reserved_in() {
+    let server = Server::start();
+    // A refund is taken at its word, so the waiter's 4 leave tomorrow with 1, plus the refund.
+    for text in ["5/day fixed", "5/day fixed; 9/s"] {
+        for (refunded, left_tomorrow) in [(0, 1), (1, 2), (3, 4)] {
+            let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan(text));
+            let (first, second) =
+                (limiter.spend("k", &plan, 2).await, limiter.spend("k", &plan, 3).await);
+            let give_back = async {
+                sleep(SECOND).await;
+                limiter.refund("k", &plan, refunded).await.unwrap();
+                limiter.cancel("k", first).await.unwrap();
+                limiter.settle("k", second, 0).await.unwrap();
+            };
+            let (grant, ()) = join(limiter.acquire_async("k", &plan, 4), give_back).await;
+            assert_eq!(grant.unwrap().waited().as_secs_f64().round(), 86_400.0);
+            assert_eq!(remaining(&limiter, &plan).await[0], left_tomorrow, "{text}, {refunded}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refund_that_pays_off_a_reservation_opens_the_present_window_to_receipts_again() {
+    let server = Server::start();
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("5/day fixed"));
+    let receipt = limiter.spend("k", &plan, 2).await;
+    limiter.try_acquire_n("k", &plan, 3).await.unwrap();
+    let give_back = async {
+        sleep(SECOND).await;
+        limiter.refund("k", &plan, 3).await.unwrap();
+        assert_eq!(remaining(&limiter, &plan).await, [2]);
+        limiter.cancel("k", receipt).await.unwrap();
+        assert_eq!(remaining(&limiter, &plan).await, [4]);
+    };
+    join(limiter.acquire_async("k", &plan, 1), give_back).await.0.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
