@@ -142,28 +142,51 @@ impl KeyState {
 
     /// A balance for each quota of `terms`. Permits that waiters have reserved count as debt.
     pub(super) fn balances(mut self, terms: &Terms) -> Balances {
+        let (due_micros, reserved_for) =
+            (self.at_micros, duration(self.at_micros - self.now_micros));
         self.move_to(self.now_micros.max(self.paused_until_micros));
+        // After a refund or a change of plan, that debt may end before the reservation is due. The
+        // key is held all the same, so the quota that is shortest of permits shows none until then.
+        let shortest = self.buckets.iter().min_by_key(|bucket| {
+            (
+                Reverse(self.until_earned(bucket, bucket.units_lacking_for(1.0))),
+                bucket.stored_permits(),
+            )
+        });
+        let held_index = shortest.map(|bucket| bucket.quota_index);
         let pause = duration(self.at_micros - self.now_micros);
         let balance = |(index, quota): (usize, &Quota)| {
             let buckets = self.buckets.iter().filter(|bucket| bucket.quota_index == index);
+            let held_for = if Some(index) == held_index { reserved_for } else { Duration::ZERO };
             let remaining = match buckets.clone().map(ReportedBucket::stored_permits).min() {
                 None if quota.is_closed() => {
                     return Balance::new(0, 0, Duration::ZERO, Duration::ZERO);
                 }
-                _ if self.is_paused() => 0,
+                _ if self.is_paused() || !held_for.is_zero() => 0,
                 stored => stored.unwrap_or(u64::MAX),
             };
             let longest = |units: &dyn Fn(&ReportedBucket) -> f64| {
                 buckets
                     .clone()
-                    .map(|bucket| self.until_earned(bucket, units(bucket)))
+                    .map(|bucket| self.until_earned(bucket, units(bucket)).max(held_for))
                     .max()
                     .unwrap_or(pause)
             };
+            // The first is the quota's own bucket. A binding window limits, but is not owed.
+            let debt = buckets.clone().next().map_or(0, |own| {
+                // What a quota earns while it waits for another is not owed either. Under
+                // `7/s; 10/day fixed`, a reservation of 5 for tomorrow is a debt of 5 on both.
+                let used_units = own.deficit_units - own.earned(self.at_micros, due_micros);
+                let most = if held_for.is_zero() {
+                    (used_units / own.units.cost).ceil() as u64
+                } else {
+                    u64::MAX
+                };
+                own.debt_permits().min(most)
+            });
             Balance::new(
                 remaining,
-                // The first is the quota's own bucket. A binding window limits, but is not owed.
-                buckets.clone().next().map_or(0, ReportedBucket::debt_permits),
+                debt,
                 longest(&|bucket| bucket.units_lacking_for(remaining as f64 + 1.0)),
                 longest(&|bucket| bucket.deficit_units),
             )

@@ -296,33 +296,31 @@ elseif verb <= CHARGE then
     end
   end
 elseif verb == REFUND or verb == RETURN then
-  -- What waiters have reserved becomes debt, so that the refund can pay it off. That is safe only if the
-  -- debt holds callers back as the reservation did: a steady bucket is empty at `at_us`, or a window ends
-  -- before then. After a move to a larger burst neither may be so, and the refund then counts from `at_us`.
-  local back_to_us = at_us
-  for index, bucket in ipairs(buckets) do
-    local holds_back = bucket.policy == WINDOW and earned(bucket, unreserved_us, at_us) > 0
-      or bucket.policy ~= WINDOW and bucket.deficit + bucket.rate >= bucket.burst
-    back_to_us = holds_back and (index <= planned or bucket.binds) and unreserved_us or back_to_us
+  -- Permits come back as of `at_us`, so nobody passes a waiter's reservation. Under a plan, time may not
+  -- move back from there: buckets of earlier plans that are full by `at_us` have been forgotten.
+  --
+  -- A lone quota has no such buckets, so for the caller's own refund its reservations become debt, which
+  -- the refund can pay off. That debt must hold callers back as the reservation did: a steady bucket is empty
+  -- at `at_us`, or a window ends before then. A calendar is left out, since it remembers windows as a plan does.
+  local reserved_us, first = at_us, buckets[1]
+  local is_held_back = first.policy == WINDOW and earned(first, unreserved_us, at_us) > 0
+    or first.policy ~= WINDOW and first.deficit + first.rate >= first.burst
+  if verb == REFUND and is_lone == 1 and #buckets == 1 and not first.starts and is_held_back then
+    at_us = move_time(buckets, at_us, unreserved_us)
   end
   for index, bucket in ipairs(buckets) do
     -- A return gives nothing to a window that began after the permits were paid.
-    bucket.is_refunded = (index <= planned or bucket.binds) and not (verb == RETURN
-      and bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us)) > verb_us)
-    -- No waiter has reserved from a full remembered bucket, so it stays full as time moves back.
-    bucket.counted_from_us = index > planned and bucket.deficit == 0 and back_to_us or nil
-  end
-  local reserved_us, held_us = at_us, move_time(buckets, at_us, back_to_us)
-  for _, bucket in ipairs(buckets) do
-    local counted = bucket.is_refunded and (bucket.counts_calls and calls or permits) or 0
-    bucket.deficit = math.max(0, bucket.deficit - counted * bucket.cost)
-    if bucket.policy == WINDOW then
-      held_us = math.max(held_us, back_to_us + time_to_earn(bucket, back_to_us, bucket.deficit - bucket.burst))
+    local is_later_window = bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us)) > verb_us
+    if (index <= planned or bucket.binds) and not (verb == RETURN and is_later_window) then
+      bucket.deficit = math.max(0, bucket.deficit - (bucket.counts_calls and calls or permits) * bucket.cost)
     end
   end
   -- What is still owed to a later window becomes a reservation again. Left as debt, it could be paid
   -- off by the next return, which would move that return's permits into the later window.
-  at_us = move_time(buckets, back_to_us, math.min(held_us, reserved_us))
+  if at_us < reserved_us and first.policy == WINDOW then
+    local owed_until_us = at_us + time_to_earn(first, at_us, first.deficit - first.burst)
+    at_us = move_time(buckets, at_us, math.min(owed_until_us, reserved_us))
+  end
 end
 
 -- Writing

@@ -51,7 +51,8 @@ pub fn check(history: &History<'_>) {
         let is_first = !used[..index].iter().any(|other| is_shared(limit, other));
         if is_first && !group.is_empty() && used_plans.len() > 1 {
             let counts = |plan: usize| plans[plan].iter().any(|other| is_shared(limit, other));
-            let excess = excess(history, &group, counts, is_reset);
+            let breaks = |event: &Event| is_reset(event) || reprices_a_reservation(history, event);
+            let excess = excess(history, &group, counts, breaks);
             ensure!(
                 excess.is_none(),
                 "rule 7: a change mints nothing",
@@ -68,6 +69,20 @@ pub fn check(history: &History<'_>) {
             check_resumption(history, event, until_ms);
         }
     }
+}
+
+/// A `RedisLimiter`'s refund prices a reservation at its own rate, which may not be the rate that the
+/// reservation was made at. docs/redis.md states this exception.
+fn reprices_a_reservation(history: &History<'_>, event: &Event) -> bool {
+    let is_of_another_quota = |other: &Event| {
+        other.plan != event.plan
+            && other.began < event.began
+            && other.wait().is_some()
+            && (other.ended > event.ended || other.granted().is_none())
+    };
+    history.script.kind == Kind::Redis
+        && matches!(event.what, What::Refund(_))
+        && history.events.iter().any(is_of_another_quota)
 }
 
 fn check_pause(history: &History<'_>, pause: &Event, until_ms: u64) {
@@ -110,7 +125,9 @@ fn check_resumption(history: &History<'_>, pause: &Event, until_ms: u64) {
     // A waiter on Redis that reserved before the pause makes no more calls.
     let is_a_call = |event: &&Event| {
         let has_reserved = history.script.kind.is_on_redis() && event.began < pause.ended;
-        event.request().is_some() && event.began < end && !has_reserved
+        // Nor does Redis hear of a request that could never pass.
+        let is_unsent = history.script.kind.is_on_redis() && event.is_refused_for_good();
+        event.request().is_some() && event.began < end && !has_reserved && !is_unsent
     };
     let call = history.during(pause.ended, end).find(is_a_call);
     let Some(call) = call.filter(|_| until_ms > pause.ended.ms) else { return };
@@ -128,7 +145,9 @@ fn check_resumption(history: &History<'_>, pause: &Event, until_ms: u64) {
         for event in later.clone() {
             match (event.what, event.granted()) {
                 (What::Refund(permits) | What::GiveBack { permits, .. }, _) => refunded += permits,
-                (_, Some(grant)) if event.began > pause.ended => {
+                (_, Some(grant))
+                    if event.began > pause.ended && !history.may_inherit(event, pause.ended) =>
+                {
                     released += limit.count(grant.permits, 1)
                 }
                 _ => {}

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use tickbucket::Denied;
+use tickbucket::{Denied, Reason};
 
 use super::limit::Limit;
 use super::script::{Door, Kind, Script, Wait};
@@ -99,6 +99,12 @@ impl Event {
     pub fn goes_before(&self, other: &Self) -> bool {
         let rank = |event: &Self| (Reverse(event.wait().map(|wait| wait.priority)), event.began);
         rank(self) < rank(other)
+    }
+
+    /// Whether it was refused for a reason that a short wait would not mend.
+    pub fn is_refused_for_good(&self) -> bool {
+        let outcome = self.request().map(|request| request.outcome);
+        matches!(outcome, Some(Outcome::Refused(denied)) if denied.reason() != Reason::NotYet)
     }
 
     /// Whether it says which plan the key is on.

@@ -215,14 +215,20 @@ fn latest_due_ms(
             return None;
         }
         let is_here = event.names_plan() && event.plan == request.plan;
-        let is_never = matches!(event.request(), Some(Request { outcome: Outcome::Refused(denied), .. }) if denied.reason() != Reason::NotYet);
         is_elsewhere |= (event.names_plan() && !is_here)
             || matches!(event.what, What::SetQuota | What::Restore | What::Restart);
         if is_elsewhere {
             // A debt is kept through a change, and `set_quota` on Redis can make one.
             is_known &= !may_owe && script.kind != Kind::Redis;
             buckets.iter_mut().for_each(|bucket| bucket.move_here(event.ended.ms, history));
-            is_elsewhere = !is_here || is_never || event.request().is_none();
+            // A waiter on Redis that has reserved makes no more calls, so it does not bring the key back.
+            let has_reserved = event.wait().is_some()
+                && history.is_reserved(event)
+                && event.ended.ms > event.began.ms;
+            is_elsewhere = !is_here
+                || event.is_refused_for_good()
+                || event.request().is_none()
+                || has_reserved;
         }
         let (cost, calls) = match event.what {
             What::Request(Request { permits, outcome, manner }) => {

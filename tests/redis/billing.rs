@@ -3,7 +3,7 @@
 use futures_util::future::join;
 use tickbucket::Balance;
 use tickbucket::redis::Fallback;
-use tokio::time::{advance, sleep};
+use tokio::time::{advance, sleep, timeout};
 
 use super::mock_time::MockTime;
 use super::*;
@@ -90,19 +90,29 @@ async fn receipts_give_nothing_to_the_later_window_that_a_waiter_has_reserved_in
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_refund_that_pays_off_a_reservation_opens_the_present_window_to_receipts_again() {
+async fn permits_given_back_behind_a_reservation_show_in_the_balances_when_it_is_due() {
     let server = Server::start();
-    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("5/day fixed"));
-    let receipt = limiter.spend("k", &plan, 2).await;
-    limiter.try_acquire_n("k", &plan, 3).await.unwrap();
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("100/day fixed; 10/s"));
+    let receipt = limiter.spend("k", &plan, 10).await;
     let give_back = async {
-        sleep(SECOND).await;
-        limiter.refund("k", &plan, 3).await.unwrap();
-        assert_eq!(remaining(&limiter, &plan).await, [2]);
-        limiter.cancel("k", receipt).await.unwrap();
-        assert_eq!(remaining(&limiter, &plan).await, [4]);
+        sleep(SECOND / 10).await;
+        limiter.settle("k", receipt, 2).await.unwrap();
+        let held = limiter.balances("k", &plan).await.unwrap();
+        assert_eq!(numbers(&held), [(93, 0, 86_399_900, 86_399_900), (0, 0, 400, 600)]);
     };
-    join(limiter.acquire_async("k", &plan, 1), give_back).await.0.unwrap();
+    join(limiter.acquire_async("k", &plan, 5), give_back).await.0.unwrap();
+    assert_eq!(remaining(&limiter, &plan).await, [93, 8]);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_reservation_for_tomorrow_is_a_debt_of_its_own_size_on_a_quick_quota() {
+    let server = Server::start();
+    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("7/s; 10/day fixed"));
+    limiter.try_acquire_n("k", &plan, 6).await.unwrap();
+    assert!(timeout(SECOND, limiter.acquire_async("k", &plan, 5)).await.is_err());
+    let balances = limiter.balances("k", &plan).await.unwrap();
+    assert!(balances.iter().map(|it| (it.remaining(), it.debt())).eq([(0, 5); 2]), "{balances:?}");
 }
 
 #[tokio::test(start_paused = true)]

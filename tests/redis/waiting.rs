@@ -266,6 +266,36 @@ async fn verbs_count_what_waiting_callers_have_reserved() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_lone_quotas_refund_pays_off_a_reservation_and_then_opens_the_present() {
+    let server = Server::start();
+    for text in ["5/day", "5/day fixed"] {
+        let limiter = MockTime::new(&server).limiter(text);
+        limiter.try_acquire_n("k", 5).await.unwrap();
+        assert!(timeout(SECOND, limiter.acquire_async("k", 2)).await.is_err());
+        for (refunded, available) in [(1, 0), (3, 2)] {
+            limiter.refund("k", refunded).await.unwrap();
+            assert_eq!(limiter.available("k").await, Ok(available), "{text}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refund_behind_a_reservation_does_not_refill_an_earlier_plan() {
+    let server = Server::start();
+    for (large, small) in [("100/min", "1/min burst 5"), ("100/min fixed", "5/min fixed")] {
+        let (limiter, large, small) =
+            (MockTime::new(&server).plan_limiter(), plan(large), plan(small));
+        limiter.try_acquire_n("k", &large, 100).await.unwrap();
+        // By the time this is due the large plan is full again, so the key forgets that plan.
+        assert!(timeout(SECOND / 10, limiter.acquire_async("k", &small, 1)).await.is_err());
+        limiter.refund("k", &small, 2).await.unwrap();
+        assert_eq!(limiter.available("k", &large).await, Ok(0), "{large}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn a_refund_after_a_change_of_quota_does_not_write_off_a_reservation() {
     let server = Server::start();
     let limiter = MockTime::new(&server).limiter("20/min burst 100");
