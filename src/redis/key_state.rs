@@ -144,16 +144,11 @@ impl KeyState {
     pub(super) fn balances(mut self, terms: &Terms) -> Balances {
         let (due_micros, reserved_for) =
             (self.at_micros, duration(self.at_micros - self.now_micros));
-        self.move_to(self.now_micros.max(self.paused_until_micros));
         // After a refund or a change of plan, that debt may end before the reservation is due. The
-        // key is held all the same, so the quota that is shortest of permits shows none until then.
-        let shortest = self.buckets.iter().min_by_key(|bucket| {
-            (
-                Reverse(self.until_earned(bucket, bucket.units_lacking_for(1.0))),
-                bucket.stored_permits(),
-            )
-        });
-        let held_index = shortest.map(|bucket| bucket.quota_index);
+        // key is held all the same, so the quota that has the fewest permits then shows none until then.
+        let fewest = self.buckets.iter().min_by_key(|bucket| bucket.stored_permits());
+        let held_index = fewest.map(|bucket| bucket.quota_index);
+        self.move_to(self.now_micros.max(self.paused_until_micros));
         let pause = duration(self.at_micros - self.now_micros);
         let balance = |(index, quota): (usize, &Quota)| {
             let buckets = self.buckets.iter().filter(|bucket| bucket.quota_index == index);
@@ -177,12 +172,7 @@ impl KeyState {
                 // What a quota earns while it waits for another is not owed either. Under
                 // `7/s; 10/day fixed`, a reservation of 5 for tomorrow is a debt of 5 on both.
                 let used_units = own.deficit_units - own.earned(self.at_micros, due_micros);
-                let most = if held_for.is_zero() {
-                    (used_units / own.units.cost).ceil() as u64
-                } else {
-                    u64::MAX
-                };
-                own.debt_permits().min(most)
+                own.debt_permits().min((used_units / own.units.cost).ceil() as u64)
             });
             Balance::new(
                 remaining,

@@ -125,8 +125,11 @@ fn check_resumption(history: &History<'_>, pause: &Event, until_ms: u64) {
     // A waiter on Redis that reserved before the pause makes no more calls.
     let is_a_call = |event: &&Event| {
         let has_reserved = history.script.kind.is_on_redis() && event.began < pause.ended;
-        // Nor does Redis hear of a request that could never pass.
-        let is_unsent = history.script.kind.is_on_redis() && event.is_refused_for_good();
+        // Nor does Redis hear of a request that could never pass, or that an instance which did not
+        // make the pause refuses from memory.
+        let may_be_remembered = history.script.instances > 1 && event.granted().is_none();
+        let is_unsent =
+            history.script.kind.is_on_redis() && (event.is_refused_for_good() || may_be_remembered);
         event.request().is_some() && event.began < end && !has_reserved && !is_unsent
     };
     let call = history.during(pause.ended, end).find(is_a_call);

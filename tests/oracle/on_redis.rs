@@ -8,7 +8,6 @@ mod server;
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mock_time::MockTime;
 pub use server::Server;
@@ -131,8 +130,11 @@ impl Twins {
     async fn is_short_by_rounding(&self, call: &Call) -> bool {
         let look = Rc::clone(&self.in_rust).call(Call { verb: Verb::Balances, ..call.clone() });
         let Ok(Answer::Balances(balances)) = look.await else { unreachable!("it has balances") };
-        let rounding = Duration::from_nanos(1)..=Duration::from_nanos(10);
-        balances.iter().any(|balance| rounding.contains(&balance.next_after()))
+        balances.iter().any(|balance| {
+            // A debt of a few nanoseconds counts as a whole permit, too.
+            let nanos = balance.next_after().as_nanos();
+            (1..=10).contains(&if balance.debt() > 0 { nanos % 1_000_000 } else { nanos })
+        })
     }
 
     /// A key that is full may or may not have been forgotten. Only one that was forgotten comes back

@@ -170,7 +170,10 @@ fn check_waiting_time(history: &History<'_>, event: &Event, wait: Wait) {
         .during(event.began, event.ended)
         .filter(|other| is_in_line(other) && other.goes_before(event));
     let first_from = ahead.map(|other| other.ended).max().unwrap_or(event.began);
-    let is_harmless = |other: &Event| is_in_line(other) || is_a_try(other);
+    let is_pinned_ahead =
+        |other: &Event| is_behind(other) && history.may_be_pinned(other, event.began);
+    let is_harmless =
+        |other: &Event| (is_in_line(other) && !is_pinned_ahead(other)) || is_a_try(other);
     if first_from > event.ended || !history.during(event.began, event.ended).all(is_harmless) {
         return;
     }
