@@ -144,8 +144,8 @@ impl KeyState {
     pub(super) fn balances(mut self, terms: &Terms) -> Balances {
         let (due_micros, reserved_for) =
             (self.at_micros, duration(self.at_micros - self.now_micros));
-        // After a refund or a change of plan, that debt may end before the reservation is due. The
-        // key is held all the same, so the quota that has the fewest permits then shows none until then.
+        // After a refund or a change of plan, every quota may have permits before the reservation is
+        // due. The key is held all the same, so the quota with the fewest shows none until that time.
         let fewest = self.buckets.iter().min_by_key(|bucket| bucket.stored_permits());
         let held_index = fewest.map(|bucket| bucket.quota_index);
         self.move_to(self.now_micros.max(self.paused_until_micros));

@@ -296,7 +296,7 @@ elseif verb <= CHARGE then
     end
   end
 elseif verb == REFUND or verb == RETURN then
-  -- Permits come back as of `at_us`, so nobody passes a waiter's reservation. Under a plan, time may not
+  -- Permits come back as of `at_us`, so nobody passes a waiter's reservation. Under a plan, time must not
   -- move back from there: buckets of earlier plans that are full by `at_us` have been forgotten.
   --
   -- A lone quota has no such buckets, so for the caller's own refund its reservations become debt, which
