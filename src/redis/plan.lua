@@ -303,15 +303,15 @@ elseif verb == REFUND or verb == RETURN then
   -- the refund can pay off. That debt must hold callers back as the reservation did: a steady bucket is empty
   -- at `at_us`, or a window ends before then. A calendar is left out, since it remembers windows as a plan does.
   local reserved_us, first = at_us, buckets[1]
-  local is_held_back = first.policy == WINDOW and earned(first, unreserved_us, at_us) > 0
-    or first.policy ~= WINDOW and first.deficit + first.rate >= first.burst
-  if verb == REFUND and is_lone == 1 and #buckets == 1 and not first.starts and is_held_back then
-    at_us = move_time(buckets, at_us, unreserved_us)
+  if verb == REFUND and is_lone == 1 and #buckets == 1 and not first.starts then
+    local is_held_back = first.policy == WINDOW and earned(first, unreserved_us, at_us) > 0
+      or first.policy ~= WINDOW and first.deficit + first.rate >= first.burst
+    at_us = is_held_back and move_time(buckets, at_us, unreserved_us) or at_us
   end
   for index, bucket in ipairs(buckets) do
     -- A return gives nothing to a window that began after the permits were paid.
-    local is_later_window = bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us)) > verb_us
-    if (index <= planned or bucket.binds) and not (verb == RETURN and is_later_window) then
+    local is_too_late = verb == RETURN and bucket.policy == WINDOW and start_of(bucket, window_at(bucket, at_us)) > verb_us
+    if (index <= planned or bucket.binds) and not is_too_late then
       bucket.deficit = math.max(0, bucket.deficit - (bucket.counts_calls and calls or permits) * bucket.cost)
     end
   end

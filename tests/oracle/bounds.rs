@@ -245,12 +245,11 @@ fn excess(
                 || (event.wait().is_some() && !history.script.kind.takes_plans())
         };
         let oldest_reservation = after.iter().filter(may_be_charged).map(|event| event.began).min();
-        let is_refund = |event: &Event| matches!(event.what, What::Refund(_));
         let pays_it_off = |event: &&Event| {
             let is_inherited = || after.iter().any(|heir| history.may_inherit(heir, event.ended));
             given_back(event) > 0
                 && (oldest_reservation.is_some_and(|began| began < event.ended) || is_inherited())
-                && (!steady.is_empty() || is_refund(event))
+                && (!steady.is_empty() || matches!(event.what, What::Refund(_)))
         };
         let mut refunded: u64 = before.iter().filter(pays_it_off).map(given_back).sum();
         let (mut released, mut largest, mut windows) = (0, 0, 1);

@@ -89,10 +89,10 @@ impl Run<'_> {
             let retry = self.request(verb).await.err();
             let retry = retry.filter(|denied| denied.reason() != Reason::TooManyKeys);
             // On Redis, use that `set_quota` has carried over is rounded, by up to a microsecond's worth.
-            let rounding = (self.script.kind == Kind::Redis && self.plans.len() > 1)
-                .then_some(Duration::from_micros(1));
-            let retry =
-                retry.filter(|denied| rounding.is_none() || denied.retry_after() != rounding);
+            let may_round = self.script.kind == Kind::Redis && self.plans.len() > 1;
+            let retry = retry.filter(|denied| {
+                !(may_round && denied.retry_after() == Some(Duration::from_micros(1)))
+            });
             ensure!(retry.is_none(), "`retry_after` is true", "{denied:?}, and then {retry:?}");
         }
     }
