@@ -210,7 +210,8 @@ impl RedisPlanLimiter {
     }
 
     /// Gives back permits that `key` took and did not use, to each quota as far as it can hold them.
-    /// A quota that counts calls is left alone.
+    /// A quota that counts calls is left alone. If a waiter has reserved permits on the key, the refund
+    /// arrives when that reservation is due.
     ///
     /// # Errors
     /// As for [`RedisLimiter::refund`](super::RedisLimiter::refund).
