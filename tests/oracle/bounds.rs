@@ -1,6 +1,6 @@
 //! Never early: rules 1, 7 and 8 of the contract, and pauses.
 
-use super::fault::ensure;
+use super::fault::{ensure, excuse};
 use super::history::{Event, History, Manner, Moment, What};
 use super::limit::{Limit, Policy};
 use super::script::{Door, Kind};
@@ -52,6 +52,9 @@ pub fn check(history: &History<'_>) {
         if is_first && !group.is_empty() && used_plans.len() > 1 {
             let counts = |plan: usize| plans[plan].iter().any(|other| is_shared(limit, other));
             let breaks = |event: &Event| is_reset(event) || reprices_a_reservation(history, event);
+            if events.iter().any(|event| reprices_a_reservation(history, event)) {
+                excuse("rule 7: a change mints nothing");
+            }
             let excess = excess(history, &group, counts, breaks);
             ensure!(
                 excess.is_none(),
@@ -111,7 +114,8 @@ fn check_pause(history: &History<'_>, pause: &Event, until_ms: u64) {
         let is_unlimited = plans[event.plan].iter().all(|limit| limit.policy == Policy::Unlimited);
         let is_unaware = script.kind.is_on_redis() && is_unlimited;
         ensure!(
-            event.granted().is_none() || stands || is_unaware,
+            unless event.granted().is_some() && (stands || is_unaware),
+            event.granted().is_none(),
             "a pause holds",
             "a grant at {at_ms} ms"
         );
@@ -133,7 +137,9 @@ fn check_resumption(history: &History<'_>, pause: &Event, until_ms: u64) {
         event.request().is_some() && event.began < end && !has_reserved && !is_unsent
     };
     let call = history.during(pause.ended, end).find(is_a_call);
-    let Some(call) = call.filter(|_| until_ms > pause.ended.ms) else { return };
+    let Some(call) = call.filter(|_| until_ms > pause.ended.ms) else {
+        return excuse("a pause ends with one permit");
+    };
     let changes = |event: &Event| {
         matches!(event.what, What::SetQuota | What::Reset | What::Restart)
             || (event.names_plan() && event.plan != call.plan)

@@ -5,7 +5,7 @@
 //! `planted` tests the oracle itself, on limiters that are flawed on purpose.
 //!
 //! `ORACLE_SECONDS=10` runs each test for that long, from seed `ORACLE_SEED` or 0. With
-//! `--nocapture` it prints how many seeds and steps it ran.
+//! `--nocapture` it prints how many seeds and steps it ran, and how often each check ran or was excused.
 
 mod bounds;
 #[cfg(feature = "calendar")]
@@ -76,6 +76,9 @@ fn play(kind: Kind, fronts: &[Front], seeds: u64, make: Make<'_>) {
     }
 
     println!("{kind:?}: {played} seeds, {steps} steps, {grants} grants, {refusals} refusals");
+    for (promise, fault::Tally { ran, excused }) in fault::TALLIES.take() {
+        println!("  {promise:<48} ran {ran:>7}, excused {excused:>7}");
+    }
     assert!(reports.is_empty(), "\n{}", reports.into_values().collect::<Vec<_>>().join("\n"));
     assert!(grants > 3 * played && refusals > played, "the scripts do too little");
 }

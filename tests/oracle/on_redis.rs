@@ -14,7 +14,7 @@ pub use server::Server;
 use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
 use tickbucket::{Denied, Quota};
 
-use super::fault::ensure;
+use super::fault::{ensure, excuse};
 use super::probes::{are_same, is_same_time};
 use super::script::{Kind, Script};
 use super::subject::{Answer, Call, Reply, ScriptClock, Subject, Verb, spent};
@@ -150,13 +150,18 @@ impl Subject for Twins {
         Box::pin(async move {
             // One queues and the other reserves, so their waiters are not alike.
             if matches!(call.verb, Verb::Wait(_)) {
+                excuse("Rust and Lua agree");
                 return Ok(Answer::NoSuchVerb);
             }
             let in_lua = Rc::clone(&self.in_lua).call(call.clone()).await;
             if self.is_short_by_rounding(&call).await || self.pauses_a_full_key(&call).await {
                 self.have_parted.set(true);
             }
-            if self.have_parted.get() || matches!(in_lua, Ok(Answer::NoSuchVerb)) {
+            if matches!(in_lua, Ok(Answer::NoSuchVerb)) {
+                return in_lua;
+            }
+            if self.have_parted.get() {
+                excuse("Rust and Lua agree");
                 return in_lua;
             }
             agree(Rc::clone(&self.in_rust).call(call).await, in_lua)

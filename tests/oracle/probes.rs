@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tickbucket::{Balance, Reason, Timestamp, Usage};
 
-use super::fault::ensure;
+use super::fault::{ensure, excuse};
 use super::history::What;
 use super::limit::Policy;
 use super::run::{Run, whole_ms};
@@ -67,7 +67,10 @@ impl Run<'_> {
         let remaining = self.remaining_under(self.key, self.plan).await;
         let answer = self.request(verb).await;
         if !is_quiet {
-            return;
+            if answer.is_err_and(|denied| denied.reason() == Reason::NotYet) {
+                excuse("`retry_after` is true");
+            }
+            return excuse("`available` is true");
         }
         let mut quotas = self.limits[self.plan].iter().zip(&remaining);
         let agrees = match answer {
@@ -107,7 +110,7 @@ impl Run<'_> {
         let owes_and_has = first.debt() > 0 && first.remaining() > 0;
         ensure!(!owes_and_has, "balances are true", "{first:?}");
         if !self.is_exact() || !has_moved || limit.policy == Policy::Unlimited {
-            return;
+            return excuse("balances are true");
         }
         let (start_ms, burst) = (self.clock.now_ms(), limit.burst as u64);
         let more = burst.min(first.remaining() + 1);
@@ -135,6 +138,8 @@ impl Run<'_> {
             let found = self.count(self.call(Verb::Available)).await;
             let is_same = of_receipt.iter().map(Balance::remaining).eq([found]);
             ensure!(is_same, "a receipt is true", "{of_receipt:?}, but {found} are available");
+        } else {
+            excuse("a receipt is true");
         }
     }
 
@@ -178,7 +183,8 @@ impl Run<'_> {
                 && (is_live || event.ended.ms == now_ms)
         });
         ensure!(
-            is_back || is_moved || !self.is_exact(),
+            unless is_moved || !self.is_exact(),
+            is_back,
             "what is given back arrives",
             "{before:?}, {after:?}"
         );
@@ -199,7 +205,8 @@ impl Run<'_> {
     async fn ensure_no_gain(&self, key: u8, before: &[Vec<u64>]) -> Vec<Vec<u64>> {
         let after = self.remaining(key).await;
         ensure!(
-            !self.is_exact() || pairs(before, &after).all(|(before, after)| after <= before),
+            unless !self.is_exact(),
+            pairs(before, &after).all(|(before, after)| after <= before),
             "nothing is gained in no time",
             "key {key} had {before:?}, and has {after:?}"
         );
@@ -237,6 +244,8 @@ impl Run<'_> {
     pub async fn ensure_cap_is_reached(&mut self) {
         if let Some((in_use, max_keys)) = self.keys_in_use().await.zip(self.script.max_keys) {
             ensure!(in_use == max_keys as u64, "a full key gives up its place", "{in_use} in use");
+        } else {
+            excuse("a full key gives up its place");
         }
     }
 
@@ -246,6 +255,9 @@ impl Run<'_> {
         let swept = self.count(self.call(Verb::Sweep)).await;
         let left = self.count_keys().await.unwrap();
         self.note(self.key, format_args!("sweeps {swept} of {held} keys"));
+        if in_use.is_none() {
+            excuse("a sweep forgets the full keys");
+        }
         ensure!(
             held - swept == left && in_use.is_none_or(|in_use| in_use == left),
             "a sweep forgets the full keys",

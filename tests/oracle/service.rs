@@ -5,7 +5,7 @@
 use tickbucket::{Denied, Reason};
 
 use super::bounds::BACKDATING_MS;
-use super::fault::ensure;
+use super::fault::{ensure, excuse};
 use super::history::{Event, History, Manner, Moment, Outcome, Request, What};
 use super::limit::{Limit, Policy};
 use super::run::whole_ms;
@@ -72,7 +72,8 @@ fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied:
             || may_be_stale
             || (limits[0].policy == Policy::Fixed && has_priorities);
         ensure!(
-            is_disturbed || may_be_early,
+            unless is_disturbed || may_be_early,
+            false,
             "a waiter that is queued is served",
             "{denied:?} at {at_ms} ms"
         );
@@ -88,6 +89,8 @@ fn check_refusal(history: &History<'_>, event: &Event, request: Request, denied:
             "{denied:?} at {at_ms} ms, but it is due by {} ms",
             due_ms - START_MS
         );
+    } else {
+        excuse("a caller gets what it is owed");
     }
 }
 
@@ -110,7 +113,7 @@ fn share_a_line(history: &History<'_>, a: &Event, b: &Event) -> bool {
 fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
     // Synchronous calls can keep a wait for several limiters from its turn, and others then go first.
     if wait.door == Door::All {
-        return;
+        return excuse("waiters are served in order");
     }
     for second in history.during(first.began, first.ended) {
         let is_behind = second.wait().is_some()
@@ -134,11 +137,13 @@ fn check_order(history: &History<'_>, first: &Event, wait: Wait) {
             && second.granted().is_some()
             && second.ended.ms < first.ended.ms;
         let [first_ms, second_ms] = [first, second].map(|event| event.began.ms - START_MS);
+        if !is_behind {
+            continue;
+        }
         ensure!(
-            !has_passed
-                || is_excused()
-                || may_inherit()
-                || history.may_be_pinned(second, first.began),
+            unless has_passed
+                && (is_excused() || may_inherit() || history.may_be_pinned(second, first.began)),
+            !has_passed,
             "waiters are served in order",
             "one of {second_ms} ms passed one of {first_ms} ms"
         );
@@ -153,8 +158,11 @@ fn check_waiting_time(history: &History<'_>, event: &Event, wait: Wait) {
     let grace_ms = if is_passed { 0 } else { BACKDATING_MS };
     let is_in_time = wait.max_wait_ms.is_none_or(|max_ms| waited_ms <= max_ms + grace_ms);
     ensure!(is_in_time, "`max_wait` holds", "the waiter of {began_ms} ms waited {waited_ms} ms");
-    if wait.door == Door::All {
+    if waited_ms == 0 {
         return;
+    }
+    if wait.door == Door::All {
+        return excuse("the first waiter gets its turn");
     }
 
     let is_in_line = |other: &Event| is_in_line(other, event);
@@ -175,9 +183,11 @@ fn check_waiting_time(history: &History<'_>, event: &Event, wait: Wait) {
     let is_harmless =
         |other: &Event| (is_in_line(other) && !is_pinned_ahead(other)) || is_a_try(other);
     if first_from > event.ended || !history.during(event.began, event.ended).all(is_harmless) {
-        return;
+        return excuse("the first waiter gets its turn");
     }
-    let Some(due_ms) = latest_due_ms(history, event, first_from, is_behind) else { return };
+    let Some(due_ms) = latest_due_ms(history, event, first_from, is_behind) else {
+        return excuse("the first waiter gets its turn");
+    };
     let due_ms = due_ms + ROUNDING_MS + BACKDATING_MS;
     let last_try = history
         .during(event.began, event.ended)

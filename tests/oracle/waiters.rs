@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::fault::ensure;
+use super::fault::{ensure, excuse};
 use super::history::{Event, Manner, Outcome, Request, What};
 use super::run::Run;
 use super::script::{Door, Wait};
@@ -78,7 +78,7 @@ impl Run<'_> {
     /// Whatever has brought a first waiter's permits nearer must have woken it. On Redis a waiter's
     /// time is fixed by its reservation instead.
     pub async fn ensure_none_is_kept_waiting(&self) {
-        for waiter in self.waiters.iter().filter(|_| !self.script.kind.is_on_redis()) {
+        for waiter in &self.waiters {
             let event = &self.events[waiter.event];
             let is_ahead = |other: &Event| {
                 other.key == event.key
@@ -95,9 +95,12 @@ impl Run<'_> {
             let may_have_moved =
                 self.script.kind.takes_plans() && self.events.iter().any(moves_key);
             if waiter.is_neglected
-                || may_have_moved
                 || self.waiters.iter().any(|other| is_ahead(&self.events[other.event]))
             {
+                continue;
+            }
+            if may_have_moved || self.script.kind.is_on_redis() {
+                excuse("a waiter is served once its permits are there");
                 continue;
             }
             let plan = if self.follows_set_quota() { self.plan } else { event.plan };
