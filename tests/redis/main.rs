@@ -20,9 +20,9 @@ mod cluster;
 mod exact_arithmetic;
 mod fallback;
 mod fault_schedule;
+mod key_names;
 #[cfg(feature = "tower")]
 mod layer;
-mod mixed_fleet;
 mod outages;
 mod own_connections;
 mod pauses;

@@ -1,4 +1,5 @@
-//! The names and the formats of stored values, and values that cannot be read.
+//! Old values on the server's own clock, and values that cannot be read. `tests/stored` has the old
+//! values that the releases wrote.
 
 use super::*;
 
@@ -8,41 +9,12 @@ fn stored(server: &Server) -> Vec<u8> {
     server.query(&["GET", NAME])
 }
 
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn every_verb_writes_a_quota_that_the_first_format_holds_in_that_format() {
-    let server = Server::start();
-    for text in ["1/h burst 10", "at most 60/h burst 10", "1/h leaky queue 9"] {
-        let limiter = limiter(&server, text);
-        limiter.reset("k").await.unwrap();
-        limiter.try_acquire("k").await.unwrap();
-        assert!(stored(&server).starts_with(b"tb1 "));
-        limiter.charge("k", 3).await.unwrap();
-        assert!(stored(&server).starts_with(b"tb1 "));
-        limiter.refund("k", 1).await.unwrap();
-        assert!(stored(&server).starts_with(b"tb1 "));
-    }
-    let plans = plan_limiter(&server);
-    for (text, version) in [("10/h", "tb1 "), ("10/h fixed", "tb2 "), ("10/h; 20/day", "tb2 ")] {
-        plans.reset("k").await.unwrap();
-        plans.try_acquire("k", &plan(text)).await.unwrap();
-        assert!(stored(&server).starts_with(version.as_bytes()), "{text}");
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn a_quota_and_a_plan_that_holds_it_share_one_limit_during_a_rollout() {
-    let server = Server::start();
-    for text in ["10/h", "1/h burst 10", "at most 60/h burst 10"] {
-        let (lone, plans) = (limiter(&server, text), plan_limiter(&server));
-        let (plan, mut passed) = (plan(&format!("{text}; 1000/day")), 0);
-        for _ in 0..10 {
-            passed += passes(&lone, text, 1).await;
-            passed += usize::from(plans.try_acquire(text, &plan).await.is_ok());
-        }
-        assert_eq!((passed, plans.failures()), (10, 0), "{text}");
-    }
+/// A `tb2` value with the quota `20/day fixed`, of which 1 was used in 1970.
+fn second_format() -> Vec<u8> {
+    let (day_micros, allowance) = (86_400e6, 20.0);
+    let terms = [day_micros, 1.0, allowance / day_micros, allowance, 730_500.0];
+    let [at, used] = [1e6, 1.0].map(f64::to_le_bytes);
+    [&b"tb2 "[..], &at, &[1, 2], terms.map(f64::to_le_bytes).as_flattened(), &used].concat()
 }
 
 #[tokio::test]
@@ -50,8 +22,9 @@ async fn a_quota_and_a_plan_that_holds_it_share_one_limit_during_a_rollout() {
 async fn a_value_that_cannot_be_read_fails_every_verb_and_is_left_until_a_reset() {
     let server = Server::start();
     let (limiter, plan) = (plan_limiter(&server), plan("10/h; 20/day fixed"));
-    limiter.try_acquire("k", &plan).await.unwrap();
-    let good = stored(&server);
+    let good = second_format();
+    redis::cmd("SET").arg(NAME).arg(&good).exec(&mut server.connection()).unwrap();
+    assert_eq!(limiter.available("k", &plan).await, Ok(10));
     let with =
         |at: usize, number: f64| [&good[..at], &number.to_le_bytes()[..], &good[at + 8..]].concat();
     for (value, reason) in [
@@ -76,33 +49,6 @@ async fn a_value_that_cannot_be_read_fails_every_verb_and_is_left_until_a_reset(
     }
     limiter.reset("k").await.unwrap();
     assert_eq!((limiter.available("k", &plan).await, limiter.failures()), (Ok(10), 0));
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn names_and_keys_are_data() {
-    let server = Server::start();
-    let pairs: [(&str, &[u8]); 7] = [
-        ("a", b"b:c"),
-        ("a:b", b"c"),
-        ("a", b"{x}"),
-        ("a", b"%7Bx%7D"),
-        ("a", b""),
-        ("a", b"\xff \r\nFLUSHALL"),
-        ("{a}", b""),
-    ];
-    for expected in [true, false] {
-        for (name, key) in pairs {
-            let limiter =
-                RedisLimiter::new(&format!(" {}\n", server.url()), name, quota("1/h")).unwrap();
-            assert_eq!(
-                limiter.with_deadline(PATIENT).try_acquire(key).await.is_ok(),
-                expected,
-                "{name} {key:?}"
-            );
-        }
-    }
-    assert!(server.query::<bool>(&["EXISTS", "tickbucket:a:%7Bx%7D"]));
 }
 
 #[tokio::test]
