@@ -28,6 +28,7 @@
 //! | a limit for each user or address | [`KeyedLimiter`](manual::keyed) |
 //! | several limits for each, such as 10 a second and 1,000 a day | [`PlanLimiter`](manual::plans), with a [`Plan`] |
 //! | either of those, across machines | [`RedisLimiter` or `RedisPlanLimiter`](manual::redis) |
+//! | code that runs on any of the five limiters, or on your own | the trait `Limiter` |
 //! | a limit in front of axum or tonic | [`RateLimitLayer`](manual::http) |
 //!
 //! A check on a `RateLimiter` or an `AtomicBucket` is lock-free. The keyed limiters
@@ -63,7 +64,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `serde` | `Serialize` and `Deserialize` for [`Quota`] and [`Plan`], as their text |
-//! | `async` | `acquire_async`, `acquire_all_async` and `ThrottledStream`, on any executor |
+//! | `async` | `acquire_async`, `acquire_all_async`, `ThrottledStream` and the trait `Limiter`, on any executor |
 //! | `tokio` | `TokioClock`, which sleeps on tokio's timer, and async I/O for [`Throttled`]. Turns on `async`. |
 //! | `keyed` | `KeyedLimiter` and `PlanLimiter` |
 //! | `calendar` | fixed windows of a month or a year, from a date and in a time zone |
@@ -111,6 +112,8 @@ compile_error!(
 );
 
 // The rest needs 64-bit atomics too.
+#[cfg(feature = "async")]
+mod any_limiter;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod atomic;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
@@ -128,6 +131,8 @@ pub mod tower;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod waiting;
 
+#[cfg(feature = "async")]
+pub use any_limiter::{Global, Limiter};
 #[cfg(feature = "tokio")]
 pub use clock::TokioClock;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
@@ -140,7 +145,7 @@ pub use keyed::{KeyedLimiter, PlanLimiter, Usage};
 pub use limiter::acquire_all_async;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use limiter::{LocalLimiter, RateLimiter, try_acquire_all};
-#[cfg(feature = "keyed")]
+#[cfg(any(feature = "async", feature = "keyed"))]
 pub use plan::{Balance, Receipt};
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use throttle::Throttled;

@@ -234,7 +234,7 @@ impl Reading<'_> {
     }
 
     /// The permits that are owed beyond the burst, rounded up.
-    #[cfg(feature = "keyed")]
+    #[cfg(any(feature = "async", feature = "keyed"))]
     #[inline]
     pub(crate) fn debt_permits(&self) -> u64 {
         match self.decide(0).0 {
@@ -245,7 +245,7 @@ impl Reading<'_> {
 
     /// How long it is until one more whole permit is stored. Where the burst has no room for one,
     /// as in a leaky bucket, it is how long until nothing is owed.
-    #[cfg(feature = "keyed")]
+    #[cfg(any(feature = "async", feature = "keyed"))]
     #[inline]
     pub(crate) fn until_next_permit(&self) -> Duration {
         let units = match &self.rules.algorithm {
@@ -260,7 +260,7 @@ impl Reading<'_> {
     }
 
     /// How long it is until any pause is over and the bucket is full.
-    #[cfg(feature = "keyed")]
+    #[cfg(any(feature = "async", feature = "keyed"))]
     #[inline]
     pub(crate) fn until_full(&self) -> Duration {
         self.duration_until(self.deficit_units)

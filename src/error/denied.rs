@@ -63,6 +63,31 @@ pub enum Reason {
     /// The request needs a wait, and the clock cannot sleep: it has no sleep of that kind, its time
     /// does not move, or a throttled transfer's runtime has shut down. Nothing was taken.
     CannotWait,
+    /// A layer limits each client by its address, and the server did not give it the request's peer.
+    NoPeerAddress,
+}
+
+impl Reason {
+    /// Whether the limiter, its server or its setup is at fault, and not the caller. A service should
+    /// answer such a refusal with a 503 and not a 429.
+    #[inline]
+    #[must_use]
+    pub fn is_fault(self) -> bool {
+        match self {
+            Self::NotYet
+            | Self::ExceedsBurst
+            | Self::ZeroRate
+            | Self::QueueFull
+            | Self::BeyondHorizon
+            | Self::KeyTooLong => false,
+            Self::TooManyKeys
+            | Self::Unavailable
+            | Self::UnknownFormat
+            | Self::DamagedState
+            | Self::CannotWait
+            | Self::NoPeerAddress => true,
+        }
+    }
 }
 
 impl Denied {
@@ -97,6 +122,21 @@ impl Denied {
     pub(crate) fn longer(self, other: Self) -> Self {
         let wait = |denied: Self| denied.retry_after().unwrap_or(Duration::MAX);
         if wait(other) > wait(self) { other } else { self }
+    }
+
+    /// This refusal, with the time after which asking again can help.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{Denied, Reason};
+    /// let outage = Denied::from(Reason::Unavailable).with_retry_after(Duration::from_secs(1));
+    /// assert_eq!(outage.retry_after(), Some(Duration::from_secs(1)));
+    /// ```
+    #[must_use]
+    pub fn with_retry_after(self, wait: Duration) -> Self {
+        let (Refusal::NotYet { quota_index, .. } | Refusal::Other { quota_index, .. }) = self.0;
+        let (reason, is_fallback) = (self.reason(), self.is_fallback());
+        Self(Refusal::Other { reason, retry_after: Some(wait), quota_index, is_fallback })
     }
 
     /// Why the request was refused.
@@ -135,10 +175,17 @@ impl Denied {
     }
 }
 
-/// Refusals are equal if their reasons and their waits are.
+/// A refusal with no [`retry_after`](Denied::retry_after), for a limiter of your own or a test.
+impl From<Reason> for Denied {
+    fn from(reason: Reason) -> Self {
+        Self::new(reason, None)
+    }
+}
+
 impl PartialEq for Denied {
     fn eq(&self, other: &Self) -> bool {
-        (self.reason(), self.retry_after()) == (other.reason(), other.retry_after())
+        let all = |it: &Self| (it.reason(), it.retry_after(), it.quota_index(), it.is_fallback());
+        all(self) == all(other)
     }
 }
 
@@ -149,6 +196,8 @@ impl fmt::Debug for Denied {
         f.debug_struct("Denied")
             .field("reason", &self.reason())
             .field("retry_after", &self.retry_after())
+            .field("quota_index", &self.quota_index())
+            .field("is_fallback", &self.is_fallback())
             .finish()
     }
 }
@@ -176,6 +225,12 @@ impl fmt::Display for Reason {
             Self::UnknownFormat => "the key's stored state has an unknown format version",
             Self::DamagedState => "the key's stored state is damaged",
             Self::CannotWait => "the request needs a wait, and the clock cannot sleep",
+            Self::NoPeerAddress => {
+                "the request has no peer address, so its client is not known. In axum, serve \
+                `app.into_make_service_with_connect_info::<SocketAddr>()`. In tonic, turn on \
+                tickbucket's `tonic` feature. For a proxy on a Unix socket, name `unix` in \
+                `with_proxies`. Elsewhere, put a `SocketAddr` in the request's extensions"
+            }
         })
     }
 }

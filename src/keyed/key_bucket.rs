@@ -36,7 +36,7 @@ where
 
     /// The common try, which also shows `look` the bucket after the try. `look` may run twice,
     /// and then only the second run counts. `None` leaves the try to the full path.
-    #[cfg(feature = "tower")]
+    #[cfg(feature = "async")]
     #[inline]
     pub(crate) fn check_and_look(
         &self,

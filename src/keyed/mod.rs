@@ -20,8 +20,6 @@ mod usage;
 #[cfg(feature = "async")]
 mod waiting;
 
-#[cfg(feature = "tower")]
-pub(crate) use key_bucket::KeyBucket;
 pub use limiter::KeyedLimiter;
 pub use plan_limiter::PlanLimiter;
 pub use usage::Usage;

@@ -8,7 +8,7 @@ use super::PlanLimiter;
 use super::account::Account;
 use crate::clock::Clock;
 use crate::error::Denied;
-use crate::plan::{Balance, Balances, Plan, Receipt};
+use crate::plan::{Balance, Balances, Plan, Receipt, ReceiptPlan};
 use crate::units::Timestamp;
 
 impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
@@ -74,7 +74,8 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
         Receipt {
             result,
             balances,
-            plan: plan.clone(),
+            waited: Duration::ZERO,
+            plan: ReceiptPlan::Plan(plan.clone()),
             permits,
             paid_at: report.1,
             is_fallback: false,

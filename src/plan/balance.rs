@@ -1,13 +1,12 @@
 //! What a key has left of each quota.
 
-use std::cmp::Reverse;
 use std::fmt;
 use std::ops::Deref;
 use std::time::Duration;
 
 use crate::arithmetic::Reading;
 
-/// What a key has left of one quota, at one instant. Needs the `keyed` feature.
+/// What a key has left of one quota, at one instant. Needs the `keyed` or `async` feature.
 ///
 /// Under `10/s`, a key that has just taken 4 has 6 [`remaining`](Self::remaining). It has a seventh
 /// [after](Self::next_after) 100 ms, and is [full after](Self::full_after) 400 ms.
@@ -103,13 +102,15 @@ impl Balances {
 
     /// Lowers the balance at `index` to `other`, if `other` has less. `other` is the balance of a window
     /// from an earlier plan that also limits this quota, and which is full again in `full_after`.
+    #[cfg(feature = "keyed")]
     pub(crate) fn tighten(&mut self, index: usize, other: Balance, full_after: Duration) {
         let place = match self {
             Self::Few { balances, .. } => &mut balances[index],
             Self::Many(balances) => &mut balances[index],
         };
         let own = *place;
-        let rank = |balance: &Balance| (balance.remaining, Reverse(balance.next_after_nanos));
+        let rank =
+            |balance: &Balance| (balance.remaining, std::cmp::Reverse(balance.next_after_nanos));
         let least = std::cmp::min_by_key(own, other, rank);
         *place = Balance::new(
             least.remaining,

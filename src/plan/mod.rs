@@ -1,8 +1,8 @@
 //! Several quotas that hold together.
 
-#[cfg(feature = "keyed")]
+#[cfg(any(feature = "async", feature = "keyed"))]
 mod balance;
-#[cfg(feature = "keyed")]
+#[cfg(any(feature = "async", feature = "keyed"))]
 mod receipt;
 mod text;
 
@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use crate::bucket::PreparedQuota;
 use crate::quota::{Quota, QuotaError};
-#[cfg(feature = "keyed")]
-pub(crate) use balance::Balances;
-#[cfg(feature = "keyed")]
+#[cfg(any(feature = "async", feature = "keyed"))]
 pub use {balance::Balance, receipt::Receipt};
+#[cfg(any(feature = "async", feature = "keyed"))]
+pub(crate) use {balance::Balances, receipt::ReceiptPlan};
 
 pub(crate) const MAX_QUOTAS: usize = 8;
 

@@ -1,19 +1,34 @@
-//! The record of one try under a plan.
+//! The record of one spend.
 
-use super::{Balance, Balances, Plan};
+use std::time::Duration;
+
+#[cfg(feature = "keyed")]
+use super::Plan;
+use super::{Balance, Balances};
 use crate::error::Denied;
+use crate::quota::Quota;
 use crate::units::Timestamp;
 
-/// The answer to a `spend`, with the balances that it left. Needs the `keyed` feature.
+/// The answer to a `spend`, with the balances that it left. Needs the `keyed` or `async` feature.
 ///
 /// Give it to `settle` once the true cost is known, or to `cancel` if the call never happened. Both
 /// consume it, so nothing is given back twice. Dropping it leaves the permits spent.
+///
+/// A limiter of your own makes its receipts from a `Result`. They have no quotas and no balances.
+///
+/// ```
+/// use tickbucket::{Denied, Reason, Receipt};
+///
+/// assert_eq!(Receipt::from(Ok(())).with_cost(5).cost(), 5);
+/// assert!(Receipt::from(Err(Denied::from(Reason::Unavailable))).result().is_err());
+/// ```
 #[derive(Debug)]
 #[must_use = "the spend may have been refused: look at `result()`"]
 pub struct Receipt {
     pub(crate) result: Result<(), Denied>,
+    pub(crate) waited: Duration,
     pub(crate) balances: Balances,
-    pub(crate) plan: Plan,
+    pub(crate) plan: ReceiptPlan,
     /// The cost that was asked for.
     pub(crate) permits: u64,
     /// When the permits were paid, by the limiter's clock or the server's. It tells which fixed window paid.
@@ -21,25 +36,100 @@ pub struct Receipt {
     pub(crate) is_fallback: bool,
 }
 
+/// The quotas that answered a spend.
+#[derive(Debug)]
+pub(crate) enum ReceiptPlan {
+    Unknown,
+    /// A copy, since threads would contend for the count of references of a plan that they shared.
+    #[cfg(feature = "async")]
+    Lone(Quota),
+    #[cfg(feature = "keyed")]
+    Plan(Plan),
+}
+
 impl Receipt {
     /// Whether the permits were granted.
     ///
     /// # Errors
-    /// They were refused, as `try_acquire_n` would have refused them.
+    /// They were refused.
+    #[inline]
     pub fn result(&self) -> Result<(), Denied> {
         self.result
     }
 
-    /// What the key had left of each quota just after the spend, in the plan's order. It is empty
+    /// The cost that was asked for.
+    #[must_use]
+    pub fn cost(&self) -> u64 {
+        self.permits
+    }
+
+    /// Records the cost in a receipt that was made from a `Result`, so that a limiter of your own knows
+    /// what to settle or cancel. The receipts of this crate's limiters keep the cost that they paid.
+    pub fn with_cost(self, cost: u64) -> Self {
+        match self.plan {
+            ReceiptPlan::Unknown => Self { permits: cost, ..self },
+            _ => self,
+        }
+    }
+
+    /// How long a granted spend waited for its permits. It is zero for a refusal.
+    #[inline]
+    #[must_use]
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+
+    /// The quotas of the plan that answered, or the limiter's one quota.
+    #[inline]
+    pub fn quotas(&self) -> &[Quota] {
+        match &self.plan {
+            ReceiptPlan::Unknown => &[],
+            #[cfg(feature = "async")]
+            ReceiptPlan::Lone(quota) => std::slice::from_ref(quota),
+            #[cfg(feature = "keyed")]
+            ReceiptPlan::Plan(plan) => plan.quotas(),
+        }
+    }
+
+    /// What the key had left of each of the [`quotas`](Self::quotas) just after the spend. It is empty
     /// where the numbers are not known, as when a fallback answered for Redis.
+    #[inline]
     #[must_use]
     pub fn balances(&self) -> &[Balance] {
         &self.balances
     }
 
     /// Whether a fallback granted or refused the spend, because Redis did not answer.
+    #[inline]
     #[must_use]
     pub fn is_fallback(&self) -> bool {
         self.is_fallback
+    }
+}
+
+impl From<Result<(), Denied>> for Receipt {
+    fn from(result: Result<(), Denied>) -> Self {
+        Self {
+            result,
+            waited: Duration::ZERO,
+            balances: Balances::UNKNOWN,
+            plan: ReceiptPlan::Unknown,
+            permits: 0,
+            paid_at: Timestamp::default(),
+            is_fallback: result.is_err_and(|denied| denied.is_fallback()),
+        }
+    }
+}
+
+/// To a limiter of plans, a receipt that no plan answered is one of `unlimited`, which counts nothing.
+#[cfg(feature = "keyed")]
+impl std::ops::Deref for ReceiptPlan {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        static UNLIMITED: std::sync::LazyLock<Plan> = std::sync::LazyLock::new(|| {
+            Plan::new([Quota::unlimited()]).expect("`unlimited` may stand in a plan")
+        });
+        if let Self::Plan(plan) = self { plan } else { &UNLIMITED }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::key_state::KeyState;
 use super::terms::Terms;
 use crate::error::Denied;
-use crate::plan::{Balances, Receipt};
+use crate::plan::{Balances, Receipt, ReceiptPlan};
 use crate::units::Timestamp;
 
 #[derive(Clone)]
@@ -44,7 +44,8 @@ impl Reply {
         let receipt = Receipt {
             result: self.outcome.map(drop),
             balances: state.map_or(Balances::UNKNOWN, |state| state.balances(terms)),
-            plan: terms.plan.clone(),
+            waited: self.outcome.unwrap_or_default(),
+            plan: ReceiptPlan::Plan(terms.plan.clone()),
             permits,
             paid_at: self.paid_at,
             is_fallback: self.is_fallback,

@@ -1,9 +1,8 @@
 //! Finding the address of the client that sent a request.
 
-use std::io::{self, Write};
+use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str;
-use std::sync::Once;
 
 use axum::extract::ConnectInfo;
 use axum::extract::connect_info::MockConnectInfo;
@@ -12,18 +11,22 @@ use http::request::Parts;
 use http::{Extensions, HeaderName};
 use ipnet::{IpNet, Ipv6Net};
 
-use crate::error::SetupError;
+use crate::{Reason, SetupError};
 
-/// The key of every request whose peer is not known.
+/// The client of a request that has no peer address, and no header that is believed.
 const UNKNOWN_PEER: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+
+thread_local! {
+    /// Whether [`ClientAddress::of`] has missed a peer address since [`needing_peer`] began.
+    static IS_PEER_MISSED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// How to find a request's client. By default it is the peer, and no header counts.
 ///
 /// The peer is read from the request's extensions: axum's `ConnectInfo<SocketAddr>`, tonic's
-/// `TcpConnectInfo` (with the `tonic` feature), or a plain `SocketAddr`. **Requests with none of
-/// these all share one budget**, so serve an axum router through
-/// `into_make_service_with_connect_info::<SocketAddr>()`. The first such request in a process
-/// writes a warning to standard error.
+/// `TcpConnectInfo` (with the `tonic` feature), or a plain `SocketAddr`. **A layer answers a request
+/// that has none of these with a 500**, so serve an axum router through
+/// `into_make_service_with_connect_info::<SocketAddr>()`.
 ///
 /// All IPv6 addresses in one /64 count as one client. An IPv6 address that stands for an IPv4 address
 /// (mapped, NAT64, 6to4 or Teredo) counts as that IPv4 address.
@@ -73,17 +76,26 @@ impl ClientAddress {
     /// header of **every** request that has no peer address. Use it only if that socket is the server's
     /// one listener, or the others give their peers' addresses.
     ///
+    /// A second call adds its proxies to those of the first.
+    ///
     /// # Errors
-    /// The header's name, or one of the addresses, cannot be read.
+    /// The header's name, or one of the addresses, cannot be read. Or an earlier call named another header.
     pub fn with_proxies(
         self,
         header: &str,
         proxies: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, SetupError> {
-        let header = header
+        let header: HeaderName = header
             .trim()
             .parse()
             .map_err(|_| SetupError::new(format!("{header:?} is not a header's name")))?;
+        let (first_header, mut networks) = self.proxies.unwrap_or((header.clone(), Vec::new()));
+        if first_header != header {
+            return Err(SetupError::new(format!(
+                "proxies were named for both {first_header} and {header}, and only one header can be \
+                believed: name the one that the nearest proxy writes"
+            )));
+        }
         let network = |text: &str| {
             text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
                 SetupError::new(format!(
@@ -94,12 +106,15 @@ impl ClientAddress {
         let (sockets, addresses): (Vec<_>, Vec<_>) = proxies.into_iter().partition(|text| {
             text.as_ref().trim().trim_end_matches(':').eq_ignore_ascii_case("unix")
         });
-        let networks = addresses.iter().map(|text| network(text.as_ref().trim()));
-        let proxies = Some((header, networks.collect::<Result<_, _>>()?));
-        Ok(Self { proxies, trusts_unix_socket: !sockets.is_empty(), ..self })
+        for text in addresses {
+            networks.push(network(text.as_ref().trim())?);
+        }
+        let trusts_unix_socket = self.trusts_unix_socket || !sockets.is_empty();
+        Ok(Self { proxies: Some((header, networks)), trusts_unix_socket, ..self })
     }
 
     /// The request's client, for use in a key of your own. It is `0.0.0.0` if the peer is not known.
+    /// A layer whose key function meets such a request answers it with a 500, and uses no key.
     #[inline]
     #[must_use]
     pub fn of(&self, request: &Parts) -> IpAddr {
@@ -111,7 +126,7 @@ impl ClientAddress {
 
     fn client_of(&self, peer: Option<IpAddr>, request: &Parts) -> IpAddr {
         if peer.is_none() && !self.trusts_unix_socket {
-            warn_of_unknown_peer();
+            IS_PEER_MISSED.set(true);
             return UNKNOWN_PEER;
         }
         match self.behind_proxies(peer, request).unwrap_or(UNKNOWN_PEER) {
@@ -187,18 +202,12 @@ fn peer(extensions: &Extensions) -> Option<IpAddr> {
         .or_else(|| extensions.get::<SocketAddr>().map(SocketAddr::ip))
 }
 
-#[cold]
-fn warn_of_unknown_peer() {
-    static WARNED: Once = Once::new();
-    WARNED.call_once(|| {
-        // Unlike `eprintln!`, this does not panic if standard error is closed.
-        let _nobody_to_tell = io::stderr().write_all(
-            b"tickbucket: a request has no peer address, so all such clients share one budget. \
-            In axum, serve `app.into_make_service_with_connect_info::<SocketAddr>()`. In tonic, \
-            turn on tickbucket's `tonic` feature. Elsewhere, put a `SocketAddr` in the request's \
-            extensions, or use `RateLimitLayer::keyed` or `global`.\n",
-        );
-    });
+/// Runs a layer's key function, and says whether the function needed a peer address and found none. The
+/// user's function cannot fail, so [`ClientAddress::of`] tells of that through the thread.
+#[inline]
+pub(super) fn needing_peer<K>(pick_key: impl FnOnce() -> K) -> (K, Result<(), Reason>) {
+    IS_PEER_MISSED.set(false);
+    (pick_key(), if IS_PEER_MISSED.get() { Err(Reason::NoPeerAddress) } else { Ok(()) })
 }
 
 /// The parts between separators that are not in quotes, last first, trimmed, and none empty.

@@ -5,17 +5,14 @@ use std::time::Duration;
 
 use http::request::Parts;
 
-use super::any_limiter::Ruling;
-use crate::error::Denied;
-use crate::plan::Balance;
-use crate::quota::Quota;
+use super::gate::Ruling;
+use crate::{Balance, Denied, Quota};
 
 /// What a layer decided about one request, as
 /// [`with_observer`](super::RateLimitLayer::with_observer) and
 /// [`with_headers`](super::RateLimitLayer::with_headers) show it.
 pub struct Decision<'a> {
     pub(super) request: &'a Parts,
-    pub(super) permits: u64,
     pub(super) policy: &'a str,
     pub(super) ruling: Ruling<'a>,
     pub(super) is_dry_run: bool,
@@ -29,7 +26,7 @@ impl<'a> Decision<'a> {
     }
 
     /// The request's key, or `None` if `K` is not the key's type. The type is `IpAddr` for a layer by
-    /// client, and [`Global`](super::Global) for a global layer. Otherwise it is the type that the
+    /// client, and [`Global`](crate::Global) for a global layer. Otherwise it is the type that the
     /// layer's function returns, or the first half of a `(key, plan)`.
     #[must_use]
     pub fn key<K: 'static>(&self) -> Option<&'a K> {
@@ -39,7 +36,7 @@ impl<'a> Decision<'a> {
     /// What the request costs.
     #[must_use]
     pub fn permits(&self) -> u64 {
-        self.permits
+        self.ruling.cost
     }
 
     /// The layer's [name](super::RateLimitLayer::with_name).
@@ -48,35 +45,40 @@ impl<'a> Decision<'a> {
         self.policy
     }
 
-    /// The quotas of the request's plan, or the limiter's one quota.
+    /// The quotas of the request's plan, or the limiter's one quota. It is empty if the request had no
+    /// peer address, or the limiter is your own.
     pub fn quotas(&self) -> &'a [Quota] {
-        &self.ruling.report.deref().policy.quotas
+        self.ruling.receipt.deref().quotas()
     }
 
     /// What the key has left of each of the [`quotas`](Self::quotas), just after the decision. It is
-    /// empty where the numbers are not known, as when a fallback or a batch answered for Redis.
+    /// empty where the numbers are not known, as when a fallback or a batch answered for Redis, and
+    /// for a refusal that is [not the client's fault](crate::Reason::is_fault).
     #[must_use]
     pub fn balances(&self) -> &'a [Balance] {
-        &self.ruling.report.deref().verdict.balances
+        match self.ruling.result {
+            Err(denied) if denied.reason().is_fault() => &[],
+            _ => self.ruling.receipt.deref().balances(),
+        }
     }
 
     /// Why the request was refused, or in a dry run would have been. `None` for a grant. Under a
     /// plan, its [`quota_index`](Denied::quota_index) is an index into [`quotas`](Self::quotas).
     #[must_use]
     pub fn denied(&self) -> Option<Denied> {
-        self.ruling.answer.err()
+        self.ruling.result.err()
     }
 
     /// How long a granted request waited for its permits, or in a dry run would have.
     #[must_use]
     pub fn waited(&self) -> Duration {
-        self.ruling.answer.unwrap_or_default()
+        self.ruling.result.map_or(Duration::ZERO, |()| self.ruling.waited)
     }
 
     /// Whether a fallback granted or refused the request, because Redis did not answer.
     #[must_use]
     pub fn is_fallback(&self) -> bool {
-        self.ruling.is_fallback
+        self.ruling.receipt.is_fallback()
     }
 
     /// Whether the layer is on a [dry run](super::RateLimitLayer::with_dry_run), so that the request
@@ -93,7 +95,7 @@ impl fmt::Debug for Decision<'_> {
         f.debug_struct("Decision")
             .field("policy", &self.policy)
             .field("quotas", &self.quotas())
-            .field("permits", &self.permits)
+            .field("permits", &self.permits())
             .field("denied", &self.denied())
             .field("waited", &self.waited())
             .field("is_fallback", &self.is_fallback())

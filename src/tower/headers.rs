@@ -1,12 +1,14 @@
-//! What a response says about the limit: `Retry-After`, and the `RateLimit` and `RateLimit-Policy` of the
-//! IETF draft.
+//! What a response says about the limit: the `RateLimit` and `RateLimit-Policy` of the IETF draft, or the
+//! user's own headers.
 
-use http::header::RETRY_AFTER;
+use std::sync::Arc;
+
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::decision::Decision;
+use super::policy::HeaderPolicy;
 use super::structured::{List, items, name_of, whole_seconds};
-use super::verdict::{Report, is_fault};
+use crate::{Denied, Receipt};
 
 pub(super) type WriteHeaders = dyn Fn(&Decision<'_>, &mut HeaderMap) + Send + Sync;
 
@@ -16,7 +18,6 @@ const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy"
 /// The headers that a response will get, as far as each is known.
 #[derive(Default)]
 pub(super) struct LimitHeaders {
-    retry_after_seconds: Option<u64>,
     policy: Option<HeaderValue>,
     balances: Option<HeaderValue>,
     /// What the user's function wrote, in place of `policy` and `balances`.
@@ -24,11 +25,6 @@ pub(super) struct LimitHeaders {
 }
 
 impl LimitHeaders {
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        matches!(self, Self { retry_after_seconds: None, policy: None, balances: None, own: None })
-    }
-
     #[inline]
     pub(super) fn set_own(&mut self, write: &WriteHeaders, decision: &Decision<'_>) {
         let mut own = HeaderMap::new();
@@ -38,55 +34,34 @@ impl LimitHeaders {
             0 => std::mem::forget(own),
             _ => self.own = Some(Box::new(own)),
         }
-        if let Err(denied) = decision.ruling.answer {
-            self.retry_after_seconds = denied.retry_after().map(whole_seconds);
-        }
     }
 
-    pub(super) fn set_standard(&mut self, Report { policy, verdict }: &Report) {
-        let denied = verdict.answer.as_ref().err();
-        let retry_after = denied.and_then(|denied| denied.retry_after());
-        let mut list = List::default();
-        for (index, name) in policy.item_names.iter().enumerate() {
-            let Some(name) = name else { continue };
-            let (left, until_more) = match (denied, verdict.balances.get(index)) {
-                (Some(denied), _) if is_fault(denied) || denied.is_fallback() => continue,
-                // The quota that refused shows nothing left until `Retry-After`, even if a cheaper request
-                // would pass. The IETF draft asks that the two headers agree.
-                (Some(denied), _) if denied.quota_index().is_none_or(|cause| cause == index) => {
-                    (0, retry_after)
-                }
-                (_, Some(balance)) => (balance.remaining(), Some(balance.next_after())),
-                (_, None) => continue,
-            };
-            let (left, seconds) = (left.into(), until_more.map(|wait| whole_seconds(wait).into()));
-            list.item(name);
-            // The draft's `r` and `t` are called `a` and `w` from its version 12. Both pairs are sent,
-            // since a client skips parameters that it does not know.
-            for [left_letter, seconds_letter] in [*b"rt", *b"aw"] {
-                list.parameter(left_letter, left);
-                if let Some(seconds) = seconds {
-                    list.parameter(seconds_letter, seconds);
-                }
-            }
+    /// A refusal that is not the client's fault says nothing of the client's limit.
+    pub(super) fn set_standard(
+        &mut self,
+        name: &Arc<str>,
+        denied: Option<&Denied>,
+        receipt: &Receipt,
+    ) {
+        if denied.is_none_or(|denied| !denied.reason().is_fault()) {
+            HeaderPolicy::with(name, receipt.quotas(), |policy| {
+                self.policy = policy.field.clone();
+                self.balances = balances_field(policy, denied, receipt);
+            });
         }
-        self.retry_after_seconds = retry_after.map(whole_seconds);
-        self.policy = policy.field.clone();
-        self.balances = list.finish();
     }
 
     #[inline]
     pub(super) fn move_to<B>(&mut self, response: &mut Response<B>) {
-        self.add(response.status(), response.headers_mut());
+        if self.policy.is_some() || self.own.is_some() {
+            self.add(response.status(), response.headers_mut());
+        }
     }
 
     fn add(&mut self, status: StatusCode, headers: &mut HeaderMap) {
         if let Some(mut own) = self.own.take() {
             headers.keys().for_each(|name| _ = own.remove(name));
             headers.extend(*own);
-        }
-        if let Some(seconds) = self.retry_after_seconds {
-            headers.entry(RETRY_AFTER).or_insert(seconds.into());
         }
         // A client that read "none left" on a redirect would not follow it.
         if status.is_redirection() && status != StatusCode::NOT_MODIFIED {
@@ -103,6 +78,38 @@ impl LimitHeaders {
             headers.append(RATE_LIMIT, balances);
         }
     }
+}
+
+/// The value of `RateLimit`. `None` if the receipt has no balances.
+#[inline]
+fn balances_field(
+    policy: &HeaderPolicy,
+    denied: Option<&Denied>,
+    receipt: &Receipt,
+) -> Option<HeaderValue> {
+    let mut list = List::default();
+    for (index, (name, balance)) in policy.item_names.iter().zip(receipt.balances()).enumerate() {
+        let Some(name) = name else { continue };
+        let (left, until_more) = match denied {
+            // The quota that refused shows nothing left until `Retry-After`, even if a cheaper request
+            // would pass. The IETF draft asks that the two headers agree.
+            Some(denied) if denied.quota_index().is_none_or(|cause| cause == index) => {
+                (0, denied.retry_after())
+            }
+            _ => (balance.remaining(), Some(balance.next_after())),
+        };
+        let (left, seconds) = (left.into(), until_more.map(|wait| whole_seconds(wait).into()));
+        list.item(name);
+        // The draft's `r` and `t` are called `a` and `w` from its version 12. Both pairs are sent,
+        // since a client skips parameters that it does not know.
+        for [left_letter, seconds_letter] in [*b"rt", *b"aw"] {
+            list.parameter(left_letter, left);
+            if let Some(seconds) = seconds {
+                list.parameter(seconds_letter, seconds);
+            }
+        }
+    }
+    list.finish()
 }
 
 /// The items of `list` whose names are not in the response's headers yet. A header must not name a policy

@@ -9,14 +9,12 @@ use http::request::Parts;
 use http::{HeaderMap, Response, response};
 
 use super::address::ClientAddress;
-use super::any_limiter::any_limiter;
-use super::backend::{Backend, Global};
 use super::decision::Decision;
-use super::policy::HeaderPolicies;
+use super::gate::Gate;
 use super::settings::LayerSettings;
-use crate::error::{Denied, SetupError};
-use crate::keyed::KeyedLimiter;
-use crate::quota::{Quota, QuotaError};
+use crate::{Denied, Global, KeyedLimiter, Limiter, Quota, QuotaError, SetupError, WaitOptions};
+
+const MAX_NAME_BYTES: usize = 64;
 
 /// Limits the requests that reach an HTTP service. Its clones, and all the services that they make,
 /// share one budget.
@@ -31,17 +29,20 @@ use crate::quota::{Quota, QuotaError};
 /// use tickbucket::tower::RateLimitLayer;
 /// use tickbucket::{KeyedLimiter, Quota};
 ///
-/// let by_api_key = KeyedLimiter::new(Quota::per_minute(600))?;
-/// let layer = RateLimitLayer::keyed(by_api_key, |request| {
-///     // A copy: a clone of the value would keep the connection's whole buffer alive.
-///     request.headers.get("x-api-key").map(|key| key.as_bytes().to_vec())
+/// /// An outer layer has checked the API key, and put this in the request's extensions.
+/// #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// struct CustomerId(u64);
+///
+/// let by_customer = KeyedLimiter::new(Quota::per_minute(600))?;
+/// let layer = RateLimitLayer::keyed(by_customer, |request| {
+///     request.extensions.get::<CustomerId>().copied() // strangers share the key `None`
 /// })
 /// .with_cost(|request| if request.method == "POST" { 5 } else { 1 })
 /// .with_exemption(|request| request.uri.path() == "/health");
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
 pub struct RateLimitLayer<R = ()> {
-    pub(super) settings: LayerSettings,
+    pub(super) settings: Arc<LayerSettings>,
     pub(super) refusal: Arc<R>,
 }
 
@@ -61,13 +62,13 @@ impl RateLimitLayer {
 
     /// One budget for all requests, from a [`RateLimiter`](crate::RateLimiter) or a `RedisLimiter`.
     #[must_use]
-    pub fn global(limiter: impl Backend<Global>) -> Self {
+    pub fn global(limiter: impl Limiter<Global>) -> Self {
         Self::keyed(limiter, |_| Global)
     }
 
     /// A budget for each client, found as `address` says.
     #[must_use]
-    pub fn per_client(limiter: impl Backend<IpAddr>, address: ClientAddress) -> Self {
+    pub fn per_client(limiter: impl Limiter<IpAddr>, address: ClientAddress) -> Self {
         Self::keyed(limiter, move |request| address.of(request))
     }
 
@@ -89,26 +90,25 @@ impl RateLimitLayer {
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
     #[must_use]
-    pub fn keyed<K: Send + 'static>(
-        limiter: impl Backend<K>,
+    pub fn keyed<K: Send + Sync + 'static>(
+        limiter: impl Limiter<K>,
         key: impl Fn(&Parts) -> K + Send + Sync + 'static,
     ) -> Self {
-        Self { settings: LayerSettings::new(any_limiter(limiter, key)), refusal: Arc::new(()) }
+        let settings = Arc::new(LayerSettings::new(Gate::new(limiter, key)));
+        Self { settings, refusal: Arc::new(()) }
     }
 
-    /// Answers a refused request with `refusal(request, denied)`. The limit's headers are added.
+    /// Answers a refused request with `refusal(request, denied)`. The limit's headers are added. A
+    /// request with no peer address gets the layer's own 500, whatever `refusal` says.
     ///
     /// ```
     /// use axum::{http::StatusCode, response::IntoResponse};
-    /// use tickbucket::{Quota, Reason, tower::RateLimitLayer};
+    /// use tickbucket::{Quota, tower::RateLimitLayer};
     ///
     /// let layer = RateLimitLayer::new(Quota::per_second(5))?.with_refusal(|_, denied| {
-    ///     let status = match denied.reason() {
-    ///         // Redis is at fault, and not the client.
-    ///         Reason::Unavailable | Reason::UnknownFormat | Reason::DamagedState => {
-    ///             StatusCode::SERVICE_UNAVAILABLE
-    ///         }
-    ///         _ => StatusCode::TOO_MANY_REQUESTS,
+    ///     let status = match denied.reason().is_fault() {
+    ///         true => StatusCode::SERVICE_UNAVAILABLE,
+    ///         false => StatusCode::TOO_MANY_REQUESTS,
     ///     };
     ///     (status, denied.to_string()).into_response()
     /// });
@@ -142,7 +142,7 @@ impl<R> RateLimitLayer<R> {
     /// Takes `cost(request)` permits for each request, rather than one.
     #[must_use]
     pub fn with_cost(mut self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
-        self.settings.cost = Some(Arc::new(cost));
+        self.settings_mut().gate.cost = Some(Arc::new(cost));
         self
     }
 
@@ -152,7 +152,7 @@ impl<R> RateLimitLayer<R> {
         mut self,
         is_exempt: impl Fn(&Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.settings.is_exempt = Some(Arc::new(is_exempt));
+        self.settings_mut().is_exempt = Some(Arc::new(is_exempt));
         self
     }
 
@@ -163,16 +163,14 @@ impl<R> RateLimitLayer<R> {
     /// the grant. An outgoing layer reads no response, and refunds nothing. On Redis the response does
     /// not wait for the refund, and the response's headers do not show the refund.
     ///
-    /// This layer counts only failed logins. A failed gRPC call has the HTTP status 200, so the function
-    /// looks at `grpc-status` too. It cannot see a failure that comes in a stream's trailers.
+    /// A failed gRPC call is sent as an HTTP 200. `is_refunded` is shown the HTTP status that means the same
+    /// as the call's, such as 500 for `INTERNAL` and 401 for `UNAUTHENTICATED`. It cannot see a failure
+    /// that comes in a stream's trailers.
     ///
     /// ```
     /// # use tickbucket::tower::RateLimitLayer;
     /// let failed_logins = RateLimitLayer::new("5/15min".parse()?)?
-    ///     .with_refund(|response| {
-    ///         let grpc_status = response.headers.get("grpc-status");
-    ///         response.status.is_success() && grpc_status.is_none_or(|status| status == "0")
-    ///     });
+    ///     .with_refund(|response| response.status.is_success());
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
     #[must_use]
@@ -180,7 +178,7 @@ impl<R> RateLimitLayer<R> {
         mut self,
         is_refunded: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.settings.is_refunded = Some(Arc::new(is_refunded));
+        self.settings_mut().is_refunded = Some(Arc::new(is_refunded));
         self
     }
 
@@ -205,7 +203,7 @@ impl<R> RateLimitLayer<R> {
         mut self,
         write: impl Fn(&Decision<'_>, &mut HeaderMap) + Send + Sync + 'static,
     ) -> Self {
-        self.settings.write_headers_by(Arc::new(write));
+        self.settings_mut().write_headers_by(Arc::new(write));
         self
     }
 
@@ -227,7 +225,7 @@ impl<R> RateLimitLayer<R> {
         mut self,
         observer: impl Fn(&Decision<'_>) + Send + Sync + 'static,
     ) -> Self {
-        self.settings.observer = Some(Arc::new(observer));
+        self.settings_mut().observer = Some(Arc::new(observer));
         self
     }
 
@@ -235,7 +233,7 @@ impl<R> RateLimitLayer<R> {
     /// would have been, and the [observer](Self::with_observer) is shown what would have happened.
     #[must_use]
     pub fn with_dry_run(mut self, is_dry_run: bool) -> Self {
-        self.settings.is_dry_run = is_dry_run;
+        self.settings_mut().is_dry_run = is_dry_run;
         self
     }
 
@@ -249,7 +247,26 @@ impl<R> RateLimitLayer<R> {
     /// service is busy after a second wait too, the request keeps its permits.
     #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
-        self.settings.max_wait = Some(max_wait);
+        self.settings_mut().gate.max_wait = Some(max_wait);
+        self
+    }
+
+    /// Has each request wait with the priority and the tenant of `options(request)`. The options can limit
+    /// the wait in place of [`with_max_wait`](Self::with_max_wait). If both do, the shorter limit holds.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{Quota, RateLimiter, WaitOptions, tower::RateLimitLayer};
+    /// let layer = RateLimitLayer::global(RateLimiter::new(Quota::per_second(50)))
+    ///     .with_max_wait(Duration::from_secs(2))
+    ///     .with_wait_options(|request| WaitOptions::new().with_priority((request.uri == "/pay").into()));
+    /// ```
+    #[must_use]
+    pub fn with_wait_options(
+        mut self,
+        options: impl Fn(&Parts) -> WaitOptions + Send + Sync + 'static,
+    ) -> Self {
+        self.settings_mut().gate.options = Some(Arc::new(options));
         self
     }
 
@@ -259,22 +276,34 @@ impl<R> RateLimitLayer<R> {
     /// # Errors
     /// The name is not 1 to 64 printable ASCII characters.
     pub fn with_name(mut self, name: &str) -> Result<Self, SetupError> {
-        self.settings.policies = Arc::new(HeaderPolicies::named(name)?);
+        let name = name.trim();
+        if !(1..=MAX_NAME_BYTES).contains(&name.len())
+            || !name.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        {
+            return Err(SetupError::new(format!(
+                "a policy's name must be 1 to {MAX_NAME_BYTES} printable ASCII characters"
+            )));
+        }
+        self.settings_mut().name = name.into();
         Ok(self)
+    }
+
+    fn settings_mut(&mut self) -> &mut LayerSettings {
+        Arc::make_mut(&mut self.settings)
     }
 }
 
 impl<R> Clone for RateLimitLayer<R> {
     fn clone(&self) -> Self {
-        Self { settings: self.settings.clone(), refusal: Arc::clone(&self.refusal) }
+        Self { settings: Arc::clone(&self.settings), refusal: Arc::clone(&self.refusal) }
     }
 }
 
 impl<R> fmt::Debug for RateLimitLayer<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RateLimitLayer")
-            .field("name", &self.settings.policies.name)
-            .field("max_wait", &self.settings.max_wait)
+            .field("name", &self.settings.name)
+            .field("max_wait", &self.settings.gate.max_wait)
             .field("is_dry_run", &self.settings.is_dry_run)
             .finish_non_exhaustive()
     }

@@ -14,21 +14,23 @@
 //!     .route("/", get(|| async { "hello" }))
 //!     .layer(RateLimitLayer::new("40/min burst 7".parse()?)?);
 //!
-//! // Give this to `axum::serve`. Without the peers' addresses, all clients would share one budget.
+//! // Give this to `axum::serve`. Without the peers' addresses, every request would get a 500.
 //! let service = app.into_make_service_with_connect_info::<SocketAddr>();
 //! # Ok::<(), tickbucket::QuotaError>(())
 //! ```
 
-// `layer` is the builder, and `service` is what it makes. For each request, `settings` works out the cost
-// and asks the limiter. `any_limiter` hides the limiter's type, and `backend` has the code for each kind
-// of limiter. A request that may have to wait, or be refunded, gets a *bill*, and `admission` does the
-// waiting. The limiter's answer is a `verdict`, from which `headers` and `refusal` make the response.
+// This module uses only the crate's public API.
+//
+// `layer` is the builder, and `service` is what it makes. For each request, `settings` goes through `gate`
+// to the limiter. A request that needs a wait, a trip or a refund gets a `bill`. From the limiter's receipt,
+// `headers` and `refusal` make the response. `wait` is the other layer, which has only a gate.
 mod address;
-mod admission;
 mod aliases;
-mod any_limiter;
-mod backend;
+mod bill;
 mod decision;
+mod future;
+mod gate;
+mod grpc;
 mod headers;
 mod layer;
 mod policy;
@@ -36,12 +38,11 @@ mod refusal;
 mod service;
 mod settings;
 mod structured;
-mod verdict;
 mod wait;
 
 pub use address::ClientAddress;
-pub use backend::{Backend, Global};
 pub use decision::Decision;
+pub use future::{ResponseFuture, WaitFuture};
 pub use layer::{Outgoing, RateLimitLayer};
 pub use service::RateLimit;
 pub use wait::{Wait, WaitLayer};

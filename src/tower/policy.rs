@@ -1,125 +1,59 @@
-//! The text of `RateLimit-Policy`, which is written once for each plan and then read with no lock.
+//! The text of `RateLimit-Policy`, which each thread writes once for each plan.
 //!
 //! A *header policy* is a plan, or a limiter's one quota, as the headers describe it. For a layer named
 //! `api`, the plan `10/s; 1000/day` has the field `"api-1";q=10;w=1, "api-2";q=1000;w=86400`.
 
-use std::iter;
-use std::ops::Deref;
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use arc_swap::{ArcSwap, Guard};
 use http::HeaderValue;
 
 use super::structured::{self, whole_seconds};
-use crate::arithmetic::Version;
-use crate::error::SetupError;
-use crate::quota::Quota;
+use crate::Quota;
 
-const MAX_NAME_BYTES: usize = 64;
-/// If more plans than this are in use at once, their fields are written again and again. That costs time,
-/// and changes no answer.
-const MAX_KEPT_POLICIES: usize = 32;
+/// If a thread has more policies than this in use at once, their fields are written again and again. That
+/// costs time, and changes no answer.
+const MAX_KEPT_POLICIES: usize = 64;
 /// How many fields a process keeps for good, however often its quotas change. See [`made_static`].
 const MAX_STATIC_FIELDS: usize = 256;
 
-/// One layer's name, and the header policies of its most recent plans.
-#[derive(Debug)]
-pub struct HeaderPolicies {
-    pub(super) name: Box<str>,
+thread_local! {
     /// The newest first.
-    kept: ArcSwap<Vec<Arc<HeaderPolicy>>>,
+    static KEPT: RefCell<Vec<HeaderPolicy>> = const { RefCell::new(Vec::new()) };
 }
 
-#[derive(Debug)]
-pub struct HeaderPolicy {
-    version: Option<Version>,
-    pub(super) quotas: Box<[Quota]>,
+pub(super) struct HeaderPolicy {
+    layer_name: Arc<str>,
+    quotas: Box<[Quota]>,
     /// Each quota's name, in quotes. An unlimited quota is left out of the headers, and has no name.
     pub(super) item_names: Box<[Option<String>]>,
     /// The value of `RateLimit-Policy`. `None` if every quota is unlimited.
     pub(super) field: Option<HeaderValue>,
 }
 
-/// A borrowed [`HeaderPolicy`]. Drop it before any `await`, since a thread has few cheap `ArcSwap` guards.
-#[derive(Debug)]
-pub struct HeaderPolicyRef {
-    kept: Guard<Arc<Vec<Arc<HeaderPolicy>>>>,
-    index: usize,
-}
-
-impl HeaderPolicies {
-    pub(super) fn named(name: &str) -> Result<Self, SetupError> {
-        let name = name.trim();
-        if !(1..=MAX_NAME_BYTES).contains(&name.len())
-            || !name.bytes().all(|byte| matches!(byte, b' '..=b'~'))
-        {
-            return Err(SetupError::new(format!(
-                "a policy's name must be 1 to {MAX_NAME_BYTES} printable ASCII characters"
-            )));
-        }
-        Ok(Self { name: name.into(), ..Self::default() })
-    }
-
-    /// The policy of a limiter whose quota is at `version`. `quota` is called only for a new version.
-    /// If the quota changes just then, the old version is described by the new quota. That is harmless,
-    /// since later requests come with the new version.
-    #[inline]
-    pub(super) fn of_version(
-        &self,
-        version: Version,
-        quota: impl FnOnce() -> Quota,
-    ) -> HeaderPolicyRef {
-        self.find(|policy| policy.version == Some(version))
-            .unwrap_or_else(|| self.keep(Some(version), &[quota()]))
-    }
-
-    #[inline]
-    pub(super) fn of_quotas(&self, quotas: &[Quota]) -> HeaderPolicyRef {
-        self.find(|policy| *policy.quotas == *quotas).unwrap_or_else(|| self.keep(None, quotas))
-    }
-
-    #[inline]
-    fn find(&self, is_wanted: impl Fn(&HeaderPolicy) -> bool) -> Option<HeaderPolicyRef> {
-        let kept = self.kept.load();
-        let index = kept.iter().position(|policy| is_wanted(policy))?;
-        Some(HeaderPolicyRef { kept, index })
-    }
-
-    /// Adds a policy. If two threads add at once, one policy may be lost, and is then made again when needed.
-    #[cold]
-    fn keep(&self, version: Option<Version>, quotas: &[Quota]) -> HeaderPolicyRef {
-        let (new, older) =
-            (Arc::new(HeaderPolicy::new(&self.name, version, quotas)), self.kept.load());
-        let kept: Arc<Vec<_>> = Arc::new(
-            iter::once(new).chain(older.iter().cloned()).take(MAX_KEPT_POLICIES).collect(),
-        );
-        self.kept.store(Arc::clone(&kept));
-        HeaderPolicyRef { kept: Guard::from_inner(kept), index: 0 }
-    }
-}
-
-impl Default for HeaderPolicies {
-    fn default() -> Self {
-        Self { name: "default".into(), kept: ArcSwap::default() }
-    }
-}
-
-impl Deref for HeaderPolicyRef {
-    type Target = HeaderPolicy;
-
-    #[inline]
-    fn deref(&self) -> &HeaderPolicy {
-        &self.kept[self.index]
-    }
-}
-
 impl HeaderPolicy {
-    fn new(name: &str, version: Option<Version>, quotas: &[Quota]) -> Self {
+    /// Shows `read` the policy of a layer's `quotas`, unless the thread is ending.
+    #[inline]
+    pub(super) fn with(layer_name: &Arc<str>, quotas: &[Quota], read: impl FnOnce(&Self)) {
+        let is_wanted =
+            |kept: &Self| Arc::ptr_eq(&kept.layer_name, layer_name) && *kept.quotas == *quotas;
+        let _thread_is_ending = KEPT.try_with(|kept| {
+            let mut kept = kept.borrow_mut();
+            let index = kept.iter().position(is_wanted).unwrap_or_else(|| {
+                kept.truncate(MAX_KEPT_POLICIES - 1);
+                kept.insert(0, Self::new(layer_name, quotas));
+                0
+            });
+            read(&kept[index]);
+        });
+    }
+
+    #[cold]
+    fn new(layer_name: &Arc<str>, quotas: &[Quota]) -> Self {
         let item_name = |(number, quota): (usize, &Quota)| match quotas.len() {
-            _ if quota.is_unlimited() => None,
-            1 => Some(structured::quoted(name)),
-            _ => Some(structured::quoted(&format!("{name}-{number}"))),
+            _ if quota.rate().is_infinite() => None,
+            1 => Some(structured::quoted(layer_name)),
+            _ => Some(structured::quoted(&format!("{layer_name}-{number}"))),
         };
         let item_names: Box<[_]> = (1..).zip(quotas).map(item_name).collect();
         let mut list = structured::List::default();
@@ -127,17 +61,17 @@ impl HeaderPolicy {
             let Some(name) = name else { continue };
             let (permits, window_seconds) = whole_rate(quota);
             list.item(name).parameter(b'q', permits.into());
-            // Calendar months and years have no one length.
-            if quota.period().is_some() {
+            if let Some(window_seconds) = window_seconds {
                 list.parameter(b'w', window_seconds.into());
             }
         }
-        Self { version, quotas: quotas.into(), item_names, field: list.finish().map(made_static) }
+        let field = list.finish().map(made_static);
+        Self { layer_name: Arc::clone(layer_name), quotas: quotas.into(), item_names, field }
     }
 }
 
 /// Moves the field's text into static memory, if there is room. Every response gets a clone of the field,
-/// and a static value has no count of references for threads to contend over.
+/// and a static value has no count of references to keep.
 fn made_static(field: HeaderValue) -> HeaderValue {
     static FIELDS: [OnceLock<Box<str>>; MAX_STATIC_FIELDS] =
         [const { OnceLock::new() }; MAX_STATIC_FIELDS];
@@ -147,15 +81,14 @@ fn made_static(field: HeaderValue) -> HeaderValue {
 }
 
 /// The rate as whole permits in whole seconds, rounded down so that a client which keeps to it is not
-/// refused. `40/min` is 40 in 60 s, `2.5/s` is 2 in 1 s, and `0.1/s` is 1 in 10 s.
-fn whole_rate(quota: &Quota) -> (u64, u64) {
-    let (permits, period): (f64, Duration) = match quota.as_at_most() {
-        Some((permits, period)) => (permits as f64, period),
-        None => (quota.permits.0, quota.period),
-    };
-    let interval_seconds = if quota.is_closed() { 0.0 } else { period.as_secs_f64() / permits };
+/// refused. `40/min` is 40 in 60 s, `2.5/s` is 2 in 1 s, and `0.1/s` is 1 in 10 s. Calendar months and
+/// years have no one length.
+fn whole_rate(quota: &Quota) -> (u64, Option<u64>) {
+    let permits = quota.as_at_most().map_or(quota.permits.0, |(permits, _)| permits as f64);
+    let Some(period) = quota.period() else { return (permits as u64, None) };
+    let interval_seconds = if permits == 0.0 { 0.0 } else { period.as_secs_f64() / permits };
     let window_seconds = whole_seconds(period).max(interval_seconds.ceil() as u64);
     // Keeps a whole number from rounding down through float error.
     let permits = (permits * (window_seconds as f64 / period.as_secs_f64())).next_up().next_up();
-    (permits as u64, window_seconds)
+    (permits as u64, Some(window_seconds))
 }

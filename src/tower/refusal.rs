@@ -1,50 +1,74 @@
-//! The response to a refused request, unless the user writes it.
+//! The response to a refused request.
 
+use std::any::Any;
 use std::time::Duration;
 
-use http::header::CONTENT_TYPE;
+use axum::body::Body;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::request::Parts;
-use http::{HeaderValue, Method, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Response, StatusCode};
 
-use super::verdict::is_fault;
-use crate::error::Denied;
+use super::grpc;
+use super::structured::whole_seconds;
+use crate::{Denied, Reason};
 
-const GRPC: &[u8] = b"application/grpc";
-const GRPC_RESOURCE_EXHAUSTED: u16 = 8;
-const GRPC_UNAVAILABLE: u16 = 14;
+/// An operator may mend a fault at any time, so a client is not told to stay away for longer than this.
+/// At the cap on keys under a monthly quota, the next free place can be a month away.
+const MAX_WAIT_FOR_FAULT: Duration = Duration::from_secs(60);
+const ERROR: HeaderName = HeaderName::from_static("ratelimit-error");
 
-/// An empty 429, or 503 if the limiter is at fault. gRPC has statuses of its own for these.
-pub(super) fn refusal<B: Default>(request: &Parts, denied: &Denied) -> Response<B> {
-    let mut response = Response::new(B::default());
-    let (status, grpc_status) = match is_fault(denied) {
-        true => (StatusCode::SERVICE_UNAVAILABLE, GRPC_UNAVAILABLE),
-        false => (StatusCode::TOO_MANY_REQUESTS, GRPC_RESOURCE_EXHAUSTED),
-    };
-    // gRPC is always a POST.
-    let content_type = request.headers.get(CONTENT_TYPE).filter(|_| request.method == Method::POST);
-    let Some(content_type) = content_type.and_then(grpc_type) else {
-        *response.status_mut() = status;
+/// An empty 429, or 503 if the client is not at fault. gRPC has statuses of its own for these.
+pub(super) fn standard<B: Default>(request: &Parts, denied: &Denied) -> Response<B> {
+    let (mut response, is_fault) = (Response::new(B::default()), denied.reason().is_fault());
+    let Some(media_type) = grpc::media_type(request) else {
+        *response.status_mut() =
+            if is_fault { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::TOO_MANY_REQUESTS };
         return response;
     };
-    let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, content_type);
-    headers.insert("grpc-status", grpc_status.into());
-    let cause = is_fault(denied).then(|| denied.reason().to_string().try_into().ok()).flatten();
-    headers.insert("grpc-message", cause.unwrap_or(HeaderValue::from_static("rate limited")));
-    // A negative value tells a client not to retry.
-    let millis =
-        |wait: Duration| i32::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(i32::MAX);
-    headers.insert("grpc-retry-pushback-ms", denied.retry_after().map_or(-1, millis).into());
+    let (headers, wait) = (response.headers_mut(), wait_to_tell(denied));
+    headers.insert(CONTENT_TYPE, media_type);
+    match is_fault {
+        true => grpc::set_status(headers, grpc::UNAVAILABLE, &denied.reason().to_string()),
+        false => grpc::set_status(headers, grpc::RESOURCE_EXHAUSTED, "rate limited"),
+    }
+    if wait.is_some() || !is_fault {
+        grpc::set_pushback(headers, wait);
+    }
     response
 }
 
-/// The media type, if it is gRPC's or a kind of it such as `-web` or `+json`. A client refuses a
-/// reply of any other kind. Nothing else that the client wrote is sent back.
-fn grpc_type(content_type: &HeaderValue) -> Option<HeaderValue> {
-    let is_in_type = |byte: &u8| byte.is_ascii_alphanumeric() || b"/+-._".contains(byte);
-    let media_type = content_type.as_bytes().trim_ascii().split(|byte| !is_in_type(byte)).next()?;
-    let media_type = media_type.to_ascii_lowercase();
-    let kind = media_type.strip_prefix(GRPC)?;
-    let is_grpc = matches!(kind, [] | [b'+' | b'-', ..]);
-    is_grpc.then(|| HeaderValue::from_bytes(&media_type).ok())?
+/// Adds what every refusal has, whether it is the standard one or the user's.
+pub(super) fn complete<B: 'static>(response: &mut Response<B>, denied: &Denied) {
+    if let Some(wait) = wait_to_tell(denied) {
+        response.headers_mut().entry(RETRY_AFTER).or_insert(whole_seconds(wait).into());
+    }
+    if denied.reason() == Reason::NoPeerAddress {
+        explain_setup(response, denied.reason().to_string());
+    }
+}
+
+fn wait_to_tell(denied: &Denied) -> Option<Duration> {
+    denied.retry_after().filter(|wait| !denied.reason().is_fault() || *wait <= MAX_WAIT_FOR_FAULT)
+}
+
+/// Turns a refusal into a 500 that says how the server was set up wrongly.
+///
+/// No bound on `B` could give it text, since tonic's body cannot be made from any. So the text goes in
+/// the body where that is of a known type, and otherwise in a header.
+#[cold]
+fn explain_setup<B: 'static>(response: &mut Response<B>, text: String) {
+    if response.headers().contains_key(grpc::STATUS) {
+        return grpc::set_status(response.headers_mut(), grpc::INTERNAL, &text);
+    }
+    *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+    let body: &mut dyn Any = response.body_mut();
+    if let Some(body) = body.downcast_mut::<Body>() {
+        *body = text.into();
+    } else if let Some(body) = body.downcast_mut::<String>() {
+        *body = text;
+    } else {
+        return response.headers_mut().extend(text.try_into().map(|text| (ERROR, text)));
+    }
+    response.headers_mut().remove(CONTENT_LENGTH);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
 }

@@ -9,12 +9,14 @@ use http::{Request, Response};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::admission::take_ready;
-use super::aliases::{BoxError, BoxFuture};
+use super::aliases::BoxError;
+use super::bill::take_ready;
+use super::future::{ResponseFuture, Stage, WaitFuture};
+use super::gate::Start;
 use super::headers::LimitHeaders;
 use super::layer::{Outgoing, RateLimitLayer};
-use super::refusal::refusal;
-use crate::error::Denied;
+use super::refusal;
+use crate::Denied;
 
 /// The service that a [`RateLimitLayer`] makes.
 pub struct RateLimit<S, R = ()> {
@@ -31,57 +33,59 @@ impl<S, R> Layer<S> for RateLimitLayer<R> {
 }
 
 impl<S: Clone, R> RateLimit<S, R> {
+    #[inline]
     fn serve<In, Out>(
         &mut self,
         request: Request<In>,
         refuse: fn(&R, &Parts, &Denied) -> Response<Out>,
-    ) -> BoxFuture<'static, Result<Response<Out>, S::Error>>
+    ) -> ResponseFuture<S::Future>
     where
         S: Service<Request<In>, Response = Response<Out>, Future: Send> + Send + 'static,
         R: Send + Sync + 'static,
         In: Send + 'static,
         Out: 'static,
     {
-        let (request, body) = request.into_parts();
-        let Some(permits) = self.layer.settings.permits_for(&request) else {
-            return Box::pin(self.inner.call(Request::from_parts(request, body)));
-        };
-        let mut headers = LimitHeaders::default();
-        let decided = self.layer.settings.decide_at_once(&request, permits, &mut headers);
-        if let Some(Ok(())) = decided {
-            let response = self.inner.call(Request::from_parts(request, body));
-            if headers.is_empty() {
-                return Box::pin(response);
-            }
-            return Box::pin(async move {
-                let mut response = response.await;
-                if let Ok(response) = &mut response {
-                    headers.move_to(response);
-                }
-                response
-            });
-        }
-        // The ready service is taken even for a refusal. Its readiness may be a place under a concurrency
-        // limit, which an idle connection would otherwise hold on to.
-        let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
-        if let Some(Err(denied)) = decided {
-            return Box::pin(async move {
-                let mut response = refuse(&layer.refusal, &request, &denied);
-                headers.move_to(&mut response);
-                Ok(response)
-            });
-        }
-        Box::pin(async move {
-            let (outcome, paid) =
-                layer.settings.decide(&request, permits, Some(&mut headers), &mut inner).await?;
-            let response = match outcome {
-                Ok(()) => inner.call(Request::from_parts(request, body)).await?,
-                Err(denied) => refuse(&layer.refusal, &request, &denied),
-            };
-            let mut response = layer.settings.refund_for(response, paid, &mut headers);
+        let refuse = move |layer: &RateLimitLayer<R>,
+                           request: &Parts,
+                           denied,
+                           headers: &mut LimitHeaders| {
+            let mut response = refuse(&layer.refusal, request, &denied);
             headers.move_to(&mut response);
+            refusal::complete(&mut response, &denied);
             Ok(response)
-        })
+        };
+        let (request, body) = request.into_parts();
+        let mut headers = LimitHeaders::default();
+        let stage = match self.layer.settings.start(&request, Some(&mut headers)) {
+            Start::Passed(bill) => {
+                let inner = self.inner.call(Request::from_parts(request, body));
+                let refund = bill.map(|bill| (Arc::clone(&self.layer.settings), bill));
+                return ResponseFuture { stage: Stage::Called { inner }, headers, refund };
+            }
+            Start::Refused(denied) => {
+                // The service's readiness may be a place under a concurrency limit, which an idle
+                // connection would otherwise hold on to.
+                drop(take_ready(&mut self.inner));
+                Stage::Refused { output: Some(refuse(&self.layer, &request, denied, &mut headers)) }
+            }
+            Start::Pending(mut bill) => {
+                let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
+                let rest = Box::pin(async move {
+                    let (settings, mut headers) = (&layer.settings, LimitHeaders::default());
+                    let decided =
+                        settings.decide(&request, &mut bill, Some(&mut headers), &mut inner);
+                    if let Err(denied) = decided.await? {
+                        return refuse(&layer, &request, denied, &mut headers);
+                    }
+                    let response = inner.call(Request::from_parts(request, body)).await?;
+                    let mut response = settings.refund_for(response, bill, &mut headers);
+                    headers.move_to(&mut response);
+                    Ok(response)
+                });
+                Stage::Waiting { rest }
+            }
+        };
+        ResponseFuture { stage, headers, refund: None }
     }
 }
 
@@ -93,14 +97,14 @@ where
 {
     type Response = Response<Out>;
     type Error = S::Error;
-    type Future = BoxFuture<'static, Result<Response<Out>, S::Error>>;
+    type Future = ResponseFuture<S::Future>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        self.serve(request, |(), request, denied| refusal(request, denied))
+        self.serve(request, |(), request, denied| refusal::standard(request, denied))
     }
 }
 
@@ -113,7 +117,7 @@ where
 {
     type Response = Response<Out>;
     type Error = S::Error;
-    type Future = BoxFuture<'static, Result<Response<Out>, S::Error>>;
+    type Future = ResponseFuture<S::Future>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
@@ -131,23 +135,30 @@ where
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
+    type Future = WaitFuture<S::Future, S::Response>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(context).map_err(Into::into)
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
-        let (request, body) = request.into_parts();
-        Box::pin(async move {
-            if let Some(permits) = layer.settings.permits_for(&request) {
-                let decided = layer.settings.decide(&request, permits, None, &mut inner);
-                let (outcome, _paid) = decided.await.map_err(Into::into)?;
-                outcome?;
+        let (mut inner, (request, body)) = (take_ready(&mut self.inner), request.into_parts());
+        let stage = match self.layer.settings.start(&request, None) {
+            Start::Passed(_) => {
+                Stage::Called { inner: inner.call(Request::from_parts(request, body)) }
             }
-            inner.call(Request::from_parts(request, body)).await.map_err(Into::into)
-        })
+            Start::Refused(denied) => Stage::Refused { output: Some(Err(denied.into())) },
+            Start::Pending(mut bill) => {
+                let settings = Arc::clone(&self.layer.settings);
+                let rest = Box::pin(async move {
+                    let decided = settings.decide(&request, &mut bill, None, &mut inner);
+                    decided.await.map_err(Into::into)??;
+                    inner.call(Request::from_parts(request, body)).await.map_err(Into::into)
+                });
+                Stage::Waiting { rest }
+            }
+        };
+        WaitFuture { stage }
     }
 }
 

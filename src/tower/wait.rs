@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::admission::{admit, take_ready};
-use super::aliases::{BoxError, BoxFuture, FunctionOf};
-use super::any_limiter::{AnyLimiter, any_limiter};
-use super::backend::{Backend, Global};
+use super::aliases::BoxError;
+use super::bill::take_ready;
+use super::future::{Stage, WaitFuture};
+use super::gate::{Gate, Needs, Start};
+use crate::{Global, Limiter, WaitOptions};
 
 /// Makes each request wait for its turn, in front of any tower service that is `Clone`, whatever
 /// its `Request`. Its clones, and all the services that they make, share one budget.
@@ -30,9 +32,7 @@ use super::backend::{Backend, Global};
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
 pub struct WaitLayer<Request> {
-    limiter: Arc<dyn AnyLimiter<Request>>,
-    cost: Option<Arc<FunctionOf<Request, u64>>>,
-    max_wait: Duration,
+    gate: Gate<Request>,
 }
 
 /// The service that a [`WaitLayer`] makes.
@@ -44,30 +44,41 @@ pub struct Wait<S, Request> {
 impl<Request> WaitLayer<Request> {
     /// One budget for all requests, from a [`RateLimiter`](crate::RateLimiter) or a `RedisLimiter`.
     #[must_use]
-    pub fn global(limiter: impl Backend<Global>) -> Self {
+    pub fn global(limiter: impl Limiter<Global>) -> Self {
         Self::keyed(limiter, |_| Global)
     }
 
     /// A budget for each `key(request)`. For a limiter of plans, `key` returns `(key, plan)`.
     #[must_use]
-    pub fn keyed<K: Send + 'static>(
-        limiter: impl Backend<K>,
+    pub fn keyed<K: Send + Sync + 'static>(
+        limiter: impl Limiter<K>,
         key: impl Fn(&Request) -> K + Send + Sync + 'static,
     ) -> Self {
-        Self { limiter: any_limiter(limiter, key), cost: None, max_wait: Duration::MAX }
+        Self { gate: Gate::new(limiter, key) }
     }
 
     /// Takes `cost(request)` permits for each request, rather than one. A cost of 0 never waits.
     #[must_use]
     pub fn with_cost(mut self, cost: impl Fn(&Request) -> u64 + Send + Sync + 'static) -> Self {
-        self.cost = Some(Arc::new(cost));
+        self.gate.cost = Some(Arc::new(cost));
         self
     }
 
     /// Fails a request that would wait for longer than `max_wait`. The default is to wait any time.
     #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
-        self.max_wait = max_wait;
+        self.gate.max_wait = Some(max_wait);
+        self
+    }
+
+    /// Has each request wait with the priority and the tenant of `options(request)`. If both the options
+    /// and the layer limit the wait, the shorter limit holds.
+    #[must_use]
+    pub fn with_wait_options(
+        mut self,
+        options: impl Fn(&Request) -> WaitOptions + Send + Sync + 'static,
+    ) -> Self {
+        self.gate.options = Some(Arc::new(options));
         self
     }
 }
@@ -87,31 +98,35 @@ where
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
+    type Future = WaitFuture<S::Future, S::Response>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(context).map_err(Into::into)
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let WaitLayer { limiter, cost, max_wait } = &self.layer;
-        let permits = cost.as_ref().map_or(1, |cost| cost(&request));
-        let (mut bill, max_wait) = (Arc::clone(limiter).bill(&request, permits), *max_wait);
+        let reads_receipts = &AtomicBool::new(false);
+        let needs = Needs { default_max_wait: Duration::MAX, may_refund: false, reads_receipts };
         let mut inner = take_ready(&mut self.inner);
-        Box::pin(async move {
-            admit(&mut *bill, &mut inner, max_wait).await.map_err(Into::into)?.answer?;
-            inner.call(request).await.map_err(Into::into)
-        })
+        let stage = match self.layer.gate.start(&request, &needs, &mut |it| it.result.is_ok()) {
+            Start::Passed(_) => Stage::Called { inner: inner.call(request) },
+            Start::Refused(denied) => Stage::Refused { output: Some(Err(denied.into())) },
+            Start::Pending(mut bill) => {
+                let rest = Box::pin(async move {
+                    bill.admit(&mut inner).await.map_err(Into::into)?;
+                    bill.receipt.result()?;
+                    inner.call(request).await.map_err(Into::into)
+                });
+                Stage::Waiting { rest }
+            }
+        };
+        WaitFuture { stage }
     }
 }
 
 impl<Request> Clone for WaitLayer<Request> {
     fn clone(&self) -> Self {
-        Self {
-            limiter: Arc::clone(&self.limiter),
-            cost: self.cost.clone(),
-            max_wait: self.max_wait,
-        }
+        Self { gate: self.gate.clone() }
     }
 }
 
@@ -123,7 +138,7 @@ impl<S: Clone, Request> Clone for Wait<S, Request> {
 
 impl<Request> fmt::Debug for WaitLayer<Request> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WaitLayer").field("max_wait", &self.max_wait).finish_non_exhaustive()
+        f.debug_struct("WaitLayer").field("max_wait", &self.gate.max_wait).finish_non_exhaustive()
     }
 }
 

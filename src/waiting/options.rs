@@ -35,6 +35,13 @@ impl WaitOptions {
     pub const fn with_max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait: Some(max_wait), ..self }
     }
+
+    /// The longest wait that is allowed, which is `Duration::MAX` unless one was set.
+    #[inline]
+    #[must_use]
+    pub fn max_wait(&self) -> Duration {
+        self.max_wait.unwrap_or(Duration::MAX)
+    }
 }
 
 impl Default for WaitOptions {

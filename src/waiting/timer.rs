@@ -35,7 +35,12 @@ impl Timer {
         };
         let start = |from_tick, extra| {
             let sleep = clock.sleep_until_async(clock.deadline_for(wake_tick).after(extra));
-            Ok(Running { from_tick, wake_tick, extra, sleep: sleep.ok_or_else(cannot_wait)? })
+            Ok::<_, Denied>(Running {
+                from_tick,
+                wake_tick,
+                extra,
+                sleep: sleep.ok_or_else(cannot_wait)?,
+            })
         };
         let current = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
         let kept = current.take().filter(|running| running.wake_tick == wake_tick);

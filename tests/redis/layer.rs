@@ -8,8 +8,8 @@ use futures_util::future::{join_all, join3};
 use http::request::Parts;
 use http::{Request, Response};
 use tickbucket::redis::Fallback;
-use tickbucket::tower::{Backend, ClientAddress, RateLimitLayer};
-use tickbucket::{PlanLimiter, TokioClock};
+use tickbucket::tower::{ClientAddress, RateLimitLayer};
+use tickbucket::{Limiter, PlanLimiter, TokioClock};
 use tokio::time::{Instant, advance, sleep};
 use tower::{Layer, ServiceExt, service_fn};
 
@@ -31,7 +31,7 @@ fn key_of(request: &Parts) -> String {
     request.uri.path().split('/').nth(1).unwrap().into()
 }
 
-fn on_plans(limiter: impl Backend<(String, Plan)>) -> RateLimitLayer {
+fn on_plans(limiter: impl Limiter<(String, Plan)>) -> RateLimitLayer {
     let (free, paid) = (plan("2/s; 3/min fixed"), plan("unlimited; 100/min"));
     RateLimitLayer::keyed(limiter, move |request| {
         let key = key_of(request);
@@ -239,13 +239,15 @@ async fn a_crowd_that_waits_on_a_plan_costs_a_few_scripts_each() {
 async fn two_gateways_share_a_limit_and_say_503_without_the_server() {
     let mut server = Server::start();
     let handler = service_fn(|_| async { Ok::<_, ()>(http::Response::new(())) });
+    let peer = std::net::SocketAddr::from(([192, 0, 2, 1], 80));
+    let from_peer = || Request::builder().extension(peer).body(()).unwrap();
     let gateways = [(); 3].map(|()| {
         RateLimitLayer::per_client(limiter(&server, "2/day"), ClientAddress::new()).layer(handler)
     });
     for (gateway, status, standing) in
         [(0, 200, ";r=1;t=43"), (1, 200, ";r=0;t=43"), (0, 429, ";r=0;t=43")]
     {
-        let response = gateways[gateway].clone().oneshot(http::Request::new(())).await.unwrap();
+        let response = gateways[gateway].clone().oneshot(from_peer()).await.unwrap();
         assert!(
             response.status() == status
                 && response.headers()["ratelimit"].to_str().unwrap().contains(standing),
@@ -256,6 +258,6 @@ async fn two_gateways_share_a_limit_and_say_503_without_the_server() {
     assert_eq!(global.oneshot(http::Request::new(())).await.unwrap().status(), 200);
     assert!(server.query::<bool>(&["EXISTS", "tickbucket:test:global"]));
     server.stop();
-    let response = gateways[2].clone().oneshot(http::Request::new(())).await.unwrap();
+    let response = gateways[2].clone().oneshot(from_peer()).await.unwrap();
     assert!(response.status() == 503 && response.headers()["retry-after"] == "1");
 }

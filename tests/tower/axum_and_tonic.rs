@@ -89,10 +89,7 @@ async fn only_failed_grpc_calls_count() {
     use tonic::transport::{Endpoint, Server, server::TcpIncoming};
     use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-    let layer = global("2/h").0.with_refund(|response| {
-        response.status.is_success()
-            && response.headers.get("grpc-status").is_none_or(|status| status == "0")
-    });
+    let layer = global("2/h").0.with_refund(|response| response.status.is_success());
     let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let endpoint = Endpoint::new(format!("http://{}", incoming.local_addr().unwrap())).unwrap();
     let service = tonic_health::server::health_reporter().1;

@@ -1,10 +1,4 @@
-//! Finding a request's client: its peer, the proxies before it, and requests with no peer at all.
-
-use std::env;
-use std::process::Command;
-
-use axum::{Router, routing::get};
-use tokio::net::TcpListener;
+//! Finding a request's client: its peer, and the proxies before it.
 
 use super::*;
 
@@ -92,12 +86,11 @@ fn bad_settings_are_named() {
 
 #[tokio::test]
 async fn no_way_of_varying_a_request_gets_a_client_a_new_budget() {
-    let ways: [fn(u8) -> Request<()>; 5] = [
+    let ways: [fn(u8) -> Request<()>; 4] = [
         |n| request("10.0.0.1", &[("x-forwarded-for", format!("6.6.6.{n}, 192.0.2.1").as_bytes())]),
         |n| request("10.0.0.1", &[("x-forwarded-for", format!("nonsense-{n}").as_bytes())]),
         |n| request("192.0.2.2", &[("x-forwarded-for", format!("6.6.6.{n}").as_bytes())]),
         |n| request(&format!("2001:db8::{n}"), &[]),
-        |n| Request::builder().header("x-forwarded-for", format!("6.6.6.{n}")).body(()).unwrap(),
     ];
     let service = per_client("2/h", behind("x-forwarded-for")).layer(handler());
     for way in ways {
@@ -135,32 +128,20 @@ fn a_header_of_one_address_counts_only_from_the_named_networks() {
     }
 }
 
-#[tokio::test]
-async fn axum_without_connect_info_has_one_budget() {
-    let layer = per_client("2/h", ClientAddress::new());
-    let app = Router::new().route("/", get(|| async {})).layer(layer);
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, app).into_future());
-    for status in [200, 200, 429] {
-        let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        assert_eq!(client.get(&url).send().await.unwrap().status(), status);
-    }
-}
-
-/// The warning comes once in a process, so each case runs in one of its own.
 #[test]
-fn the_operator_is_told_once_of_a_missing_peer() {
-    for (test, warnings) in [
-        ("client_address::axum_without_connect_info_has_one_budget", 1),
-        ("axum_and_tonic::axum_gives_the_peer_so_that_a_proxy_is_known", 0),
-    ] {
-        let run =
-            Command::new(env::current_exe().unwrap()).args(["--exact", test]).output().unwrap();
-        assert!(String::from_utf8_lossy(&run.stdout).contains("1 passed"), "{run:?}");
-        let told = String::from_utf8_lossy(&run.stderr);
-        assert_eq!(told.matches("into_make_service_with_connect_info").count(), warnings, "{told}");
-    }
+fn proxies_add_up_under_one_header() {
+    let add =
+        |address: ClientAddress, proxy| address.with_proxies("X-Forwarded-For", [proxy]).unwrap();
+    let address =
+        ["10.0.0.0/8", "unix", "172.16.0.0/12"].into_iter().fold(ClientAddress::new(), add);
+    let mut request =
+        request("10.0.0.1", &[("x-forwarded-for", b"192.0.2.1, 172.16.0.1")]).into_parts().0;
+    assert_eq!(address.of(&request).to_string(), "192.0.2.1");
+    request.extensions.clear();
+    assert_eq!(address.of(&request).to_string(), "192.0.2.1");
+
+    let error = address.with_proxies("Forwarded", ["::1"]).unwrap_err().to_string();
+    assert!(error.contains("both x-forwarded-for and forwarded"), "{error}");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod axum_and_tonic;
 mod client_address;
+mod faults;
 mod observer;
 mod own_headers;
 mod plan_waiting;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 
 use futures_util::future::join_all;
-use tickbucket::tower::{Decision, Global};
-use tickbucket::{Reason, TokioClock};
+use tickbucket::tower::Decision;
+use tickbucket::{Global, Reason, TokioClock};
 use tokio::time::Instant;
 
 use super::*;

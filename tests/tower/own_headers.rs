@@ -91,20 +91,3 @@ async fn a_dry_run_and_an_exempt_request_get_no_own_headers() {
     }
     assert!(layer().outgoing().layer(handler()).oneshot(to("/")).await.is_ok());
 }
-
-#[tokio::test]
-async fn a_key_with_no_place_has_nothing_left() {
-    let keyed = KeyedLimiter::with_clock(quota("5/5h"), ManualClock::new()).unwrap();
-    let (plans, plan) = (PlanLimiter::with_clock(ManualClock::new()), plan("5/5h"));
-    for layer in [
-        RateLimitLayer::keyed(keyed.with_max_keys(1), |request| request.uri.clone()),
-        RateLimitLayer::keyed(plans.with_max_keys(1), move |request| {
-            (request.uri.clone(), plan.clone())
-        }),
-    ] {
-        let service = layer.with_headers(with_balances).layer(handler());
-        assert_eq!(all_of(&send(&service, to("/a")).await), "200 full-in=3600 left=4");
-        let found = all_of(&send(&service, to("/b")).await);
-        assert_eq!(found, "429 full-in=3600 left=0 retry-after=3600");
-    }
-}

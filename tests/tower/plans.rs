@@ -88,15 +88,3 @@ async fn items_are_numbered_after_the_name_and_an_unlimited_quota_has_none() {
         r#"200 |  | "a\", b-1";r=2;t=1;a=2;w=1, "a\", b-3";r=8;t=7;a=8;w=7 | "a\", b-1";q=3;w=1, "a\", b-3";q=9;w=60"#
     );
 }
-
-#[tokio::test]
-async fn a_key_with_no_place_is_told_that_nothing_is_left() {
-    let (limiter, plan) = (PlanLimiter::with_clock(ManualClock::new()), plan("5/s; 9/h"));
-    let layer = RateLimitLayer::keyed(limiter.with_max_keys(1), move |request| {
-        (request.uri.clone(), plan.clone())
-    });
-    let service = layer.layer(handler());
-    assert_eq!(send(&service, to("/a")).await.status(), 200);
-    let found = summary(&send(&service, to("/b")).await);
-    assert!(found.starts_with("429") && found.matches(";r=0;").count() == 2, "{found}");
-}

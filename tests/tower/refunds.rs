@@ -89,3 +89,19 @@ async fn a_refund_gives_the_call_back_too() {
         assert!(found.contains(&format!("-2\";r={cost};")), "{found}");
     }
 }
+
+#[tokio::test]
+async fn a_grpc_call_is_refunded_as_the_http_status_that_means_the_same() {
+    let inner = service_fn(|request: Request<()>| async move {
+        Response::builder().header("grpc-status", &request.uri().path()[1..]).body(())
+    });
+    // Only the server's own failures are free, as in the manual's recipe for billing.
+    let (billed, free) = (["0", "3", "5", "7", "16"], ["2", "4", "13", "14", "15", "99", "x"]);
+    for (statuses, left) in [(&billed[..], ";r=0;"), (&free[..], ";r=1;")] {
+        for status in statuses {
+            let layer = global("1/h").0.with_refund(|response| response.status.is_server_error());
+            let found = summary(&send(&layer.layer(inner), to(&format!("/{status}"))).await);
+            assert!(found.starts_with("200") && found.contains(left), "{status}: {found}");
+        }
+    }
+}
