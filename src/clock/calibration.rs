@@ -20,9 +20,17 @@ const TRIES: u32 = 32;
 /// An OS clock that does not move in this many readings is too coarse to measure against.
 const STEP_READINGS: u32 = 1000;
 
-pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
-    if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+pub(super) const MAY_HAVE_COUNTER: bool =
+    cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+
+/// The length of `counter`'s ticks, if its readings can be trusted.
+pub(super) fn trusted_tick_length(counter: &quanta::Clock) -> Option<TickLength> {
+    if !MAY_HAVE_COUNTER {
         return None;
+    }
+    // On Unix, quanta's fallback is the OS clock in nanoseconds. Trusting it saves a second reading.
+    if !reads_the_cpu(counter) {
+        return cfg!(unix).then_some(TickLength::NANOSECOND);
     }
     // Without the file (another OS, or a bare container) there is only the CPU's word to go by.
     if cfg!(target_arch = "x86_64")
@@ -30,20 +38,15 @@ pub(super) fn trusted_counter() -> Option<(quanta::Clock, TickLength)> {
     {
         return None;
     }
-    let counter = quanta::Clock::new();
-    let is_arm = cfg!(all(target_arch = "aarch64", not(target_os = "ios")));
-    if !reads_a_counter(is_arm, counter.delta_as_nanos(0, 1 << 40) != 1 << 40) {
-        return None;
-    }
     let os_resolution = smallest_step(os::unadjusted_time)?;
-    let tick_length = measure(os_resolution, || Sample::best(&counter), || thread::sleep(ROUND))?;
-    Some((counter, tick_length))
+    measure(os_resolution, || Sample::best(counter), || thread::sleep(ROUND))
 }
 
 /// quanta does not say whether it has fallen back to the OS clock, except by leaving its readings
 /// unscaled. On Arm it never falls back, and a counter that runs at exactly 1 GHz is common there.
-fn reads_a_counter(is_arm: bool, is_scaled: bool) -> bool {
-    is_arm || is_scaled
+pub(super) fn reads_the_cpu(counter: &quanta::Clock) -> bool {
+    cfg!(all(target_arch = "aarch64", not(target_os = "ios")))
+        || counter.delta_as_nanos(0, 1 << 40) != 1 << 40
 }
 
 fn lists_tsc(clock_sources: &str) -> bool {
@@ -181,8 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn an_arm_counter_of_one_gigahertz_is_used() {
-        assert!(reads_a_counter(true, false) && !reads_a_counter(false, false));
+    fn a_counter_of_one_gigahertz_is_measured() {
         assert_eq!(measure_counter(1_000_000, 20).0, Some(Duration::from_secs(1)));
     }
 

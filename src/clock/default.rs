@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use super::counter_watch::{CounterWatch, WINDOW};
 use super::{
     Clock, Private, REAL_CLOCK_SLACK, Sleep, SystemClock, Ticks, calibration, os, runtime,
 };
@@ -11,8 +12,9 @@ use crate::units::{TickLength, Timestamp};
 /// trusted.
 ///
 /// The first one made in a process measures the counter against the OS clock, which usually takes a
-/// few milliseconds, and at worst a quarter of a second. No check ever does. The OS clock is used if the CPU has no steady counter, if
-/// Linux has rejected it, or if its speed cannot be measured to 100 ppm.
+/// few milliseconds, and at worst a quarter of a second. No check ever does. The OS clock is used if
+/// the CPU has no steady counter, if Linux has rejected it, or if its speed cannot be measured to
+/// 100 ppm. It also takes over if the counter goes back, as some do when the machine wakes.
 ///
 /// ```
 /// let source = if tickbucket::DefaultClock::new().uses_tsc() { "counter" } else { "OS clock" };
@@ -20,31 +22,33 @@ use crate::units::{TickLength, Timestamp};
 /// ```
 #[derive(Clone)]
 pub struct DefaultClock {
-    source: Source,
+    counter: quanta::Clock,
+    window_ticks: u64,
     tick_length: TickLength,
     /// The timestamp at tick zero.
     origin_nanos: u64,
 }
 
-#[derive(Clone)]
-enum Source {
-    Counter(quanta::Clock),
-    System(SystemClock),
-}
+static WATCH: CounterWatch = CounterWatch::new();
 
-static PROCESS_CLOCK: LazyLock<DefaultClock> =
-    LazyLock::new(|| match calibration::trusted_counter() {
-        Some((counter, tick_length)) => {
+static PROCESS_CLOCK: LazyLock<DefaultClock> = LazyLock::new(|| {
+    let counter = quanta::Clock::new();
+    let (tick_length, origin_nanos) = match calibration::trusted_tick_length(&counter) {
+        Some(length) => {
             let now_nanos = SystemClock::new().now().as_nanos();
-            let origin_nanos = now_nanos.wrapping_sub(tick_length.nanos_at(counter.raw()));
-            DefaultClock { source: Source::Counter(counter), tick_length, origin_nanos }
+            (length, now_nanos.wrapping_sub(length.nanos_at(counter.raw())))
         }
-        None => DefaultClock {
-            source: Source::System(SystemClock::new()),
-            tick_length: TickLength::NANOSECOND,
-            origin_nanos: 0,
-        },
-    });
+        None => {
+            WATCH.give_up();
+            (TickLength::NANOSECOND, 0)
+        }
+    };
+    let window_ticks = tick_length.ticks(WINDOW);
+    let clock = DefaultClock { counter, window_ticks, tick_length, origin_nanos };
+    // Opens the first window.
+    clock.compared_ticks();
+    clock
+});
 
 impl DefaultClock {
     /// The process's clock. Call this at start-up to get the calibration out of the way.
@@ -56,7 +60,17 @@ impl DefaultClock {
     /// Whether this reads the CPU's counter (the TSC on x86-64) rather than the OS clock.
     #[must_use]
     pub fn uses_tsc(&self) -> bool {
-        matches!(self.source, Source::Counter(_))
+        !WATCH.has_given_up() && calibration::reads_the_cpu(&self.counter)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn compared_ticks(&self) -> u64 {
+        let os_tick = || {
+            let nanos = SystemClock::new().now().as_nanos().wrapping_sub(self.origin_nanos);
+            self.tick_length.ticks(Duration::from_nanos(nanos))
+        };
+        WATCH.compare(self.window_ticks, || self.counter.raw(), os_tick)
     }
 }
 
@@ -90,10 +104,13 @@ impl Clock for DefaultClock {
 
     #[inline]
     fn raw_ticks(&self, _: Private) -> u64 {
-        match &self.source {
-            Source::Counter(counter) => counter.raw(),
-            Source::System(system) => system.ticks(),
+        if calibration::MAY_HAVE_COUNTER
+            && let tick = self.counter.raw()
+            && WATCH.believes(tick, self.window_ticks)
+        {
+            return tick;
         }
+        self.compared_ticks()
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Sources of time, and sleeping on them.
 
 mod calibration;
+mod counter_watch;
 mod default;
 mod manual;
 mod os;
