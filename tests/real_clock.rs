@@ -27,6 +27,45 @@ fn a_blocking_call_is_never_early_on_either_clock() {
     blocking_is_never_early(SystemClock::new());
 }
 
+/// A child inherits the locks that other tests hold, so the fork is made in a process of its own.
+#[cfg(all(unix, feature = "async"))]
+#[test]
+fn a_forked_child_and_its_own_child_can_wait() {
+    use std::process::{Command, exit};
+
+    use fork::Fork;
+    use futures_executor::block_on;
+    use futures_util::FutureExt;
+
+    const ALONE: &str = "TICKBUCKET_TEST_ALONE";
+    if env::var_os(ALONE).is_none() {
+        let mut alone = Command::new(env::current_exe().unwrap());
+        let output = alone.arg("a_forked_child").env(ALONE, "1").output().unwrap();
+        return assert!(output.status.success(), "{output:?}");
+    }
+    let limiter = RateLimiter::new(Quota::per_second(20).with_burst(1).with_initial(0));
+    for _generation in 0..2 {
+        // One wait is under way at the fork, and the other starts after it.
+        let mut inherited = Box::pin(limiter.acquire_async(1));
+        let early_answer = (&mut inherited).now_or_never();
+        if let Fork::Parent(child) = fork::fork().unwrap() {
+            exit((fork::waitpid(child).unwrap() != 0).into());
+        }
+        thread::spawn(|| {
+            thread::sleep(Duration::from_secs(30));
+            exit(1);
+        });
+        let answers = [
+            early_answer.unwrap_or_else(|| block_on(inherited)),
+            block_on(limiter.acquire_async(1)),
+        ];
+        if answers.iter().any(Result::is_err) {
+            exit(1);
+        }
+    }
+    exit(0);
+}
+
 /// Some grants, all made between two instants.
 struct Stretch {
     start: Instant,

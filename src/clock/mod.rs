@@ -8,6 +8,8 @@ mod os;
 #[cfg_attr(not(feature = "async"), path = "no_runtime.rs")]
 pub(crate) mod runtime;
 mod system;
+#[cfg(all(feature = "async", not(all(target_family = "wasm", target_os = "unknown"))))]
+mod timer_thread;
 #[cfg(feature = "tokio")]
 mod tokio;
 #[cfg(feature = "tokio")]
