@@ -1,24 +1,28 @@
 //! tokio's timer, its budget, and noticing that its runtime has shut down.
 
 use std::future::{pending, poll_fn};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::task::{JoinHandle, coop};
 
-use super::{Clock, Sleep};
+use super::{Clock, Sleep, runtime};
 use crate::units::Timestamp;
+
+/// How long a runtime that is shutting down is given to cancel a task that sleeps.
+const CANCELLING_TIME: Duration = Duration::from_millis(20);
 
 /// A task that never ends by itself. tokio cannot be asked whether a runtime has shut down, but it
 /// cancels every task then, and any later one before `spawn` returns.
 struct Sentinel(JoinHandle<()>);
 
 impl Sentinel {
-    /// `None` where the runtime cannot have shut down: there is none, or one of its tasks is running.
+    /// `None` outside a runtime.
     fn spawn() -> Option<Self> {
-        let runtime = Handle::try_current().ok().filter(|_| tokio::task::try_id().is_none())?;
-        Some(Self(runtime.spawn(pending())))
+        Some(Self(Handle::try_current().ok()?.spawn(pending())))
     }
 }
 
@@ -28,11 +32,11 @@ impl Drop for Sentinel {
     }
 }
 
-/// Sleeps on the timer of the runtime that polls it. `None` outside a runtime.
+/// Sleeps on the timer of the runtime that polls it, or else of the one that it is made in. `None`
+/// outside a runtime.
 pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sleep> {
-    Handle::try_current().ok()?;
-    let (clock, mut timer) = (clock.clone(), None);
-    Some(Box::pin(until_shutdown(poll_fn(move |context| {
+    let (home, clock, mut timer) = (Handle::try_current().ok()?, clock.clone(), None);
+    let mut poll_timer = move |context: &mut Context<'_>| {
         loop {
             let left = clock.now().until(deadline);
             if left.is_zero() {
@@ -43,24 +47,39 @@ pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sle
             let sleep = timer.insert(Box::pin(coop::unconstrained(tokio::time::sleep(left))));
             ready!(sleep.as_mut().poll(context));
         }
-    }))))
+    };
+    // tokio's timer panics if the runtime has shut down since the look at the sentinel.
+    let mut sleep = Box::pin(until_shutdown(poll_fn(move |context| {
+        catch_unwind(AssertUnwindSafe(|| poll_timer(context))).unwrap_or_else(|panic| {
+            if has_shut_down() { Poll::Ready(()) } else { resume_unwind(panic) }
+        })
+    })));
+    Some(Box::pin(poll_fn(move |context| {
+        let _entered = Handle::try_current().is_err().then(|| home.enter());
+        sleep.as_mut().poll(context)
+    })))
 }
 
-/// Ends `sleep` early if it is polled under `Handle::block_on`, and that runtime shuts down.
+/// Ends `sleep` early if the runtime that polls it shuts down, and leaves the caller running.
 pub(super) async fn until_shutdown(sleep: impl Future<Output = ()>) {
     let (mut sleep, mut sentinel) = (pin!(sleep), None::<Sentinel>);
-    poll_fn(|context| {
+    let is_cut_short = poll_fn(|context| {
         if sentinel.as_ref().is_none_or(|sentinel| sentinel.0.is_finished()) {
             sentinel = Sentinel::spawn();
         }
         if let Some(Sentinel(task)) = &mut sentinel
             && (task.is_finished() || Pin::new(task).poll(context).is_ready())
         {
-            return Poll::Ready(());
+            return Poll::Ready(true);
         }
-        sleep.as_mut().poll(context)
+        sleep.as_mut().poll(context).map(|()| false)
     })
     .await;
+    // An async task is about to be cancelled, and should not see its wait fail first. tokio does not
+    // tell it from `spawn_blocking` or `block_in_place`, which go on.
+    if is_cut_short && tokio::task::try_id().is_some() {
+        runtime::delay(CANCELLING_TIME).await;
+    }
 }
 
 /// Whether this code runs under a tokio runtime that has shut down.
