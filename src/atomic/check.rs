@@ -12,11 +12,10 @@ use super::word::Word;
 use crate::arithmetic::{Quote, Version, WarmUp};
 use crate::clock::{Clock, Ticks};
 use crate::error::{Denied, Reason};
-use crate::units::WaitInUnits;
+use crate::units::{WaitInUnits, keep_as_a_branch};
 
 /// How many `pause` instructions a thread sits out after it loses a race. Each further loss in the same
 /// call doubles that, so a processor whose pauses are short still gets out of the winner's way.
-/// `docs/performance.md` has the other backoffs that were measured.
 const FIRST_BACKOFF_PAUSES: u32 = 8;
 const MAX_BACKOFF_PAUSES: u32 = 64;
 
@@ -84,7 +83,13 @@ impl<C: Clock> AtomicState<C> {
 
     #[inline(always)]
     fn attempt_by_clock(&self, word: Word, permits: u64) -> Attempt {
-        let cell = &self.cells[word.cell_index()];
+        // A branch, and not an index: the CPU then loads the cell without waiting for the word.
+        let cell = if word.cell_index() == 0 {
+            &self.cells[0]
+        } else {
+            keep_as_a_branch();
+            &self.cells[1]
+        };
         if permits > cell.max_steady_request() {
             return Attempt::Rare;
         }
@@ -93,12 +98,12 @@ impl<C: Clock> AtomicState<C> {
             return Attempt::Rare;
         }
         let (scale, codec) = (cell.scale(), cell.codec());
-        let now = scale.at(tick);
-        let Some(units_to_bound) = codec.units_to_bucket_bound(now.units) else {
+        let now = scale.at_short_tick(tick);
+        if !codec.is_bucket_bound_near(now.units) {
             return Attempt::Rare;
-        };
-        let now_word = codec.pack_bucket(now.units as u64);
-        let ahead_units = word.units_after(now_word);
+        }
+        let now_low = now.units as u64;
+        let ahead_units = word.units_after(codec.pack_bucket(now_low));
         let costs = cell.bucket();
         let Quote { wait_units, deficit_units } =
             costs.decide(costs.settle(ahead_units, word.lease_left()), permits);
@@ -107,7 +112,9 @@ impl<C: Clock> AtomicState<C> {
                 return Attempt::LostTheLast;
             }
             // A refusal has to close the lease, which is a write.
-            if word.lease_left().is_some() || ahead_units > units_to_bound {
+            if word.lease_left().is_some()
+                || !codec.covers_bucket(now_low.wrapping_add_signed(ahead_units))
+            {
                 return Attempt::Rare;
             }
             return Attempt::NotYet(WaitInUnits {
@@ -117,10 +124,11 @@ impl<C: Clock> AtomicState<C> {
                 tick_length: self.clock.tick_length(),
             });
         }
-        if deficit_units as i64 > units_to_bound {
+        let full_at_low = now_low.wrapping_add(deficit_units);
+        if !codec.covers_bucket(full_at_low) {
             return Attempt::Rare;
         }
-        let mut next = now_word.later_by(deficit_units);
+        let mut next = codec.pack_bucket(full_at_low);
         // A lease that is smaller than the requests would only be closed again.
         if costs.lease_permits >= permits {
             keep_as_a_branch();
@@ -185,7 +193,7 @@ impl<C: Clock> AtomicState<C> {
         let is_plain = tick >= cell.resume_tick()
             && permits.checked_mul(cell.permit_units())? <= WarmUp::MAX_COST_UNITS;
         let scale = cell.scale();
-        let now = scale.at(tick);
+        let now = scale.at_short_tick(tick);
         let (paid_units, _) = cell.codec().unpack_warm_up(word);
         let units = u64::try_from(paid_units.checked_sub(now.units)?).ok()?;
         (is_plain && units > 0).then(|| WaitInUnits {
@@ -211,8 +219,3 @@ impl<C: Clock> AtomicState<C> {
 fn back_off(pauses: u32) {
     (0..pauses).for_each(|_| std::hint::spin_loop());
 }
-
-/// Has the compiler jump over what follows, rather than work it out on every call to save the jump.
-#[cold]
-#[inline]
-fn keep_as_a_branch() {}

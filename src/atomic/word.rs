@@ -45,16 +45,10 @@ impl Word {
     }
 
     /// How far this bucket's time lies after that of `now`, by the nearer way round the field. That is
-    /// the right way if it comes to no more than [`WordCodec::units_to_bucket_bound`].
+    /// the right way if the bound is near, and covers the time that it gives.
     #[inline]
     pub(super) fn units_after(self, now: Self) -> i64 {
         self.0.wrapping_sub(now.0) as i64 >> BUCKET_TIME_SHIFT
-    }
-
-    /// This bucket's word with its time moved on.
-    #[inline]
-    pub(super) fn later_by(self, units: u64) -> Self {
-        Self(self.0.wrapping_add(units << BUCKET_TIME_SHIFT))
     }
 
     /// This word, which has no lease, with one.
@@ -163,18 +157,23 @@ impl WordCodec {
     /// A bucket's word with no lease. `time_low` is the low 64 bits of the time.
     #[inline]
     pub(super) fn pack_bucket(&self, time_low: u64) -> Word {
-        self.origin.later_by(time_low)
+        Word(self.origin.0.wrapping_add(time_low << BUCKET_TIME_SHIFT))
     }
 
-    /// How far a bucket's bound lies past `now_units`, which is negative if that is just past it.
-    /// `None` if they are half a wrap apart, or more.
+    /// Whether a bucket's bound lies after `now_units`, by less than half a wrap. If so, the low 64
+    /// bits of a time are enough for the rest of a check.
     #[inline]
-    pub(super) fn units_to_bucket_bound(&self, now_units: u128) -> Option<i64> {
-        // Counting whole epochs first keeps the rest in 64 bits.
+    pub(super) fn is_bucket_bound_near(&self, now_units: u128) -> bool {
         let now_epoch = (now_units >> Field::BUCKET.epoch_bits) as u64;
-        let is_near = self.bound_epoch.wrapping_sub(now_epoch) < 1 << (EPOCHS_PER_WRAP_LOG2 - 1);
-        is_near
-            .then(|| (self.top_units(Field::BUCKET) as u64).wrapping_sub(now_units as u64) as i64)
+        let half_wrap_epochs: u64 = 1 << (EPOCHS_PER_WRAP_LOG2 - 1);
+        // From -7 to -1, in one comparison.
+        now_epoch.wrapping_sub(self.bound_epoch) > half_wrap_epochs.wrapping_neg()
+    }
+
+    /// Whether a bucket's time, within a few wraps of the bound, is not past it.
+    #[inline]
+    pub(super) fn covers_bucket(&self, time_low: u64) -> bool {
+        (self.top_units(Field::BUCKET) as u64).wrapping_sub(time_low) as i64 >= 0
     }
 
     #[inline]

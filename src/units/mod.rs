@@ -4,5 +4,5 @@ mod scale;
 mod timestamp;
 
 pub use scale::TickLength;
-pub(crate) use scale::{Moment, Scale, WaitInUnits};
+pub(crate) use scale::{Moment, Scale, WaitInUnits, keep_as_a_branch};
 pub use timestamp::Timestamp;

@@ -93,6 +93,17 @@ impl Scale {
         }
     }
 
+    /// [`Self::at`] for a tick of the CPU's counter. That is usually shorter than a unit, and then
+    /// one multiply is enough.
+    #[inline]
+    pub(crate) fn at_short_tick(self, tick: u64) -> Moment {
+        if self.whole != 0 {
+            keep_as_a_branch();
+            return self.at(tick);
+        }
+        Self { whole: 0, ..self }.at(tick)
+    }
+
     /// The first tick that scales to `units` or more; `u64::MAX` if there is none.
     #[cfg(any(test, feature = "async", feature = "keyed"))]
     pub(crate) fn first_tick_at(self, units: u128) -> u64 {
@@ -156,3 +167,8 @@ impl WaitInUnits {
         self.tick_length.duration(self.ticks())
     }
 }
+
+/// Has the compiler jump to what follows, rather than work it out on every call to save the jump.
+#[cold]
+#[inline]
+pub(crate) fn keep_as_a_branch() {}
