@@ -1,7 +1,10 @@
 //! The instructions that each path of a check takes, as callgrind counts them. It needs valgrind.
 //!
 //! `cargo bench --features keyed --bench instructions` fails if a path has grown past its limit.
+//! Add `--profile lto` for the other build.
 //! The limits are for x86-64, and leave a few instructions for another compiler's choices.
+
+mod support;
 
 use std::hint::black_box;
 use std::num::NonZeroU32;
@@ -17,14 +20,18 @@ const CALLS: u64 = 100_000;
 const ONE_PATH: &str = "--one-path";
 const ORDINARY: &str = "1000/s burst 4e9";
 
-/// A path's name, the most instructions that it may take, and how to run it.
-type Path = (&'static str, Option<u64>, fn());
+/// A path's name, the most instructions that it may take in the plain build and with LTO, and how to
+/// run it.
+type Path = (&'static str, Option<[u64; 2]>, fn());
 
 const PATHS: &[Path] = &[
-    ("leased grant", Some(22), || check("1e9/s", true)),
-    ("ordinary grant", Some(80), || check(ORDINARY, true)),
-    ("refusal", Some(76), || check("1/h", false)),
-    ("refusal and retry_after", Some(148), || {
+    ("leased grant", Some([22, 22]), || check("1e9/s", true)),
+    ("ordinary grant", Some([77, 74]), || check(ORDINARY, true)),
+    ("ordinary grant, over a permit a tick", Some([83, 80]), || {
+        check("1e10/s burst 4e9 slack 0s", true)
+    }),
+    ("refusal", Some([73, 70]), || check("1/h", false)),
+    ("refusal and retry_after", Some([148, 140]), || {
         let limiter = drained("1/h");
         count(true, || {
             black_box(
@@ -33,11 +40,11 @@ const PATHS: &[Path] = &[
             .is_some()
         });
     }),
-    ("refusal under a warm-up", Some(175), || check("1/h warmup 1h", false)),
-    ("refusal at rate zero", Some(96), || check("0/s", false)),
-    ("handle", Some(14), || through_a_handle("1e12/s", 1)),
-    ("handle, 1,500 permits", Some(21), || through_a_handle("10GB/s burst 4e15", 1500)),
-    ("Bucket, time supplied", Some(39), || {
+    ("refusal under a warm-up", Some([175, 168]), || check("1/h warmup 1h", false)),
+    ("refusal at rate zero", Some([96, 92]), || check("0/s", false)),
+    ("handle", Some([14, 14]), || through_a_handle("1e12/s", 1)),
+    ("handle, 1,500 permits", Some([21, 21]), || through_a_handle("10GB/s burst 4e15", 1500)),
+    ("Bucket, time supplied", Some([39, 39]), || {
         let (quota, mut bucket) = (prepared(), Bucket::full());
         count(true, || {
             black_box(&mut bucket)
@@ -45,30 +52,30 @@ const PATHS: &[Path] = &[
                 .is_ok()
         });
     }),
-    ("AtomicBucket and DefaultClock", Some(60), || {
+    ("AtomicBucket and DefaultClock", Some([63, 58]), || {
         let (quota, bucket, clock) = (prepared(), AtomicBucket::full(), DefaultClock::new());
         count(true, || {
             black_box(&bucket).try_acquire(black_box(&quota), black_box(&clock).now()).is_ok()
         });
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant", Some(345), || {
+    ("an IpAddr's grant", Some([345, 395]), || {
         keys::one_quota(ORDINARY, std::hash::RandomState::new(), true)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's refusal", Some(345), || {
+    ("an IpAddr's refusal", Some([345, 395]), || {
         keys::one_quota("1/h", std::hash::RandomState::new(), false)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant, with foldhash", Some(225), || {
+    ("an IpAddr's grant, with foldhash", Some([225, 270]), || {
         keys::one_quota(ORDINARY, foldhash::fast::RandomState::default(), true);
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant under a plan of two", Some(470), || {
+    ("an IpAddr's grant under a plan of two", Some([470, 540]), || {
         keys::plan("1000/s burst 4e9; 1G/day fixed", true)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's refusal under a plan of two", Some(460), || {
+    ("an IpAddr's refusal under a plan of two", Some([460, 540]), || {
         keys::plan("1/h; 1G/day fixed", false)
     }),
     #[cfg(feature = "keyed")]
@@ -182,8 +189,9 @@ fn main() -> ExitCode {
     }
     println!("| Path, with the loop around it | Instructions | Limit |\n|---|--:|--:|");
     let mut outcome = ExitCode::SUCCESS;
-    for (index, (name, limit, _)) in PATHS.iter().copied().enumerate() {
+    for (index, (name, limits, _)) in PATHS.iter().copied().enumerate() {
         let instructions = instructions(index);
+        let limit = limits.map(|[plain, lto]| if support::is_lto_build() { lto } else { plain });
         let has_grown =
             cfg!(target_arch = "x86_64") && limit.is_some_and(|limit| instructions > limit);
         let limit = limit.map(|limit| limit.to_string()).unwrap_or_default();

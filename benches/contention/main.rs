@@ -1,6 +1,7 @@
 //! Every path of a check, beside other limiters, at each number of cores.
 //!
 //! `cargo bench --bench contention` writes a table and a chart to `target/tmp/contention`.
+//! With `--profile lto` it writes them to `target/tmp/contention-lto`.
 //! `THREADS=1,8,64` chooses the counts, and `-- leased` only the cases with that in their name.
 
 mod bare;
@@ -8,6 +9,8 @@ mod contenders;
 mod report;
 #[path = "../support/mod.rs"]
 mod support;
+
+use std::time::Duration;
 
 use contenders::{BARE_CAS, Contender, GOVERNOR, Limit, PEERS, TSC_READ};
 use criterion::Criterion;
@@ -19,6 +22,10 @@ const AMPLE: Limit = Limit { per_second: 1e9, burst: 1_000_000_000 };
 const ORDINARY: Limit = Limit { per_second: 1000.0, burst: 4_000_000_000 };
 const DRAINED: Limit = Limit { per_second: 1.0 / 3600.0, burst: 1 };
 const SATURATED_BURST: u32 = 100;
+const THROUGHPUT_TIME: Duration = Duration::from_millis(240);
+/// Single calls are timed in this many pairs of runs, each run about this long.
+const LATENCY_PAIRS: usize = 9;
+const LATENCY_RUN_SECONDS: f64 = 0.005;
 
 #[derive(Clone, Copy)]
 enum Expect {
@@ -156,18 +163,30 @@ fn all_granted(name: &str, run: Run) -> Run {
     run
 }
 
+/// The 50th, 99th and 99.9th percentiles of a short run, on a subject that is as quick as in `like`.
+fn latency_nanos(subject: &mut Subject, like: &Run) -> [f64; 3] {
+    let threads = like.calls_by_thread.len();
+    let calls = (like.calls_per_second() * LATENCY_RUN_SECONDS) as u64 / threads as u64;
+    let mut latencies = subject(Load { threads, calls, times_calls: true }).latencies_nanos;
+    latencies.sort_unstable();
+    [500, 990, 999].map(|per_mille| latencies[latencies.len() * per_mille / 1000] as f64)
+}
+
 fn row(
     case: &Case,
     name: &'static str,
     threads: usize,
     pairs: &[(Run, Run)],
     subject: &mut Subject,
+    governor: &mut Subject,
 ) -> Row {
     let runs = || pairs.iter().map(|(run, _)| run);
     let calls_per_second = median(runs().map(Run::calls_per_second));
-    let calls = (calls_per_second * 0.2) as u64 / threads as u64;
-    let mut latencies = subject(Load { threads, calls, times_calls: true }).latencies_nanos;
-    latencies.sort_unstable();
+    let latencies: Vec<_> = pairs
+        .iter()
+        .take(LATENCY_PAIRS)
+        .map(|(ours, theirs)| (latency_nanos(subject, ours), latency_nanos(governor, theirs)))
+        .collect();
     let share = |run: &Run, calls: Option<&u64>| {
         calls.map_or(0.0, |calls| *calls as f64 / run.calls() as f64)
     };
@@ -177,8 +196,8 @@ fn row(
         threads,
         calls_per_second,
         times_governor: ratio(pairs),
-        latency_nanos: [500, 990, 999]
-            .map(|per_mille| latencies[latencies.len() * per_mille / 1000]),
+        latency_nanos: [0, 1, 2].map(|index| median(latencies.iter().map(|(ours, _)| ours[index]))),
+        p99_times_governor: median(latencies.iter().map(|(ours, theirs)| ours[1] / theirs[1])),
         least_share: median(runs().map(|run| share(run, run.calls_by_thread.iter().min()))),
         most_share: median(runs().map(|run| share(run, run.calls_by_thread.iter().max()))),
         granted_share: median(runs().map(Run::granted_share)),
@@ -201,7 +220,7 @@ fn handle_scaling(criterion: &mut Criterion, thread_counts: &[usize]) -> Vec<(us
 
 fn main() {
     let (mut criterion, thread_counts, mut rows) =
-        (support::criterion(), support::thread_counts(), Vec::new());
+        (support::criterion_measuring_for(THROUGHPUT_TIME), support::thread_counts(), Vec::new());
     let scaling = handle_scaling(&mut criterion, &thread_counts);
     for case in &CASES {
         let mut group = criterion.benchmark_group(case.name);
@@ -211,7 +230,7 @@ fn main() {
                 let mut subject = subject(contender, case.expect, threads);
                 let pairs = paired(&mut group, contender.0, threads, &mut subject, &mut governor);
                 if !pairs.is_empty() {
-                    rows.push(row(case, contender.0, threads, &pairs, &mut subject));
+                    rows.push(row(case, contender.0, threads, &pairs, &mut subject, &mut governor));
                 }
             }
         }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use crate::contenders::{BARE_CAS, Contender, GOVERNOR, PEERS, TSC_READ};
+use crate::support::is_lto_build;
 
 /// Those that are not tickbucket's.
 const OTHERS: [Contender; 6] = [GOVERNOR, PEERS[0], PEERS[1], PEERS[2], BARE_CAS, TSC_READ];
@@ -16,7 +17,8 @@ pub struct Row {
     pub calls_per_second: f64,
     pub times_governor: f64,
     /// The 50th, 99th and 99.9th percentiles.
-    pub latency_nanos: [u64; 3],
+    pub latency_nanos: [f64; 3],
+    pub p99_times_governor: f64,
     /// Of all calls, the share of the thread that made the fewest, and the most.
     pub least_share: f64,
     pub most_share: f64,
@@ -24,7 +26,8 @@ pub struct Row {
 }
 
 pub fn write(rows: &[Row], handle_scaling: &[(usize, f64)]) -> io::Result<()> {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("contention");
+    let name = if is_lto_build() { "contention-lto" } else { "contention" };
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     fs::create_dir_all(&folder)?;
     let mut table = table(rows);
     for (threads, times) in handle_scaling {
@@ -40,12 +43,18 @@ pub fn write(rows: &[Row], handle_scaling: &[(usize, f64)]) -> io::Result<()> {
 
 fn table(rows: &[Row]) -> String {
     let mut table = String::from(
-        "| Case | Limiter | Threads | M calls/s | × governor | p50 ns | p99 ns | p99.9 ns | Thread shares | Granted |\n\
-         |---|---|--:|--:|--:|--:|--:|--:|--:|--:|\n",
+        "| Case | Limiter | Threads | M calls/s | × governor | p50 ns | p99 ns | p99 × governor | p99.9 ns | Thread shares | Granted |\n\
+         |---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n",
     );
     for row in rows {
         let Row {
-            case, contender, threads, times_governor, latency_nanos: [p50, p99, p999], ..
+            case,
+            contender,
+            threads,
+            times_governor,
+            p99_times_governor,
+            latency_nanos: [p50, p99, p999],
+            ..
         } = row;
         let [least, most, granted] =
             [row.least_share, row.most_share, row.granted_share].map(|share| share * 100.0);
@@ -53,7 +62,7 @@ fn table(rows: &[Row]) -> String {
         let millions = row.calls_per_second / 1e6;
         writeln!(
             table,
-            "| {case} | {contender} | {threads} | {millions:.1} | {times_governor:.2} | {p50} | {p99} | {p999} | {shares} | {granted:.0} % |"
+            "| {case} | {contender} | {threads} | {millions:.1} | {times_governor:.2} | {p50} | {p99} | {p99_times_governor:.2} | {p999} | {shares} | {granted:.0} % |"
         )
         .unwrap();
     }

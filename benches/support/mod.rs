@@ -153,12 +153,23 @@ pub fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 pub fn criterion() -> Criterion {
+    criterion_measuring_for(Duration::from_millis(1200))
+}
+
+/// `time` is for each benchmark, and the option `--measurement-time` overrides it.
+pub fn criterion_measuring_for(time: Duration) -> Criterion {
     Criterion::default()
         .sample_size(SAMPLES)
         .nresamples(2000)
-        .warm_up_time(Duration::from_millis(200))
-        .measurement_time(Duration::from_millis(1200))
+        .warm_up_time(time / 6)
+        .measurement_time(time)
         .configure_from_args()
+}
+
+/// Whether this was built with `--profile lto`, which cargo tells only by the folder that it uses.
+pub fn is_lto_build() -> bool {
+    env::current_exe()
+        .is_ok_and(|path| path.parent().is_some_and(|deps| deps.ends_with("lto/deps")))
 }
 
 pub fn cores() -> usize {
