@@ -68,7 +68,11 @@ impl DefaultClock {
     fn compared_ticks(&self) -> u64 {
         let os_tick = || {
             let nanos = SystemClock::new().now().as_nanos().wrapping_sub(self.origin_nanos);
-            self.tick_length.ticks(Duration::from_nanos(nanos))
+            match self.tick_length {
+                // Saves a division of 128 bits at each check, where there is no counter.
+                TickLength::NANOSECOND => nanos,
+                length => length.ticks(Duration::from_nanos(nanos)),
+            }
         };
         WATCH.compare(self.window_ticks, || self.counter.raw(), os_tick)
     }

@@ -5,7 +5,7 @@ use core::time::Duration;
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
 /// How long a clock's tick is, in nanoseconds with 32 fractional bits.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TickLength(pub(crate) u64);
 
 impl TickLength {
