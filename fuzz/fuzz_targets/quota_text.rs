@@ -17,6 +17,10 @@ fuzz_target!(|text: &str| {
     let counting = quota.counting_calls();
     assert_eq!(counting.to_string().parse(), Ok(counting));
     assert_eq!(counting.period(), quota.period());
+    if counting == quota {
+        // Only a plan takes such a quota.
+        return;
+    }
 
     // The text also picks a date from 1970 to 2106, so that calendars meet many boundaries.
     let seconds = text.bytes().fold(0_u32, |hash, byte| hash.wrapping_mul(31) ^ u32::from(byte));

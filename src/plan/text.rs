@@ -4,14 +4,19 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::Plan;
-use crate::quota::{Quota, QuotaError, is_space, starts_with_setting};
+use crate::quota::{Quota, QuotaError, Unit, is_space, read_with_unit, starts_with_setting};
 
 const MAX_TEXT_BYTES: usize = 4096;
+/// A semicolon, and what ends a line on any system.
+const SEPARATORS: [char; 6] = [';', '\n', '\r', '\u{85}', '\u{2028}', '\u{2029}'];
 
 impl FromStr for Plan {
     type Err = QuotaError;
 
     /// Reads text such as `10/s; 1000/day fixed`, of up to 4,096 bytes. Any one quota's text is a plan.
+    ///
+    /// In a plan that names both requests and tokens or bytes, such as `60 rpm; 40000 tpm`, the quotas
+    /// of requests [count calls](Quota::counting_calls).
     fn from_str(text: &str) -> Result<Self, QuotaError> {
         if text.len() > MAX_TEXT_BYTES {
             let range = format!("at most {MAX_TEXT_BYTES} bytes");
@@ -24,13 +29,19 @@ impl FromStr for Plan {
             return Self::new([whole?]);
         }
         let read = |(number, part): (usize, &String)| {
-            let quota =
-                part.parse().and_then(|quota: Quota| quota.check_forgettable().map(|()| quota));
-            quota.map_err(|cause| {
-                QuotaError::new(format_args!("part {number} of the plan: {cause}"))
-            })
+            read_with_unit(part)
+                .and_then(|(quota, unit)| quota.check_forgettable().map(|()| (quota, unit)))
+                .map_err(|cause| {
+                    QuotaError::new(format_args!("part {number} of the plan: {cause}"))
+                })
         };
-        Self::new((1..).zip(&parts).map(read).collect::<Result<Vec<_>, _>>()?)
+        let quotas = (1..).zip(&parts).map(read).collect::<Result<Vec<_>, _>>()?;
+        let names_cost =
+            quotas.iter().any(|(_, unit)| matches!(unit, Some(Unit::Tokens | Unit::Bytes)));
+        Self::new(quotas.into_iter().map(|(quota, unit)| match unit {
+            Some(Unit::Calls) if names_cost => quota.counting_calls(),
+            _ => quota,
+        }))
     }
 }
 
@@ -38,7 +49,7 @@ impl FromStr for Plan {
 fn parts(text: &str) -> Vec<String> {
     let mut parts: Vec<String> = Vec::new();
     for piece in
-        text.split([';', '\n']).filter(|piece| piece.contains(|letter: char| !is_space(letter)))
+        text.split(SEPARATORS).filter(|piece| piece.contains(|letter: char| !is_space(letter)))
     {
         match parts.last_mut() {
             Some(last) if starts_with_setting(piece) => last.extend([" ", piece]),

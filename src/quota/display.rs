@@ -20,16 +20,13 @@ pub(super) const TIME_UNITS: [(u128, &[&str]); 8] = [
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (permits, period) = match self.as_at_most() {
-            Some((permits, period)) => {
-                f.write_str("at most ")?;
-                (permits as f64, period)
-            }
-            None => (self.permits.0, self.period),
-        };
+        if self.as_at_most().is_some() {
+            f.write_str("at most ")?;
+        }
+        let permits = self.permits();
         let period = match self.calendar.map(Calendar::step) {
             Some(Step::Months(count)) => Span::of_months(count),
-            _ => Span::of(period),
+            _ => Span::of(self.nominal_period()),
         };
         match period {
             _ if self.is_unlimited() => f.write_str("unlimited")?,
@@ -88,14 +85,10 @@ struct Span {
 impl Span {
     fn of(duration: Duration) -> Self {
         let nanos = duration.as_nanos();
-        let exact = TIME_UNITS
-            .iter()
-            .rev()
-            .find(|(unit_nanos, _)| nanos > 0 && nanos.is_multiple_of(*unit_nanos));
-        exact.map_or(Self { count: 0, unit: "s" }, |(unit_nanos, names)| Self {
-            count: nanos / unit_nanos,
-            unit: names[0],
-        })
+        match TIME_UNITS.iter().rfind(|(unit, _)| nanos > 0 && nanos.is_multiple_of(*unit)) {
+            Some((unit_nanos, names)) => Self { count: nanos / unit_nanos, unit: names[0] },
+            None => Self { count: 0, unit: "s" },
+        }
     }
 
     fn of_months(months: u16) -> Self {

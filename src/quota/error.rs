@@ -1,7 +1,7 @@
 //! The error for a quota or a plan that cannot be used.
 
 use core::error::Error;
-use core::fmt::{self, Write};
+use core::fmt::{self, Debug, Display, Write};
 
 #[cfg(target_os = "none")]
 use super::inline_text::InlineText as ErrorText;
@@ -24,23 +24,19 @@ pub struct QuotaError {
 }
 
 impl QuotaError {
-    pub(crate) fn new(cause: impl fmt::Display) -> Self {
+    pub(crate) fn new(cause: impl Display) -> Self {
         let mut message = ErrorText::default();
         // Writing fails only where there is no allocator and the text is too long. Its start is then kept.
         let _cut_short = write!(message, "{cause}");
         Self { message }
     }
 
-    pub(crate) fn out_of_range(
-        setting: &str,
-        value: impl fmt::Debug,
-        range: impl fmt::Display,
-    ) -> Self {
+    pub(crate) fn out_of_range(setting: &str, value: impl Debug, range: impl Display) -> Self {
         Self::new(format_args!("{setting} {value:?} is out of range: it must be {range}"))
     }
 }
 
-impl fmt::Display for QuotaError {
+impl Display for QuotaError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.message.as_str())
     }

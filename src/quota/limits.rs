@@ -5,8 +5,6 @@ use core::time::Duration;
 use super::period::{check_period, check_span};
 use super::{Burst, Policy, Quota, QuotaError};
 
-const MIN_PER_SECOND: f64 = 1e-8;
-const MAX_PER_SECOND: f64 = 1e12;
 /// A `RateLimiter` keeps its time in 54 bits. This burst spans a quarter of them, at one unit a permit.
 const MAX_BURST: u64 = 1 << 52;
 /// A burst that takes longer to refill leaves too few digits to hold the rate to 1 ppm.
@@ -20,14 +18,9 @@ impl Quota {
     pub(super) fn limited(permits: f64, period: Duration) -> Result<Self, QuotaError> {
         check_period(period)?;
         let rate = permits / period.as_secs_f64();
-        if permits != 0.0 && !(MIN_PER_SECOND..=MAX_PER_SECOND).contains(&rate) {
-            return Err(QuotaError::out_of_range(
-                "rate",
-                rate,
-                format_args!(
-                    "0, or from {MIN_PER_SECOND:e} to {MAX_PER_SECOND:e} permits a second"
-                ),
-            ));
+        if permits != 0.0 && !(1e-8..=1e12).contains(&rate) {
+            let range = "0, or from 1e-8 to 1e12 permits a second";
+            return Err(QuotaError::out_of_range("rate", rate, range));
         }
         Ok(Self::token_bucket(permits.abs(), period))
     }

@@ -1,5 +1,6 @@
 //! What a limiter allows: a rate, a policy and their settings.
 
+mod at_most;
 #[cfg_attr(not(feature = "calendar"), path = "no_calendar.rs")]
 mod calendar;
 mod display;
@@ -18,13 +19,14 @@ pub(crate) use calendar::Calendar;
 pub use error::QuotaError;
 pub(crate) use limits::round_up;
 #[cfg(not(target_os = "none"))]
-pub(crate) use parse::{is_space, starts_with_setting};
+pub(crate) use parse::{Unit, is_space, read_with_unit, starts_with_setting};
 pub(crate) use period::{CENTURY, Meter, Period};
-use period::{Step, check_period, check_span};
+use period::{Step, check_span};
 pub(crate) use policy::{Burst, Policy, Real, Slack};
 
 const SECOND: Duration = Duration::from_secs(1);
-const MAX_COLD_FACTOR: f64 = 1000.0;
+const NO_BURST: &str = "fixed windows, warm-ups and leaky quotas have no burst to set";
+const NO_INITIAL: &str = "warm-ups and leaky quotas store no initial permits";
 
 /// A rate, a policy and their settings.
 ///
@@ -114,44 +116,10 @@ impl Quota {
         Self::limited(per_second, SECOND)
     }
 
-    /// A token bucket that releases at most `permits` in *any* window of `period`, and up to
-    /// `burst` of them at once.
-    ///
-    /// The burst comes out of the rate, which is just under `permits - burst + 1` each period.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use tickbucket::Quota;
-    ///
-    /// let quota = Quota::at_most(60, Duration::from_secs(60), 10)?;
-    /// assert!((quota.rate() * 60.0 - 51.0).abs() < 0.001);
-    /// # Ok::<(), tickbucket::QuotaError>(())
-    /// ```
-    ///
-    /// # Errors
-    /// The burst is not from 1 to `permits`, or the period or the rate is out of range.
-    pub fn at_most(permits: u64, period: Duration, burst: u64) -> Result<Self, QuotaError> {
-        check_period(period)?;
-        if permits == 0 && burst == 0 {
-            return Self::new(0, period);
-        }
-        if !(1..=permits).contains(&burst) {
-            return Err(QuotaError::out_of_range(
-                "burst",
-                burst,
-                format_args!("from 1 to the {permits} permits of a window"),
-            ));
-        }
-        // Stretched, so that the last permit of the refill falls just outside the window.
-        let stretched = period + period / 1_000_000 + Duration::from_nanos(2);
-        Self::limited((permits - burst + 1) as f64, stretched)?.try_with_burst(burst)
-    }
-
     /// An allowance of `permits`, all of which comes back at each multiple of `period`.
     ///
     /// Periods count from midnight UTC on 1 January 1970 on the real clocks, and from zero on other
-    /// clocks and on timestamps. The real clocks look at the wall clock once in a process, so a
-    /// boundary on [`DefaultClock`](crate::DefaultClock) can then drift by up to 9 s a day.
+    /// clocks and on timestamps.
     ///
     /// No window releases more than `permits`, but twice that can pass around a boundary: all of
     /// one window just before it, and all of the next just after.
@@ -202,18 +170,28 @@ impl Quota {
 
     /// Stores up to `permits`, also after a change of rate.
     ///
-    /// Warm-up, leaky and fixed-window quotas have no such setting, and come back unchanged.
+    /// A quota from [`at_most`](Self::at_most) keeps its cap: the new burst is cut to the cap, and
+    /// comes out of the rate.
+    ///
+    /// # Panics
+    /// This is a warm-up, leaky or fixed-window quota, which has no burst to set. For a quota that
+    /// was read from text, call [`try_with_burst`](Self::try_with_burst).
+    #[track_caller]
     pub const fn with_burst(mut self, permits: u32) -> Self {
-        if self.policy.has_burst_setting() {
-            self.burst = Burst::Permits(permits as u64);
+        assert!(self.policy.has_burst_setting(), "{}", NO_BURST);
+        let mut burst = permits as u64;
+        if let Some((cap @ 1.., _)) = self.as_at_most() {
+            burst = if burst < cap { burst } else { cap };
+            self.permits = Real(at_most::refill_permits(cap, burst));
         }
+        self.burst = Burst::Permits(burst);
         self
     }
 
-    /// [`with_burst`](Self::with_burst) for bursts of up to 2⁵².
+    /// [`with_burst`](Self::with_burst) for bursts of up to 2⁵², and with an error for its panic.
     ///
     /// # Errors
-    /// The burst is out of range, or the policy has no such setting.
+    /// The burst is out of range or above the cap of an `at_most` quota, or the policy has no burst.
     pub fn try_with_burst(self, permits: u64) -> Result<Self, QuotaError> {
         self.storing(Burst::Permits(permits))
     }
@@ -222,7 +200,8 @@ impl Quota {
     /// A token bucket stores at least one permit.
     ///
     /// # Errors
-    /// The window is over a century, the burst is out of range, or the policy has no such setting.
+    /// The window is over a century, the burst is out of range, or the policy has no burst. Or this
+    /// is an `at_most` quota, whose burst is a number of permits.
     pub fn with_burst_window(self, window: Duration) -> Result<Self, QuotaError> {
         check_span("burst window", window)?;
         self.storing(Burst::Window(window))
@@ -233,27 +212,25 @@ impl Quota {
     /// # Errors
     /// The factor is not from 1 to 1,000, or this is no warm-up quota.
     pub fn with_cold_factor(self, factor: f64) -> Result<Self, QuotaError> {
-        if !(1.0..=MAX_COLD_FACTOR).contains(&factor) {
-            return Err(QuotaError::out_of_range(
-                "cold factor",
-                factor,
-                format_args!("from 1 to {MAX_COLD_FACTOR}"),
-            ));
+        if !(1.0..=1000.0).contains(&factor) {
+            return Err(QuotaError::out_of_range("cold factor", factor, "from 1 to 1000"));
         }
         let Policy::WarmUp { period, .. } = self.policy else {
             return Err(QuotaError::new("a cold factor needs a warm-up quota"));
         };
-        let cold_factor = Real(factor);
-        self.with_policy(Policy::WarmUp { period, cold_factor })
+        self.with_policy(Policy::WarmUp { period, cold_factor: Real(factor) })
     }
 
-    /// Starts a new limiter with `permits` stored. A number above the burst is cut to the burst,
-    /// with no error: `per_second(10).with_initial(50)` starts with 10.
+    /// Starts a new limiter with `permits` stored, or left of its first fixed window. A number above
+    /// the burst is cut to the burst: `per_second(10).with_initial(50)` starts with 10.
     ///
-    /// Warm-up, leaky and fixed-window quotas have no such setting, and come back unchanged.
+    /// # Panics
+    /// `permits` is not 0, and this is a warm-up or leaky quota, which stores none.
+    #[track_caller]
     pub const fn with_initial(mut self, permits: u32) -> Self {
-        if self.policy.has_burst_setting() {
-            self.initial = Some(permits);
+        match self.policy.stores_permits() {
+            true => self.initial = Some(permits),
+            false => assert!(permits == 0, "{}", NO_INITIAL),
         }
         self
     }
@@ -270,7 +247,7 @@ impl Quota {
     /// Makes a [`Plan`](crate::Plan) charge this quota 1 for each request, whatever its cost above 0.
     /// In text it is `60/min counts calls`.
     ///
-    /// Outside a plan it has no effect, and the constructors that can fail refuse it.
+    /// A limiter of one quota has no cost to tell from its calls, and refuses this quota.
     pub const fn counting_calls(mut self) -> Self {
         self.counts_calls = true;
         self
@@ -284,6 +261,13 @@ impl Quota {
             Period::Span(span) if !self.is_unlimited() => Some(span),
             _ => None,
         }
+    }
+
+    /// The permits in each [`period`](Self::period), as they were written: 40 for `40/min burst 7`,
+    /// and 60 for `at most 60/min burst 10`. It is infinite when unlimited.
+    #[must_use]
+    pub fn permits(&self) -> f64 {
+        self.as_at_most().map_or(self.permits.0, |(cap, _)| cap as f64)
     }
 
     /// The refill rate in permits a second; infinite when unlimited. A calendar month counts as
@@ -308,35 +292,21 @@ impl Quota {
         }
     }
 
-    /// The same policy and settings at another rate.
+    /// The same policy and settings at another rate. A fixed window and an `at_most` quota keep their
+    /// period, and get the nearest whole allowance or cap that is not none.
     pub(crate) fn with_rate(self, per_second: f64) -> Result<Self, QuotaError> {
-        let mut rated = Self::from_rate(per_second)?;
-        if self.policy == Policy::FixedWindow {
-            // The window keeps its length, and gets the nearest whole allowance that is not none.
-            let permits = (per_second * self.period.as_secs_f64() + 0.5) as u64;
-            rated = Self::fixed_window(permits.max(u64::from(per_second > 0.0)), self.period)?;
-        }
-        Self { permits: rated.permits, period: rated.period, ..self }.checked()
-    }
-
-    /// The permits and the period for which [`Self::at_most`] would make this quota, if there are any
-    /// with a period of whole milliseconds. They are worked out from the rate and the burst, so
-    /// `at most 60/min burst 10` gives 60 and a minute however the quota was made.
-    pub(crate) fn as_at_most(&self) -> Option<(u64, Duration)> {
-        let Burst::Permits(burst) = self.burst else { return None };
-        let period = Duration::from_millis((self.period.as_nanos() / 1_000_001) as u64);
-        let permits = (self.permits.0 as u64).checked_add(burst.checked_sub(1)?)?;
-        // A round period can look stretched by chance, as 2,000 s does.
-        let is_round = self.period.subsec_nanos().is_multiple_of(1_000_000);
-        let remade = Self::at_most(permits, period, burst).ok()?;
-        let remade = Self {
-            initial: self.initial,
-            slack: self.slack,
-            counts_calls: self.counts_calls,
-            ..remade
+        let steady = Self::from_rate(per_second)?;
+        let period = self.nominal_period();
+        let whole =
+            ((per_second * period.as_secs_f64() + 0.5) as u64).max((per_second > 0.0).into());
+        let rated = match (self.policy, self.burst) {
+            (Policy::FixedWindow, _) => Self::fixed_window(whole, period)?,
+            (_, Burst::Permits(burst)) if self.as_at_most().is_some() => {
+                Self::at_most(whole, period, burst)?
+            }
+            _ => steady,
         };
-        (remade == *self && !is_round && permits < 1 << f64::MANTISSA_DIGITS)
-            .then_some((permits, period))
+        Self { permits: rated.permits, period: rated.period, ..self }.checked()
     }
 
     /// The period as it was written, before `at_most` stretched it by a millionth.
@@ -345,8 +315,11 @@ impl Quota {
     }
 
     pub(crate) fn meter(&self) -> Meter {
-        let period =
-            self.calendar.map_or_else(|| Period::Span(self.nominal_period()), Calendar::period);
+        let period = match self.calendar.map(Calendar::step) {
+            #[cfg(feature = "calendar")]
+            Some(Step::Months(count)) => Period::Months(count.into()),
+            _ => Period::Span(self.nominal_period()),
+        };
         Meter { period, counts_calls: self.counts_calls }
     }
 
@@ -359,7 +332,7 @@ impl Quota {
     /// `permits` must be an allowance that some fixed window of this period has.
     #[cfg(feature = "keyed")]
     pub(crate) fn with_allowance(self, permits: u64) -> Self {
-        Self { permits: Real(permits as f64), ..self }
+        Self { permits: Real(permits as f64), initial: None, ..self }
     }
 
     /// What a plan charges this quota for a request that costs `cost`.
@@ -409,16 +382,23 @@ impl Quota {
 
     fn with_policy(mut self, policy: Policy) -> Result<Self, QuotaError> {
         self.policy = policy;
-        if matches!(policy, Policy::Leaky { .. } | Policy::WarmUp { .. }) {
+        if !policy.stores_permits() {
             self.burst = Burst::Permits(0);
         }
         self.checked()
     }
 
     fn storing(self, burst: Burst) -> Result<Self, QuotaError> {
-        if !self.policy.has_burst_setting() {
-            return Err(self.policy.no_burst_error(""));
-        }
-        Self { burst, ..self }.checked()
+        let permits = match (self.as_at_most(), burst) {
+            _ if !self.policy.has_burst_setting() => return Err(QuotaError::new(NO_BURST)),
+            (None, _) => self.permits,
+            (Some((cap, period)), Burst::Permits(burst)) => {
+                Self::at_most(cap, period, burst)?.permits
+            }
+            (Some(_), Burst::Window(_)) => {
+                return Err(QuotaError::new("\"at most\" needs a burst in permits, not a window"));
+            }
+        };
+        Self { permits, burst, ..self }.checked()
     }
 }

@@ -3,7 +3,7 @@
 use core::fmt;
 use core::time::Duration;
 
-use super::{Period, QuotaError, Step};
+use super::{QuotaError, Step};
 
 /// There is no value of this type, so an `Option<Calendar>` is always `None` and takes no room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,9 +11,9 @@ pub(crate) enum Calendar {}
 
 impl Calendar {
     pub(super) fn read(
-        _step: Step,
-        _anchor: Option<&str>,
-        _zone_name: Option<&str>,
+        _: Step,
+        _: Option<&str>,
+        _: Option<&str>,
     ) -> Result<Option<Self>, QuotaError> {
         Err(QuotaError::new(
             "months, years, \"from\" and \"in\" need tickbucket's \"calendar\" feature",
@@ -42,10 +42,6 @@ impl Calendar {
     }
 
     pub(crate) fn average_length(self) -> Duration {
-        match self {}
-    }
-
-    pub(super) fn period(self) -> Period {
         match self {}
     }
 

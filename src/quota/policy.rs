@@ -3,7 +3,6 @@
 use core::hash::{Hash, Hasher};
 use core::time::Duration;
 
-use super::error::QuotaError;
 use super::period::CENTURY;
 
 pub(super) const DEFAULT_COLD_FACTOR: f64 = 3.0;
@@ -67,9 +66,7 @@ impl Policy {
         matches!(self, Self::PayFirst | Self::PayLater)
     }
 
-    pub(super) fn no_burst_error(&self, other_settings: &str) -> QuotaError {
-        let kind =
-            if *self == Self::FixedWindow { "fixed windows" } else { "warm-up and leaky quotas" };
-        QuotaError::new(format_args!("{kind} have no burst{other_settings}"))
+    pub(super) const fn stores_permits(&self) -> bool {
+        !matches!(self, Self::Leaky { .. } | Self::WarmUp { .. })
     }
 }

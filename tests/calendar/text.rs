@@ -83,6 +83,7 @@ fn unreadable_text_gets_a_message_that_names_the_cause() {
         ("5/1.5 days fixed from 2027-01-01", "whole days"),
         ("5/day fixed in", "a time zone such as"),
         ("5/day fixed in Berlin", "unknown time zone \"Berlin\""),
+        ("5/day fixed in Asia/Nowhere", "tzdata-legacy"),
         ("5/day fixed in +05:30", "IANA name"),
         ("5/day fixed in Etc/Unknown", "unknown time zone"),
         ("5/day fixed in Europe/", "unknown time zone"),

@@ -69,7 +69,6 @@ fn a_pause_keeps_the_allowance_and_a_change_keeps_its_share_and_the_period() {
 fn an_allowance_is_whole_and_has_no_burst_of_its_own() {
     let daily = Quota::fixed_window(1000, DAY).unwrap();
     assert_eq!((daily.to_string().as_str(), daily.burst()), ("1000/day fixed", 1000.0));
-    assert_eq!(daily.with_burst(5).with_initial(0), daily);
     assert_eq!(refusal(limiter("0/day fixed").0.try_acquire()), (Reason::ZeroRate, None));
     for (text, cause) in [
         ("2.5/s fixed", "whole number"),

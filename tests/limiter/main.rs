@@ -23,6 +23,7 @@ mod policies;
 mod quota_changes;
 mod quota_text;
 mod quotas;
+mod released_text;
 mod reservations;
 mod throttle;
 mod throttle_shares;

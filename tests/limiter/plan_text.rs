@@ -48,6 +48,8 @@ fn a_plan_reads_as_people_type_it_and_writes_one_form() {
     for text in [
         &plan.to_string(),
         "10/S;BURST 5;1000 per Day FIXED;",
+        "10/s burst 5\r1000/day fixed\r",
+        "10/s\u{2028}burst 5\u{85}1000/day fixed",
         "\u{feff}\n10/s burst 5\r\n\r\n1k/day fixed\n",
     ] {
         assert_eq!(text.parse().as_ref(), Ok(&plan), "{text:?}");
@@ -66,6 +68,7 @@ fn a_typo_in_a_plan_names_its_part() {
         ("10/s; 5/min; brust 5", ["part 3", "brust 5"]),
         ("10/s; 5/min warmup 1s", ["part 2", "warm-up"]),
         ("5/s smooth", ["5/s smooth", "initial 5"]),
+        ("10/s 1000/day", ["second rate", "\";\""]),
         (" ; ", ["expected", "a rate"]),
         (&"1/s;".repeat(9), ["1 to 8", "quotas"]),
         (&"1/s;".repeat(1 << 20), ["at most", "4096 bytes"]),
@@ -77,16 +80,22 @@ fn a_typo_in_a_plan_names_its_part() {
 }
 
 #[test]
-fn only_the_words_counts_calls_make_a_quota_count_calls() {
+fn a_plan_that_names_requests_and_a_cost_counts_calls_in_the_first() {
     let (calls, tokens) = (Quota::per_minute(60), Quota::per_minute(40_000));
     for (text, first) in [
         ("60/min counts calls; 40k/min", calls.counting_calls()),
         ("60 rpm; Counts Calls\n40000 tpm\n", calls.counting_calls()),
-        ("60 rpm; 40000 tpm", calls),
-        ("60 calls/min; 40k tokens/min", calls),
+        ("60 rpm; 40000 tpm", calls.counting_calls()),
+        ("60 requests/min; 40k tokens/min", calls.counting_calls()),
+        ("60 msgs/min; 40kB/min", calls.counting_calls()),
+        ("60 rpm; 40k requests/min", calls),
+        ("60 tpm; 40k tokens/min", calls),
+        ("60/min; 40k/min", calls),
     ] {
         let plan: Plan = text.parse().unwrap();
         assert_eq!(plan.quotas(), [first, tokens], "{text:?}");
         assert_eq!(plan.to_string().parse(), Ok(plan));
     }
+    let plan: Plan = "1M tpd; 3 qps; 9 permits/s; 200 rpd".parse().unwrap();
+    assert_eq!(plan.to_string(), "1000000/day; 3/s counts calls; 9/s; 200/day counts calls");
 }

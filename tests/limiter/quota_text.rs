@@ -13,16 +13,13 @@ fn text_reads_the_same_in_any_case_and_spacing() {
         ("100rps", Quota::per_second(100)),
         ("2.5/s burst 5", Quota::from_rate(2.5).unwrap().with_burst(5)),
         ("90 per minute", Quota::per_minute(90)),
-        ("10/5m", Quota::new(10, SECOND * 300).unwrap()),
+        ("10/5min", Quota::new(10, SECOND * 300).unwrap()),
         ("10 every 1.5 hours", Quota::new(10, SECOND * 5400).unwrap()),
         ("1_000/h", Quota::per_hour(1000)),
         ("1e3 a day", Quota::per_day(1000)),
         ("5/100ms", Quota::new(5, ms(100)).unwrap()),
         ("10k/s", Quota::per_second(10_000)),
-        ("150MB/s", per_second(150_000_000)),
-        ("1.1MB/s burst 64KiB", per_second(1_100_000).with_burst(65_536)),
-        ("10MiB/s", per_second(10 << 20)),
-        ("2 GB / s", per_second(2_000_000_000)),
+        ("2 Gbytes / s", per_second(2_000_000_000)),
         ("500 bytes/s", per_second(500)),
         ("-0/s", Quota::per_second(0)),
         ("unlimited", Quota::unlimited()),
@@ -79,6 +76,9 @@ fn unreadable_text_gets_a_message_that_names_the_cause() {
         ("5/s leaky queue 5000000000", "to 4294967295"),
         ("5/s warmup 1s burst 2", "no burst"),
         ("5/s cold 2", "needs a warm-up"),
+        ("infinity", "\"unlimited\""),
+        ("10/s 1000/day", "\";\""),
+        ("10/1h30m 1000 per day", "\";\""),
         ("5/s brust 2", "found \"brust 2\""),
         ("unlimited smooth", "no policy"),
         (&too_long, "at most 256 bytes"),
@@ -114,10 +114,11 @@ fn display_round_trips_awkward_quotas() {
         changed.quota(),
         Quota::at_most(60, SECOND * 60, 10).unwrap(),
         Quota::at_most(0, SECOND, 0).unwrap(),
+        Quota::at_most(0, SECOND, 5).unwrap(),
         Quota::at_most(1 << 60, YEAR, 1).unwrap(),
         Quota::new(7, YEAR * 20 + Duration::from_nanos(1)).unwrap().with_slack(Duration::MAX),
         Quota::from_rate(1e-8).unwrap().with_burst(u32::MAX),
-        Quota::leaky(1e12, u32::MAX).unwrap().with_burst(5).with_initial(5),
+        Quota::leaky(1e12, u32::MAX).unwrap(),
         Quota::unlimited().with_burst_window(DAY).unwrap(),
     ];
     assert_eq!(quotas.map(|original| quota(&original.to_string())), quotas);
@@ -148,10 +149,54 @@ fn a_capital_b_before_ps_is_bytes_a_second() {
 }
 
 #[test]
-fn text_that_other_tools_read_differently_keeps_its_meaning() {
-    assert_eq!(quota("25M/50M"), Quota::new(25_000_000, SECOND * 3000).unwrap());
-    assert_eq!(limiter("10/s initial 50").0.available(), 10);
-    assert_eq!(quota("0/ns").to_string(), "0/ns");
+fn ambiguous_text_is_refused_with_the_cause_and_the_spelling_to_use() {
+    let cases: [(&[&str], &[&str]); 9] = [
+        (
+            &["1B tokens/month fixed", "1B tokens/s", "1B/day", "2 B tps", "1b/s", "9M/s burst 1B"],
+            &["billions", "\"bytes\"", "\"G\""],
+        ),
+        (&["50 t/min", "50t/min", "50 T/min"], &["trillions", "\"tokens\""]),
+        (&["500m/s", "5/s burst 2m", "3m tokens/day"], &["thousandths", "\"M\""]),
+        (&["10.000/day fixed", "5/10.000s"], &["thousands", "write 10_000 or 10"]),
+        (&["5/s burst 1.500", "1.500MB/s", "+1.500/s"], &["thousands", "1_500 or", "1.5"]),
+        (
+            &["1000/M", "25M/50M", "5 per M", "5/s warmup 2M"],
+            &["a million", "\"min\" or \"month\""],
+        ),
+        (&["10kb/s", "10mb/s", "10mib/s", "10Mb/s", "1MB/s burst 2kb"], &["bits", "\"MB/s\""]),
+        (&["10,000/day", "5/s burst 1,5"], &["comma", "1_500"]),
+        (&["inf", "none", "no limit", "∞"], &["\"unlimited\""]),
+    ];
+    for (texts, parts) in cases {
+        for text in texts {
+            let message = text.parse::<Quota>().unwrap_err().to_string();
+            assert!(parts.iter().all(|part| message.contains(part)), "{message}");
+        }
+    }
+}
+
+#[test]
+fn clear_text_beside_the_ambiguous_keeps_its_meaning() {
+    for (text, written) in [
+        ("1B/s", "1/s"),
+        ("1MB/min burst 512B", "1000000/min burst 512"),
+        ("1G tokens/day", "1000000000/day"),
+        ("50T/min", "50000000000000/min"),
+        ("500M/s", "500000000/s"),
+        ("40k/min", "40000/min"),
+        ("1.1MB/s burst 64KiB", "1100000/s burst 65536"),
+        ("10 MIB/S", "10485760/s"),
+        ("2.125/s", "2.125/s"),
+        ("0.500/s", "0.5/s"),
+        ("1.50/s", "1.5/s"),
+        ("1000.000/s", "1000/s"),
+        ("5r/m", "5/min"),
+        ("10/5m", "10/5min"),
+        ("1/1h30m", "1/90min"),
+        ("0/ns", "0/ns"),
+    ] {
+        assert_eq!(quota(text).to_string(), written);
+    }
 }
 
 #[test]
@@ -188,24 +233,22 @@ fn every_kind_of_quota_can_count_calls() {
 }
 
 #[test]
-fn modifiers_and_changes_of_rate_keep_counting_calls() {
+fn modifiers_keep_counting_calls() {
     let counting = Quota::per_second(5).counting_calls();
     let modified = counting.with_burst(2).with_initial(1).with_slack(ms(1)).try_with_burst(3);
-    let (changed, _) = limiter("5/s fixed counts calls");
-    changed.set_rate(7.0).unwrap();
     assert_eq!(
         [
             modified,
             counting.with_burst_window(DAY),
             quota("5/s counts calls warmup 1s").with_cold_factor(2.0),
-            Ok(changed.quota())
+            quota("at most 7/s burst 2 counts calls").try_with_burst(3),
         ]
         .map(|quota| quota.unwrap().to_string()),
         [
             "5/s burst 3 initial 1 slack 1ms counts calls",
             "5/s window 1day counts calls",
             "5/s warmup 1s cold 2 counts calls",
-            "7/s fixed counts calls",
+            "at most 7/s burst 3 counts calls",
         ]
     );
 }
@@ -219,19 +262,28 @@ fn calendar_text_names_the_feature_that_it_needs() {
     }
 }
 
+/// Tries each word in the manual's table of spellings, in the place that its row names.
 #[test]
-fn each_form_in_the_manual_means_what_the_manual_says() {
-    for (text, same) in [
-        ("1000/M", "1000/min"),
-        ("500m/s", "500_000_000/s"),
-        ("10kb/s", "10_000/s"),
-        ("1.000/day", "1/day"),
-        ("10MBps", "10_000_000/s"),
-        ("60 rpm counts calls", "60/min counts calls"),
-        ("40000 tpm", "40k/min"),
-        ("30 requests a day", "30/day"),
-        ("1/1h30m", "1/90min"),
+fn each_spelling_in_the_manual_is_read() {
+    let manual = include_str!("../../docs/quotas.md");
+    for (row, before, after) in [
+        ("| Number |", "", "/s"),
+        ("| Multiple |", "2", "/h"),
+        ("| Bytes |", "2", "/s"),
+        ("| Noun |", "2 ", "/s"),
+        ("| Per |", "2 ", " s"),
+        ("| Unit of time |", "2/", ""),
+        ("| Calendar unit |", "20/", " fixed"),
+        ("| Whole period |", "20 ", " fixed"),
     ] {
-        assert_eq!(quota(text), quota(same), "{text}");
+        let line = manual.lines().find(|line| line.starts_with(row)).expect(row);
+        let words: Vec<_> = line.split('|').nth(2).unwrap().split('`').skip(1).step_by(2).collect();
+        assert!(words.len() > 2, "{row}");
+        for word in words {
+            if let Err(error) = format!("{before}{word}{after}").parse::<Quota>() {
+                let lacks_feature = error.to_string().contains("\"calendar\" feature");
+                assert!(lacks_feature && !cfg!(feature = "calendar"), "{error}");
+            }
+        }
     }
 }

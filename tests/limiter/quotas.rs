@@ -51,9 +51,7 @@ fn other_bad_settings_are_named_with_their_ranges() {
 
 #[test]
 fn modifiers_commute() {
-    for base in
-        ["7/min", "7/s smooth", "7/s leaky queue 2", "7/s warmup 1s", "unlimited"].map(quota)
-    {
+    for base in ["7/min", "7/s smooth", "at most 7/s burst 2", "unlimited"].map(quota) {
         assert_eq!(
             base.with_burst(3).with_initial(9).with_slack(ms(1)),
             base.with_slack(ms(1)).with_initial(9).with_burst(3)
@@ -91,4 +89,77 @@ fn the_rate_holds_to_a_part_in_a_million_at_the_ends_of_the_range() {
         let seconds = refusal(limiter.try_acquire_n(burst as u64)).1.unwrap().as_secs_f64();
         assert!((burst / seconds / limiter.quota().rate() - 1.0).abs() < 1e-6, "{text}");
     }
+}
+
+/// The most that a greedy caller gets in a minute, once the limiter has filled.
+fn busiest_minute(limiter: &Limiter, clock: &ManualClock) -> u64 {
+    clock.advance(DAY);
+    greedy(limiter, clock, 1, SECOND * 60)
+}
+
+#[test]
+fn at_most_keeps_its_cap_under_another_burst() {
+    let capped = quota("at most 60/min burst 10");
+    for (burst, kept) in [(1, 1), (30, 30), (60, 60), (1000, 60)] {
+        let (limiter, clock) = limiter(&capped.with_burst(burst).to_string());
+        assert_eq!(limiter.quota(), Quota::at_most(60, SECOND * 60, kept).unwrap());
+        assert_eq!(busiest_minute(&limiter, &clock), 60);
+    }
+    assert_eq!(capped.with_burst(0).with_burst(60).rate(), 0.0);
+    assert_eq!(capped.try_with_burst(30), Ok(capped.with_burst(30)));
+    assert_names(capped.try_with_burst(61), &["burst 61", "from 1 to the 60"]);
+    assert_names(capped.with_burst_window(SECOND), &["at most", "window"]);
+}
+
+#[test]
+fn a_new_rate_moves_the_cap_of_at_most() {
+    let (limiter, clock) = limiter("at most 60/min burst 10");
+    for (rate, cap) in [(1.0, 60), (2.0, 120), (0.0, 0), (0.5, 30)] {
+        limiter.set_rate(rate).unwrap();
+        assert_eq!(limiter.quota().to_string(), format!("at most {cap}/min burst 10"));
+        assert_eq!(limiter.quota().to_string().parse(), Ok(limiter.quota()));
+        assert_eq!(busiest_minute(&limiter, &clock), cap);
+    }
+    let message = limiter.set_rate(0.1).unwrap_err().to_string();
+    assert!(message.contains("burst 10") && message.contains("the 6 permits"), "{message}");
+    assert_eq!(limiter.quota().permits(), 30.0);
+}
+
+#[test]
+fn a_fixed_window_starts_with_its_initial_permits() {
+    let daily = Quota::fixed_window(1000, DAY).unwrap();
+    for (initial, left) in [(0, 0), (400, 400), (5000, 1000)] {
+        let (limiter, clock) = limiter(&format!("1000/day fixed initial {initial}"));
+        assert_eq!(limiter.quota(), daily.with_initial(initial));
+        assert_eq!(limiter.available(), left);
+        clock.advance(DAY);
+        assert_eq!(limiter.available(), 1000);
+    }
+    let message = tickbucket::Plan::new([daily.with_initial(0)]).unwrap_err().to_string();
+    assert!(message.contains("initial 1000"), "{message}");
+}
+
+#[test]
+fn a_setting_that_a_policy_lacks_is_named() {
+    let panic_of = |modify: fn(Quota) -> Quota, base: Quota| {
+        let panic = std::panic::catch_unwind(|| modify(base)).unwrap_err();
+        let text = panic.downcast_ref::<&str>().map(|text| text.to_string());
+        text.unwrap_or_else(|| *panic.downcast().unwrap())
+    };
+    for text in ["1000/day fixed", "5/s leaky queue 2", "5/s warmup 1s"] {
+        assert!(panic_of(|quota| quota.with_burst(10), quota(text)).contains("no burst"));
+        assert_names(quota(text).try_with_burst(10), &["no burst"]);
+        assert_names(text.replacen(" ", " window 1s ", 1).parse(), &["no burst"]);
+    }
+    for text in ["5/s leaky queue 2", "5/s warmup 1s"] {
+        assert!(panic_of(|quota| quota.with_initial(1), quota(text)).contains("no initial"));
+        assert_names(format!("{text} initial 1").parse(), &["no initial"]);
+        assert_eq!(quota(text).with_initial(0), quota(text));
+    }
+}
+
+#[test]
+fn the_modifiers_make_constants() {
+    const QUOTA: Quota = Quota::per_second(5).with_burst(3).with_initial(1).counting_calls();
+    assert_eq!(QUOTA, quota("5/s burst 3 initial 1 counts calls"));
 }

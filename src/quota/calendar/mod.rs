@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::civil::{Date, DateTime, date};
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Period, Step};
+use super::Step;
 use zone::Zone;
 
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
@@ -118,13 +118,6 @@ impl Calendar {
 
     pub(crate) fn average_length(self) -> Duration {
         self.step().average_length()
-    }
-
-    pub(super) fn period(self) -> Period {
-        match self.step() {
-            Step::Days(_) => Period::Span(self.average_length()),
-            Step::Months(count) => Period::Months(count.into()),
-        }
     }
 
     pub(super) fn step(self) -> Step {

@@ -17,10 +17,8 @@ impl Calendar {
     ) -> Result<Option<Self>, QuotaError> {
         let anchor = anchor.map_or(Ok(UNIX_EPOCH), read_anchor)?;
         let zone = zone_name.map_or(Ok(Zone::UTC), Zone::named)?;
-        Ok(match (step, anchor, zone) {
-            (Step::Days(_), anchor, Zone::UTC) if anchor == UNIX_EPOCH => None,
-            _ => Self::new(step, anchor, zone),
-        })
+        let is_plain = matches!(step, Step::Days(_)) && anchor == UNIX_EPOCH && zone == Zone::UTC;
+        Ok(Self::new(step, anchor, zone).filter(|_| !is_plain))
     }
 
     /// Writes ` from 2027-01-31T09:30 in Europe/Berlin`, leaving out the parts that are the default.
@@ -54,11 +52,8 @@ fn read_anchor(text: &str) -> Result<DateTime, QuotaError> {
         ))
     })?;
     if !(FIRST_YEAR..=LAST_YEAR).contains(&anchor.year()) {
-        return Err(QuotaError::out_of_range(
-            "year",
-            anchor.year(),
-            format_args!("from {FIRST_YEAR} to {LAST_YEAR}"),
-        ));
+        let range = format!("from {FIRST_YEAR} to {LAST_YEAR}");
+        return Err(QuotaError::out_of_range("year", anchor.year(), range));
     }
     Ok(anchor)
 }

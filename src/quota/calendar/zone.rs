@@ -72,7 +72,7 @@ fn look_up(database: &TimeZoneDatabase, name: &str) -> Result<TimeZone, QuotaErr
             "this machine has no time zone database to look {name:?} up in: install tzdata, or set TZDIR to a copy"
         ))),
         _ => Err(QuotaError::new(format_args!(
-            "unknown time zone {name:?}: write an IANA name such as \"Europe/Berlin\""
+            "unknown time zone {name:?}: write an IANA name such as \"Europe/Berlin\". An old name, such as \"Asia/Calcutta\", may need the package tzdata-legacy"
         ))),
     }
 }

@@ -1,5 +1,6 @@
 //! The words, numbers and separators that a quota's text is made of.
 
+use super::Unit;
 use crate::quota::QuotaError;
 
 /// White space, or the byte-order mark that some editors put at the start of a file.
@@ -11,9 +12,15 @@ pub(crate) fn is_space(letter: char) -> bool {
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
     pub(super) rest: &'a str,
+    /// The first unit that the text has named so far.
+    pub(super) unit: Option<Unit>,
 }
 
 impl<'a> Reader<'a> {
+    pub(super) fn new(text: &'a str) -> Self {
+        Self { rest: text, unit: None }
+    }
+
     /// The next number, without its underscores, if a number is next.
     pub(super) fn number(&mut self) -> Result<Option<String>, QuotaError> {
         let bytes = self.skip_separators().as_bytes();
@@ -34,6 +41,13 @@ impl<'a> Reader<'a> {
             end += 1;
         }
         let (digits, rest) = self.rest.split_at(end);
+        if could_group_thousands(digits) {
+            let (grouped, decimal) = (digits.replace('.', "_"), digits.trim_end_matches('0'));
+            return Err(QuotaError::new(format_args!(
+                "the point in {digits} could separate thousands: write {grouped} or {}",
+                decimal.trim_end_matches('.')
+            )));
+        }
         self.rest = rest;
         Ok((end > 0).then(|| digits.replace('_', "")))
     }
@@ -56,15 +70,6 @@ impl<'a> Reader<'a> {
         let found = choices.contains(&self.word().to_lowercase().as_str());
         if !found {
             self.rest = before;
-        }
-        found
-    }
-
-    pub(super) fn skip_words(&mut self, [first, second]: [&str; 2]) -> bool {
-        let mut ahead = *self;
-        let found = ahead.skip_word(&[first]) && ahead.skip_word(&[second]);
-        if found {
-            self.rest = ahead.rest;
         }
         found
     }
@@ -99,6 +104,14 @@ impl<'a> Reader<'a> {
             found => format!("expected {what}, but found {found:?}"),
         })
     }
+}
+
+/// Whether `digits` is like `10.000` or `1.500`. `Display` may write `2.125`, but never a trailing zero.
+fn could_group_thousands(digits: &str) -> bool {
+    let Some((whole, fraction)) = digits.split_once('.') else { return false };
+    let is_group =
+        fraction.len() == 3 && fraction.parse::<u16>().is_ok_and(|group| group % 10 == 0);
+    is_group && matches!(whole.parse(), Ok(1..=999_u16))
 }
 
 pub(super) fn float(digits: &str) -> Result<f64, QuotaError> {

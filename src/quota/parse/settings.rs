@@ -4,49 +4,26 @@ use std::time::Duration;
 
 use super::reader::{Reader, is_space};
 use super::time::WrittenPeriod;
-use crate::quota::{Calendar, Policy, Quota, QuotaError, Slack};
+use crate::quota::{Burst, Calendar, NO_INITIAL, Policy, Quota, QuotaError, Slack, Step};
 
-/// The words that may follow a rate.
-const SETTINGS: &[&str] = &[
-    "burst",
-    "window",
-    "initial",
-    "slack",
-    "smooth",
-    "fixed",
-    "fixed-window",
-    "fixed_window",
-    "leaky",
-    "queue",
-    "warmup",
-    "warm-up",
-    "warm_up",
-    "cold",
-    "from",
-    "in",
-    "counts",
-    "count",
-    "counting",
-    "counts-calls",
-    "counts_calls",
-];
+const POLICY: &str = "a policy (fixed, smooth, leaky queue or warmup)";
+const BURST: &str = "a burst or a window";
 
 /// Whether `text` starts with a setting, such as `burst 5`, and so belongs to the quota before it.
 pub(crate) fn starts_with_setting(text: &str) -> bool {
-    Reader { rest: text }.skip_word(SETTINGS)
+    // Only the name counts, so the setting is read from no text, and an error is no matter.
+    let name = Reader::new(text).word().to_lowercase();
+    Reader::new("").setting(&name, &mut QuotaSettings::default()) != Ok(false)
 }
 
 /// The settings that followed the rate. All are read before any is applied, so their order does not matter.
 #[derive(Default)]
 pub(super) struct QuotaSettings {
-    smooth: Option<()>,
-    fixed: Option<()>,
+    pub(super) policy: Option<Policy>,
+    /// The word `leaky`, which adds nothing to the `queue` that it needs.
     leaky: Option<()>,
-    queue: Option<u32>,
-    warm_up: Option<Duration>,
     cold_factor: Option<f64>,
-    pub(super) burst: Option<u64>,
-    window: Option<Duration>,
+    pub(super) burst: Option<Burst>,
     initial: Option<u32>,
     slack: Option<Duration>,
     counts_calls: Option<()>,
@@ -61,38 +38,19 @@ impl QuotaSettings {
         mut quota: Quota,
         period: WrittenPeriod,
     ) -> Result<Quota, QuotaError> {
-        let policy = match (self.smooth, self.queue, self.warm_up) {
-            (_, None, _) if self.leaky.is_some() => {
-                return Err(QuotaError::new("\"leaky\" needs a queue, as in \"leaky queue 10\""));
-            }
-            (None, None, None) if self.fixed.is_none() => Policy::PayFirst,
-            _ if quota.is_unlimited() => {
-                return Err(QuotaError::new("\"unlimited\" has no policy"));
-            }
-            (None, None, None) => Policy::FixedWindow,
-            _ if self.fixed.is_some() => {
-                return Err(QuotaError::new(
-                    "choose one of \"fixed\", \"smooth\", \"leaky\" and \"warmup\"",
-                ));
-            }
-            (Some(()), None, None) => Policy::PayLater,
-            (None, Some(queue), None) => Policy::Leaky { queue },
-            (None, None, Some(period)) => Policy::warm_up(period),
-            _ => return Err(QuotaError::new("choose one of \"smooth\", \"leaky\" and \"warmup\"")),
-        };
-        if !policy.has_burst_setting()
-            && (self.burst.is_some() || self.window.is_some() || self.initial.is_some())
-        {
-            return Err(policy.no_burst_error(", window or initial permits"));
+        let policy = self.policy.unwrap_or(Policy::PayFirst);
+        if self.leaky.is_some() && !matches!(policy, Policy::Leaky { .. }) {
+            return Err(QuotaError::new("\"leaky\" needs a queue, as in \"leaky queue 10\""));
         }
-        quota = match (self.burst, self.window) {
-            (Some(_), Some(_)) => {
-                return Err(QuotaError::new("choose one of \"burst\" and \"window\""));
-            }
-            (Some(permits), None) => quota.try_with_burst(permits)?,
-            (None, Some(window)) => quota.with_burst_window(window)?,
-            (None, None) => quota,
-        };
+        if self.policy.is_some() && quota.is_unlimited() {
+            return Err(QuotaError::new("\"unlimited\" has no policy"));
+        }
+        if self.initial.is_some() && !policy.stores_permits() {
+            return Err(QuotaError::new(NO_INITIAL));
+        }
+        if let Some(burst) = self.burst {
+            quota = Quota { policy, ..quota }.storing(burst)?;
+        }
         quota = quota.with_policy(policy)?;
         if let Some(factor) = self.cold_factor {
             quota = quota.with_cold_factor(factor)?;
@@ -108,18 +66,19 @@ impl QuotaSettings {
 
     fn calendar(&self, period: WrittenPeriod) -> Result<Option<Calendar>, QuotaError> {
         let (anchor, zone_name) = (self.anchor.as_deref(), self.zone_name.as_deref());
-        if !period.is_in_months() && anchor.is_none() && zone_name.is_none() {
+        let is_in_months = matches!(period.step, Some(Step::Months(_)));
+        if !is_in_months && anchor.is_none() && zone_name.is_none() {
             return Ok(None);
         }
-        match (self.fixed, period.step) {
-            (Some(()), Some(step)) => Calendar::read(step, anchor, zone_name),
-            (None, _) if period.is_in_months() => Err(QuotaError::new(
+        match (self.policy == Some(Policy::FixedWindow), period.step) {
+            (true, Some(step)) => Calendar::read(step, anchor, zone_name),
+            (false, _) if is_in_months => Err(QuotaError::new(
                 "a month or a year has no fixed length: write it in days, or as a window of the \"calendar\" feature, as in \"5000/month fixed\"",
             )),
-            (None, _) => Err(QuotaError::new(
+            (false, _) => Err(QuotaError::new(
                 "\"from\" and \"in\" need a fixed window, as in \"1000/day fixed in Europe/Berlin\"",
             )),
-            (Some(()), None) => Err(QuotaError::new(
+            (true, None) => Err(QuotaError::new(
                 "\"from\" and \"in\" need a period written in whole days, weeks, months or years",
             )),
         }
@@ -128,13 +87,6 @@ impl QuotaSettings {
 
 impl Reader<'_> {
     pub(super) fn settings(&mut self) -> Result<QuotaSettings, QuotaError> {
-        fn once<T>(place: &mut Option<T>, name: &str, value: T) -> Result<(), QuotaError> {
-            match place.replace(value) {
-                Some(_) => Err(QuotaError::new(format!("{name:?} is given twice"))),
-                None => Ok(()),
-            }
-        }
-
         let mut found = QuotaSettings::default();
         while !self.skip_separators().is_empty() {
             let mut ahead = *self;
@@ -148,34 +100,43 @@ impl Reader<'_> {
                 "burst, window, initial, slack, smooth, fixed, leaky, queue, warmup, cold, from, in or counts calls",
             );
             let name = self.word().to_lowercase();
-            match name.as_str() {
-                "smooth" => once(&mut found.smooth, &name, ()),
-                "fixed" | "fixed-window" | "fixed_window" => {
-                    self.skip_word(&["window"]);
-                    once(&mut found.fixed, "fixed", ())
-                }
-                "leaky" => once(&mut found.leaky, &name, ()),
-                "queue" => once(&mut found.queue, &name, self.small_count(&name)?),
-                "warmup" | "warm-up" | "warm_up" => {
-                    once(&mut found.warm_up, &name, self.time(&name)?)
-                }
-                "cold" => once(&mut found.cold_factor, &name, self.count("a cold factor")?),
-                "burst" => once(&mut found.burst, &name, self.whole_count(&name, u64::MAX)?),
-                "window" => once(&mut found.window, &name, self.time(&name)?),
-                "initial" => once(&mut found.initial, &name, self.small_count(&name)?),
-                "slack" => once(&mut found.slack, &name, self.time(&name)?),
-                "from" => once(&mut found.anchor, &name, self.anchor()?),
-                "in" => once(&mut found.zone_name, &name, self.zone_name()?),
-                "counts" | "count" | "counting" if !self.skip_word(&["calls", "requests"]) => {
-                    Err(self.expected(&format!("\"calls\" after {name:?}")))
-                }
-                "counts" | "count" | "counting" | "counts-calls" | "counts_calls" => {
-                    once(&mut found.counts_calls, "counts calls", ())
-                }
-                _ => Err(unknown),
-            }?;
+            if !self.setting(&name, &mut found)? {
+                return Err(unknown);
+            }
         }
         Ok(found)
+    }
+
+    /// Reads what follows the word `name` into `found`. `false` if no setting has that name.
+    fn setting(&mut self, name: &str, found: &mut QuotaSettings) -> Result<bool, QuotaError> {
+        let QuotaSettings { policy, burst, .. } = found;
+        match name {
+            "smooth" => once(policy, POLICY, Policy::PayLater),
+            "fixed" | "fixed-window" | "fixed_window" => {
+                self.skip_word(&["window"]);
+                once(policy, POLICY, Policy::FixedWindow)
+            }
+            "queue" => once(policy, POLICY, Policy::Leaky { queue: self.small_count(name)? }),
+            "warmup" | "warm-up" | "warm_up" => {
+                once(policy, POLICY, Policy::warm_up(self.time(name)?))
+            }
+            "burst" => once(burst, BURST, Burst::Permits(self.whole_count(name, u64::MAX)?)),
+            "window" => once(burst, BURST, Burst::Window(self.time(name)?)),
+            "leaky" => once(&mut found.leaky, name, ()),
+            "cold" => once(&mut found.cold_factor, name, self.count("a cold factor")?),
+            "initial" => once(&mut found.initial, name, self.small_count(name)?),
+            "slack" => once(&mut found.slack, name, self.time(name)?),
+            "from" => once(&mut found.anchor, name, self.anchor()?),
+            "in" => once(&mut found.zone_name, name, self.zone_name()?),
+            "counts" | "count" | "counting" if !self.skip_word(&["calls", "requests"]) => {
+                Err(self.expected(&format!("\"calls\" after {name:?}")))
+            }
+            "counts" | "count" | "counting" | "counts-calls" | "counts_calls" => {
+                once(&mut found.counts_calls, "counts calls", ())
+            }
+            _ => return Ok(false),
+        }
+        .map(|()| true)
     }
 
     /// The date after `from`, and any time of day, joined by a `T` however they were written.
@@ -209,7 +170,7 @@ impl Reader<'_> {
             let is_next_word = name.contains('/')
                 && next.starts_with(char::is_alphabetic)
                 && !starts_with_setting(next)
-                && !(Reader { rest: next }).skip_word(&["and"]);
+                && !Reader::new(next).skip_word(&["and"]);
             let joint = match next.chars().next() {
                 Some('/') => "",
                 Some(letter) if letter.is_alphabetic() && name.ends_with('/') => "",
@@ -218,5 +179,12 @@ impl Reader<'_> {
             };
             name.extend([joint, self.token(|_| false)]);
         }
+    }
+}
+
+fn once<T>(place: &mut Option<T>, setting: &str, value: T) -> Result<(), QuotaError> {
+    match place.replace(value) {
+        Some(_) => Err(QuotaError::new(format!("{setting} is given twice: choose one"))),
+        None => Ok(()),
     }
 }

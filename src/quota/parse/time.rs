@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::Unit;
 use super::reader::{Reader, float};
 use crate::quota::display::TIME_UNITS;
 use crate::quota::period::{DAY, check_span};
@@ -40,10 +41,6 @@ pub(super) struct WrittenPeriod {
 
 impl WrittenPeriod {
     pub(super) const SECOND: Self = Self { length: Duration::from_secs(1), step: None };
-
-    pub(super) fn is_in_months(&self) -> bool {
-        matches!(self.step, Some(Step::Months(_)))
-    }
 }
 
 impl Reader<'_> {
@@ -51,8 +48,16 @@ impl Reader<'_> {
     pub(super) fn period(&mut self) -> Result<WrittenPeriod, QuotaError> {
         let missing = self.expected("a period such as \"/s\" or \"per minute\"");
         let has_per = self.skip_slash() || self.skip_word(&["per", "every", "a", "an"]);
-        if let Some((unit, _)) = PERIOD_WORDS.iter().find(|(_, words)| self.skip_word(words)) {
-            return Reader { rest: unit }.period_from("1");
+        let mut ahead = *self;
+        let word = ahead.word().to_lowercase();
+        if let Some(time_unit) = look_up(&PERIOD_WORDS, &word) {
+            let unit = match word.get(..2) {
+                Some("rp" | "qp") => Some(Unit::Calls),
+                Some("tp") => Some(Unit::Tokens),
+                _ => None,
+            };
+            (self.rest, self.unit) = (ahead.rest, self.unit.or(unit));
+            return Reader::new(time_unit).period_from("1");
         }
         if !has_per {
             return Err(missing);
@@ -65,7 +70,7 @@ impl Reader<'_> {
     fn period_from(&mut self, count: &str) -> Result<WrittenPeriod, QuotaError> {
         let mut ahead = *self;
         let unit = ahead.word().to_lowercase();
-        let Some(unit_months) = months_in(&unit) else {
+        let Some(unit_months) = look_up(&MONTH_UNITS, &unit) else {
             let (length, unit_nanos) = self.time_from("period", count)?;
             let is_days =
                 unit_nanos >= DAY.as_nanos() && length.as_nanos().is_multiple_of(DAY.as_nanos());
@@ -75,11 +80,8 @@ impl Reader<'_> {
         *self = ahead;
         let months = float(count)? * f64::from(unit_months);
         if months.fract() != 0.0 || !(1.0..=MONTHS_IN_CENTURY).contains(&months) {
-            return Err(QuotaError::out_of_range(
-                "period",
-                format_args!("{count}{unit}"),
-                "a whole number of months, from 1 month to 100 years",
-            ));
+            let range = "a whole number of months, from 1 month to 100 years";
+            return Err(QuotaError::out_of_range("period", format_args!("{count}{unit}"), range));
         }
         let step = Step::Months(months as u16);
         Ok(WrittenPeriod { length: step.average_length(), step: Some(step) })
@@ -94,15 +96,14 @@ impl Reader<'_> {
     /// Also returns the nanoseconds in the smallest unit.
     fn time_from(&mut self, setting: &str, count: &str) -> Result<(Duration, u128), QuotaError> {
         let (mut total, mut unit_nanos) = self.time_in_unit(setting, count)?;
-        // Not past a separator, after which a number may start a plan's next quota.
+        // A number after a separator, or one that starts a rate, is a plan's next quota.
         while self.rest.trim_start().starts_with(|letter: char| letter.is_ascii_digit())
+            && { *self }.rate().is_err()
             && let Some(count) = self.number()?
         {
             let (part, smaller_nanos) = self.time_in_unit(setting, &count)?;
             if smaller_nanos >= unit_nanos {
-                return Err(QuotaError::new(format_args!(
-                    "the units of the {setting} must go from larger to smaller, as in \"1h30m\""
-                )));
+                return Err(QuotaError::new("units go from larger to smaller, as in \"1h30m\""));
             }
             (total, unit_nanos) = (total + part, smaller_nanos);
         }
@@ -113,28 +114,31 @@ impl Reader<'_> {
     fn time_in_unit(&mut self, setting: &str, count: &str) -> Result<(Duration, u128), QuotaError> {
         let unknown =
             self.expected("a unit of time (ns, us, ms, s, min, h, day, week, month or year)");
-        let unit = self.word().to_lowercase();
-        if months_in(&unit).is_some() {
-            return Err(QuotaError::new(format!("{unit:?} has no fixed length: write it in days")));
-        }
-        let (unit_nanos, _) =
-            TIME_UNITS.iter().find(|(_, names)| names.contains(&unit.as_str())).ok_or(unknown)?;
-        // A float cannot hold every whole number of nanoseconds in a century.
-        let nanos = match count.parse::<u128>() {
-            Ok(whole) => whole.saturating_mul(*unit_nanos),
-            Err(_) => (float(count)? * *unit_nanos as f64).round() as u128,
-        };
-        if count.starts_with('-') || nanos > CENTURY.as_nanos() {
-            return Err(QuotaError::out_of_range(
-                setting,
-                format_args!("{count}{unit}"),
-                "from 0 to 100 years",
+        let word = self.word();
+        if word == "M" {
+            return Err(QuotaError::new(
+                "\"M\" could mean a minute, a month or a million: write \"min\" or \"month\"",
             ));
         }
-        Ok((Duration::from_nanos(nanos as u64), *unit_nanos))
+        let unit = word.to_lowercase();
+        if look_up(&MONTH_UNITS, &unit).is_some() {
+            return Err(QuotaError::new(format!("{unit:?} has no fixed length: write it in days")));
+        }
+        let unit_nanos = look_up(&TIME_UNITS, &unit).ok_or(unknown)?;
+        // A float cannot hold every whole number of nanoseconds in a century.
+        let nanos = match count.parse::<u128>() {
+            Ok(whole) => whole.saturating_mul(unit_nanos),
+            Err(_) => (float(count)? * unit_nanos as f64).round() as u128,
+        };
+        if count.starts_with('-') || nanos > CENTURY.as_nanos() {
+            let range = "from 0 to 100 years";
+            return Err(QuotaError::out_of_range(setting, format_args!("{count}{unit}"), range));
+        }
+        Ok((Duration::from_nanos(nanos as u64), unit_nanos))
     }
 }
 
-fn months_in(unit: &str) -> Option<u16> {
-    MONTH_UNITS.iter().find(|(_, names)| names.contains(&unit)).map(|(months, _)| *months)
+/// What `name` stands for in a table of values and their names.
+fn look_up<T: Copy>(table: &[(T, &[&str])], name: &str) -> Option<T> {
+    table.iter().find(|(_, names)| names.contains(&name)).map(|(value, _)| *value)
 }

@@ -1,0 +1,79 @@
+//! Token buckets that cap every window of their period.
+//!
+//! Such a quota is stored as the plain token bucket that keeps the cap, and is known again by its
+//! stretched period. Stored data holds that period, so the stretch must never change.
+
+use core::time::Duration;
+
+use super::period::check_period;
+use super::{Burst, Policy, Quota, QuotaError};
+
+const NANOS_PER_MILLI: u64 = 1_000_000;
+
+impl Quota {
+    /// A token bucket that releases at most `permits`, its *cap*, in *any* window of `period`, and up
+    /// to `burst` of them at once.
+    ///
+    /// The burst comes out of the rate, which is just under `permits - burst + 1` each period.
+    ///
+    /// If the period is a whole number of milliseconds, a later change of the burst keeps the cap, and
+    /// a limiter's `set_rate` moves it: at 2 a second, `at most 60/min` becomes `at most 120/min`.
+    /// With any other period, make a new quota for each change.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tickbucket::Quota;
+    ///
+    /// let quota = Quota::at_most(60, Duration::from_secs(60), 10)?;
+    /// assert!((quota.rate() * 60.0 - 51.0).abs() < 0.001);
+    /// assert_eq!(quota.with_burst(30).to_string(), "at most 60/min burst 30");
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The burst is not from 1 to `permits`, or the period or the rate is out of range. A cap of zero
+    /// refuses everything, and takes any burst.
+    pub fn at_most(permits: u64, period: Duration, burst: u64) -> Result<Self, QuotaError> {
+        check_period(period)?;
+        if permits == 0 && burst == 0 {
+            return Self::new(0, period);
+        }
+        if permits > 0 && !(1..=permits).contains(&burst) {
+            return Err(QuotaError::out_of_range(
+                "burst",
+                burst,
+                format_args!("from 1 to the {permits} permits of a window"),
+            ));
+        }
+        let stretched = Duration::from_nanos(stretched_nanos(period.as_nanos() as u64));
+        Self::limited(refill_permits(permits, burst), stretched)?.try_with_burst(burst)
+    }
+
+    /// The cap and the period for which [`Self::at_most`] would make this quota, if there are any with
+    /// a period of whole milliseconds.
+    pub(crate) const fn as_at_most(&self) -> Option<(u64, Duration)> {
+        let (Policy::PayFirst, Burst::Permits(burst @ 1..)) = (self.policy, self.burst) else {
+            return None;
+        };
+        let nanos = self.period.as_nanos() as u64;
+        let millis = nanos / (NANOS_PER_MILLI + 1);
+        // A round period can look stretched by chance, as 2,000 s does.
+        let is_stretched = millis > 0
+            && stretched_nanos(millis * NANOS_PER_MILLI) == nanos
+            && !nanos.is_multiple_of(NANOS_PER_MILLI);
+        let refill = self.permits.0 as u64;
+        let cap = if refill == 0 { 0 } else { refill.saturating_add(burst - 1) };
+        let is_exact = refill as f64 == self.permits.0 && cap < 1 << f64::MANTISSA_DIGITS;
+        if is_stretched && is_exact { Some((cap, Duration::from_millis(millis))) } else { None }
+    }
+}
+
+/// The permits that a bucket may earn in a period, so that with `burst` it keeps to `cap`.
+pub(super) const fn refill_permits(cap: u64, burst: u64) -> f64 {
+    if cap == 0 || burst == 0 { 0.0 } else { (cap - burst + 1) as f64 }
+}
+
+/// A period made a little longer, so that the last permit of the refill falls just outside the window.
+const fn stretched_nanos(period_nanos: u64) -> u64 {
+    period_nanos + period_nanos / 1_000_000 + 2
+}
