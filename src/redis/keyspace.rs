@@ -7,7 +7,7 @@ use redis::{RedisError, RedisResult};
 use tokio::time::Instant;
 
 use super::key_cache::{CachedKey, KeyCache};
-use super::link::{Deadline, Link, Message};
+use super::link::{Deadline, Link};
 use super::reply::Reply;
 use super::script::ScriptCall;
 use super::terms::Terms;
@@ -83,8 +83,7 @@ impl Keyspace {
     pub(super) async fn delete(&self, key: &[u8], deadline: Deadline) -> Option<()> {
         let (name, mut command) = (self.name_of(key), redis::cmd("DEL"));
         command.arg(&name);
-        let message = Message { command: &command, may_repeat: true, deadline };
-        self.note_failure(self.link.send(&name, message).await)?;
+        self.note_failure(self.link.send(&name, &command, deadline).await)?;
         self.cached(key).inspect(|cached| cached.forget_refusal());
         Some(())
     }

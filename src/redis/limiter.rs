@@ -26,8 +26,8 @@ use crate::quota::{Quota, QuotaError};
 /// to 1,024.
 ///
 /// It connects at the first call, and again after a failure. Its calls need a tokio runtime with
-/// I/O and time enabled, and panic outside one. Share it in an [`Arc`], but not between two
-/// current-thread runtimes: calls stall while the runtime that made the connection stands still.
+/// I/O and time enabled, and panic outside one. Share it in an [`Arc`]. Each runtime that calls it
+/// gets a connection of its own.
 pub struct RedisLimiter {
     store: RedisStore,
     terms: ArcSwap<Terms>,
@@ -94,6 +94,27 @@ impl RedisLimiter {
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
         Self::on(Link::connector(connect), name, quota)
+    }
+
+    /// [`cluster`](Self::cluster) on the connections that `connect` makes: for your own roots, names in
+    /// certificates, or a password that rotates.
+    ///
+    /// `seeds` are the addresses of some nodes, each as `host:port`. `connect` is given the host and port
+    /// of a seed, or of a node as the cluster announces it, and connects to that one node.
+    ///
+    /// # Errors
+    /// There is no seed, one is not `host:port`, or the quota is one that `new` refuses.
+    pub fn from_cluster_connector<C, F>(
+        seeds: &[impl AsRef<str>],
+        connect: impl Fn(String, u16) -> F + Send + Sync + 'static,
+        name: &str,
+        quota: Quota,
+    ) -> Result<Self, SetupError>
+    where
+        C: ConnectionLike + Clone + Send + Sync + 'static,
+        F: Future<Output = RedisResult<C>> + Send + 'static,
+    {
+        Self::on(Link::cluster_connector(seeds, connect)?, name, quota)
     }
 
     /// Gives the server this long to answer a call, connecting included. The default is 500 ms.

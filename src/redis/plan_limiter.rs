@@ -74,6 +74,22 @@ impl RedisPlanLimiter {
         Self { store: RedisStore::new(Link::connector(connect), name) }
     }
 
+    /// As [`RedisLimiter::from_cluster_connector`](super::RedisLimiter::from_cluster_connector).
+    ///
+    /// # Errors
+    /// There is no seed, or one is not `host:port`.
+    pub fn from_cluster_connector<C, F>(
+        seeds: &[impl AsRef<str>],
+        connect: impl Fn(String, u16) -> F + Send + Sync + 'static,
+        name: &str,
+    ) -> Result<Self, SetupError>
+    where
+        C: ConnectionLike + Clone + Send + Sync + 'static,
+        F: Future<Output = RedisResult<C>> + Send + 'static,
+    {
+        Ok(Self { store: RedisStore::new(Link::cluster_connector(seeds, connect)?, name) })
+    }
+
     /// As [`RedisLimiter::with_deadline`](super::RedisLimiter::with_deadline).
     #[must_use]
     pub fn with_deadline(mut self, deadline: Duration) -> Self {

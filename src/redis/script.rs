@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use redis::{Cmd, ErrorKind, RedisError, RedisResult, Value};
 
 use super::key_state::{KeyState, duration};
-use super::link::{Deadline, Link, Message};
+use super::link::{Deadline, Link};
 use super::reply::Reply;
 use super::terms::{ScriptUnits, Terms};
 use super::windows::{LISTED_STARTS, WindowStarts};
@@ -88,7 +88,7 @@ impl ScriptCall {
         if let Self::Take { permits, max_wait, batch_permits } = self
             && let Some(terms @ Terms { decide_arguments: Some(arguments), .. }) = terms
         {
-            let reply = DECIDE.run(link, name, true, deadline, |command| {
+            let reply = DECIDE.run(link, name, deadline, |command| {
                 let is_try = max_wait.is_zero() && batch_permits == 0;
                 if is_try && permits == 1 && terms.quota().policy == Policy::PayFirst {
                     command.arg(&arguments[..3]);
@@ -104,11 +104,9 @@ impl ScriptCall {
                 return Ok(reply);
             }
         }
-        // A charge that runs twice takes too much, which is safe. A refund would give too much.
-        let may_repeat = !matches!(self, Self::Refund { .. } | Self::Return { .. });
         let mut span_micros = None;
         for _ in 0..MAX_WINDOW_LISTS {
-            let reply = PLAN.run(link, name, may_repeat, deadline, |command| {
+            let reply = PLAN.run(link, name, deadline, |command| {
                 self.add_plan_arguments(command, terms, span_micros);
             });
             let Value::BulkString(bytes) = reply.await? else { break };
@@ -261,7 +259,6 @@ impl Script {
         &self,
         link: &Link,
         name: &str,
-        may_repeat: bool,
         deadline: Deadline,
         add_arguments: impl Fn(&mut Cmd),
     ) -> RedisResult<Value> {
@@ -269,7 +266,7 @@ impl Script {
         loop {
             let mut command = Cmd::with_capacity(12, 256 + name.len());
             add_arguments(command.arg(verb).arg(script).arg(1).arg(name));
-            match link.send(name, Message { command: &command, may_repeat, deadline }).await {
+            match link.send(name, &command, deadline).await {
                 // `EVAL` also loads the script, and unlike `SCRIPT LOAD` goes only to the key's node.
                 Err(error) if error.code() == Some("NOSCRIPT") && verb == "EVALSHA" => {
                     (verb, script) = ("EVAL", self.source);

@@ -1,8 +1,9 @@
 //! A cluster whose nodes fail, and whose slots move.
 
+use std::pin::pin;
 use std::time::Instant;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::server::eventually;
 use super::*;
@@ -69,10 +70,23 @@ async fn a_silent_masters_keys_work_soon_after_its_replica_is_promoted() {
         Instant::now()
     };
     let retried = async { (time_until_granted(&brisk, &keys[0]).await, Instant::now()).1 };
-    let waited = async { (patient.try_acquire(&keys[0]).await, Instant::now()) };
-    let (promoted, retried, (grant, waited)) = tokio::join!(promotion, retried, waited);
+    // A call that was sent to the silent master stays there, but has the next calls sent to the new one.
+    let mut stuck = pin!(patient.try_acquire(&keys[0]));
+    let later = async {
+        loop {
+            if let Ok(Ok(grant)) = timeout(SECOND, patient.try_acquire(&keys[0])).await {
+                break (grant, Instant::now());
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let (promoted, retried, (grant, waited)) = tokio::select! {
+        biased;
+        answer = &mut stuck => panic!("{answer:?}"),
+        all = async { tokio::join!(promotion, retried, later) } => all,
+    };
     assert!(retried.max(waited) - promoted < Duration::from_secs(5));
-    assert!(grant.unwrap().remaining() < Some(900));
+    assert!(grant.remaining() < Some(900));
 }
 
 #[tokio::test]
@@ -156,4 +170,16 @@ async fn a_limiter_for_one_server_that_meets_a_cluster_says_to_use_cluster() {
     assert_eq!(limiter.try_acquire(&other).await.unwrap_err().reason(), Reason::Unavailable);
     assert!(limiter.last_failure().unwrap().contains("make the limiter with `cluster`"));
     limiter.try_acquire(&own).await.unwrap();
+}
+
+#[test]
+fn a_seed_that_is_not_an_address_is_refused_without_its_password() {
+    let connect =
+        |_, _| std::future::pending::<redis::RedisResult<redis::aio::ConnectionManager>>();
+    let new = |seeds: &[&str]| RedisPlanLimiter::from_cluster_connector(seeds, connect, "test");
+    for seed in ["host", ":6379", "host:99999", "rediss://u:secret@host:6379", "a:1,b:2"] {
+        let error = new(&[seed]).unwrap_err().to_string();
+        assert!(error.contains("host:port") && !error.contains("secret"), "{seed}");
+    }
+    assert!(new(&[]).is_err() && new(&[" host:6379\n", "[::1]:6379"]).is_ok());
 }

@@ -1,15 +1,45 @@
 //! The user's own connections, and logins.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use redis::cluster::ClusterClient;
-use redis::sentinel::{SentinelClient, SentinelServerType};
 use redis::{Client, TlsCertificates};
 
 use super::server::{eventually, free_port};
 use super::*;
+
+#[path = "recipes/cluster_tls.rs"]
+mod cluster_tls;
+#[path = "recipes/sentinel.rs"]
+mod sentinel;
+
+const MANUAL: &str = include_str!("../../docs/redis-connections.md");
+
+fn add_the_manuals_user(server: &Server) {
+    let rule = MANUAL.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
+    server.query::<()>(&rule.split(' ').collect::<Vec<_>>());
+}
+
+#[test]
+fn the_recipes_that_are_tested_are_the_manuals() {
+    for recipe in [include_str!("recipes/sentinel.rs"), include_str!("recipes/cluster_tls.rs")] {
+        assert!(MANUAL.contains(recipe), "the manual lacks this code:\n{recipe}");
+    }
+}
+
+/// Makes a key and a certificate for `subject`, such as `IP:127.0.0.1`, and gives their paths.
+fn certify(server: &Server, subject: &str) -> (String, String) {
+    let (key, certificate) = (server.file("key.pem"), server.file("certificate.pem"));
+    let mut openssl = Command::new("openssl");
+    openssl.args("req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1".split(' '));
+    openssl.args(["-subj", "/CN=test", "-addext", &format!("subjectAltName={subject}")]);
+    openssl.args(["-addext", "basicConstraints=CA:FALSE", "-keyout", &key, "-out", &certificate]);
+    assert!(openssl.output().unwrap().status.success());
+    (key, certificate)
+}
 
 fn replica_of(master: &Server) -> Server {
     master.query::<()>(&["CONFIG", "SET", "repl-diskless-sync-delay", "0"]);
@@ -35,7 +65,8 @@ fn following(url: &Arc<Mutex<String>>) -> RedisLimiter {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_sentinel_leads_to_the_new_master_when_the_old_one_goes_silent() {
+async fn the_manuals_sentinel_recipe_and_user_lead_to_the_new_master_when_the_old_one_goes_silent()
+{
     let master = Server::start();
     let (replica, settings) = (replica_of(&master), master.file("sentinel.conf"));
     let monitor = format!("sentinel monitor main 127.0.0.1 {} 1", master.port());
@@ -44,12 +75,9 @@ async fn a_sentinel_leads_to_the_new_master_when_the_old_one_goes_silent() {
     let sentinel = Server::start_with(&[&settings, "--sentinel"]);
     eventually(|| sentinel.info::<String>("master0").contains("slaves=1"));
 
+    [&master, &replica].into_iter().for_each(add_the_manuals_user);
     let sentinels = vec![sentinel.url()];
-    let connect = move || {
-        let client =
-            SentinelClient::build(sentinels.clone(), "main", None, SentinelServerType::Master);
-        async { client?.get_async_connection().await }
-    };
+    let connect = move || sentinel::connect_to_master(sentinels.clone());
     let limiter = RedisLimiter::from_connector(connect, "test", quota("1000/day")).unwrap();
     time_until_granted(&limiter, "first").await;
     limiter.try_acquire_n("k", 997).await.unwrap();
@@ -93,13 +121,9 @@ async fn a_demoted_master_or_a_new_password_fails_no_call() {
 #[tokio::test]
 #[ignore = "needs redis-server and openssl"]
 async fn tls_works_with_the_users_own_roots_and_a_stranger_is_refused() {
-    let (server, port) = (Server::start(), free_port().to_string());
-    let (key, certificate) = (server.file("key.pem"), server.file("certificate.pem"));
-    let mut openssl = Command::new("openssl");
-    openssl.args("req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1".split(' '));
-    openssl.args(["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]);
-    openssl.args(["-addext", "basicConstraints=CA:FALSE", "-keyout", &key, "-out", &certificate]);
-    assert!(openssl.output().unwrap().status.success());
+    let server = Server::start();
+    let (key, certificate) = certify(&server, "IP:127.0.0.1");
+    let port = free_port().to_string();
     for (setting, value) in [
         ("tls-key-file", key.as_str()),
         ("tls-cert-file", &certificate),
@@ -142,12 +166,8 @@ async fn a_connection_manager_outlasts_a_restart_and_a_stall_meets_the_deadline(
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_manuals_acl_allows_every_verb_on_another_database_and_on_a_cluster() {
-    let manual = include_str!("../../docs/redis.md");
-    let rule = manual.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
     let (single, nodes) = (Server::start(), Server::cluster());
-    for server in nodes.iter().chain([&single]) {
-        server.query::<()>(&rule.split(' ').collect::<Vec<_>>());
-    }
+    nodes.iter().chain([&single]).for_each(add_the_manuals_user);
     let url = |server: &Server| server.url().replace("//", "//limiter:PASSWORD@");
     let theirs =
         ClusterClient::new([url(&nodes[0])]).unwrap().get_async_connection().await.unwrap();
@@ -165,4 +185,70 @@ async fn the_manuals_acl_allows_every_verb_on_another_database_and_on_a_cluster(
             limiter.reset(&key).await.unwrap();
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_master_that_is_cut_off_from_its_replicas_is_left_for_the_new_one() {
+    let old = Server::start();
+    let (new, url) = (replica_of(&old), Arc::new(Mutex::new(old.url())));
+    let limiter = following(&url);
+    assert_eq!(passes(&limiter, "k", 2).await, 2);
+    wait_for_copy(&old, &new);
+
+    new.query::<()>(&["REPLICAOF", "NO", "ONE"]);
+    old.query::<()>(&["CONFIG", "SET", "min-replicas-to-write", "2"]);
+    assert_eq!(limiter.try_acquire("k").await.unwrap_err().reason(), Reason::Unavailable);
+    assert!(limiter.last_failure().unwrap().contains("NOREPLICAS"), "{:?}", limiter.last_failure());
+
+    *url.lock().unwrap() = new.url();
+    time_until_granted(&limiter, "k").await;
+    assert_eq!(limiter.available("k").await, Ok(7));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and openssl"]
+async fn the_manuals_connector_reaches_a_cluster_whose_certificates_are_for_a_name() {
+    let holder = Server::start();
+    let ((key, certificate), ports) =
+        (certify(&holder, "DNS:nodes.test"), [(); 3].map(|()| free_port()));
+    // A node announces its TLS port only if it has one from the start.
+    let nodes = ports.map(|port| {
+        let port = port.to_string();
+        let settings = [
+            ["--tls-port", &port],
+            ["--tls-key-file", &key],
+            ["--tls-cert-file", &certificate],
+            ["--tls-ca-cert-file", &certificate],
+            ["--tls-auth-clients", "no"],
+            ["--tls-cluster", "yes"],
+        ];
+        Server::node_with(settings.as_flattened())
+    });
+    nodes.iter().for_each(add_the_manuals_user);
+    Server::form_cluster(&nodes);
+
+    let (roots, asked) = (fs::read(certificate).unwrap(), Arc::new(Mutex::new(BTreeSet::new())));
+    let noted = Arc::clone(&asked);
+    let connect = move |host: String, port| {
+        noted.lock().unwrap().insert((host.clone(), port));
+        cluster_tls::connect_to_node(host, port, roots.clone())
+    };
+    let seeds = [format!("127.0.0.1:{}", ports[0])];
+    let lone = RedisLimiter::from_cluster_connector(&seeds, connect.clone(), "lone", quota("2/h"));
+    let plans = RedisPlanLimiter::from_cluster_connector(&seeds, connect, "plans");
+    let (lone, plans) =
+        (lone.unwrap().with_deadline(PATIENT), plans.unwrap().with_deadline(PATIENT));
+    for round in 0..2 {
+        for key in (0..30).map(|n| format!("{round} {n}")) {
+            assert_eq!(passes(&lone, &key, 3).await, 2);
+            let answer = plans.try_acquire(&key, &plan("2/h; 5/day")).await;
+            assert!(answer.is_ok(), "{key}: {:?}", plans.last_failure());
+        }
+        for node in &nodes {
+            assert!(node.query::<u64>(&["DBSIZE"]) > 0);
+            node.query::<()>(&["CLIENT", "KILL", "USER", "limiter"]);
+        }
+    }
+    assert_eq!(*asked.lock().unwrap(), ports.map(|port| ("127.0.0.1".into(), port)).into());
 }

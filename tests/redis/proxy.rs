@@ -19,6 +19,8 @@ pub struct Proxy {
     pub delay_millis: AtomicU64,
     /// Closes the connection that the next reply comes on, in place of passing the reply on.
     pub cuts_next_reply: AtomicBool,
+    /// Sets `cuts_next_reply` when the next script passes, so that no probe's reply is cut in its place.
+    pub cuts_next_script: AtomicBool,
     /// How many connections have been accepted. Each has the count before it as its number.
     pub connections: AtomicU64,
     /// Connections with a lower number stay open, and lose all that is sent either way.
@@ -44,6 +46,19 @@ impl Proxy {
         (proxy, url)
     }
 
+    /// Makes `node` a whole cluster that announces the proxy's address, so that nothing goes round it.
+    pub async fn to_lone_node(node: &Server) -> (Arc<Self>, String) {
+        let (proxy, url) = Self::to(node).await;
+        node.query::<()>(&[
+            "CONFIG",
+            "SET",
+            "cluster-announce-port",
+            url.rsplit(':').next().unwrap(),
+        ]);
+        node.query::<()>(&["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
+        (proxy, url)
+    }
+
     /// Silences the connections that are open, for good. New ones work.
     pub fn silence_open_connections(&self) {
         self.silent_below.store(self.connections.load(Relaxed), Relaxed);
@@ -64,10 +79,13 @@ impl Proxy {
         let pass_commands = async {
             let mut buffer = [0; 4096];
             while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
+                let scripts = buffer[..length].windows(4).filter(|word| word == b"EVAL").count();
                 if is_silent() {
-                    let scripts = buffer[..length].windows(4).filter(|word| word == b"EVAL");
-                    self.lost_scripts.fetch_add(scripts.count() as u64, Relaxed);
+                    self.lost_scripts.fetch_add(scripts as u64, Relaxed);
                 } else {
+                    if scripts > 0 && self.cuts_next_script.swap(false, Relaxed) {
+                        self.cuts_next_reply.store(true, Relaxed);
+                    }
                     _ = to_server.write_all(&buffer[..length]).await;
                 }
             }

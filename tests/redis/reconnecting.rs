@@ -11,9 +11,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::join_all;
 use redis::aio::ConnectionLike;
 use redis::{Client, Cmd, Pipeline, RedisFuture, RedisResult, Value};
+use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::proxy::Proxy;
+use super::server::eventually;
 use super::*;
 
 const NEVER: u64 = u64::MAX;
@@ -93,12 +95,136 @@ async fn a_silent_connection_is_replaced_after_one_deadline_however_soon_callers
             Ok(Mock::answering_after(if before == 0 { NEVER } else { 0 }))
         });
         let took = first_answer(&limiter, patience, PATIENT).await.unwrap();
-        // The deadline and the rest, and a call that may have been under way at the deadline.
-        let latest = millis(630) + patience.min(millis(500));
-        assert!((millis(600)..=latest).contains(&took), "{patience:?}: {took:?}");
+        // The probe goes out after 100 ms, and gets the whole deadline.
+        assert!((millis(600)..=millis(620)).contains(&took), "{patience:?}: {took:?}");
         assert_eq!(attempts.load(Relaxed), 2);
-        assert!(limiter.failures() > 0);
-        assert_eq!(limiter.last_failure().unwrap(), "no answer within 500ms");
+        // Only a caller that is there when the silence is found hears of it.
+        if patience >= millis(100) {
+            assert_eq!(limiter.last_failure().unwrap(), "no answer within 500ms");
+        }
+    }
+}
+
+/// How long each of `count` calls took, made one after another and 10 ms apart. All must fail.
+async fn times_to_fail(limiter: &RedisLimiter, count: usize) -> Vec<Duration> {
+    let mut times = Vec::new();
+    for _ in 0..count {
+        let start = Instant::now();
+        limiter.reset("k").await.unwrap_err();
+        times.push(start.elapsed());
+        sleep(millis(10)).await;
+    }
+    times
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_server_costs_one_deadline_however_connecting_to_it_ends() {
+    for ending in ["accepted", "hangs", "times out", "fails slowly"] {
+        let mock = Mock::answering_after(0);
+        let server = mock.clone();
+        let (limiter, _) = connected_by(move |_| {
+            let server = server.clone();
+            async move {
+                let (after_millis, kind) = match (server.delay_millis.load(Relaxed), ending) {
+                    (0, _) | (_, "accepted") => return Ok(server),
+                    (_, "hangs") => (NEVER, std::io::ErrorKind::Other),
+                    (_, "times out") => (300, std::io::ErrorKind::TimedOut),
+                    _ => (1000, std::io::ErrorKind::HostUnreachable),
+                };
+                sleep(millis(after_millis)).await;
+                Err(std::io::Error::from(kind).into())
+            }
+        });
+        limiter.reset("k").await.unwrap();
+        sleep(SECOND).await;
+        mock.delay_millis.store(NEVER, Relaxed);
+        let mut times = times_to_fail(&limiter, 500).await;
+        sleep(HOUR).await;
+        times.extend(times_to_fail(&limiter, 5).await);
+        times.retain(|time| !time.is_zero());
+        assert_eq!(times, [millis(500)], "{ending}");
+
+        mock.delay_millis.store(0, Relaxed);
+        assert!(first_answer(&limiter, SECOND, millis(2100)).await.is_some(), "{ending}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_under_way_end_when_the_silence_is_found() {
+    let (limiter, _) = connected_by(|_| async { Ok(Mock::answering_after(NEVER)) });
+    let (limiter, start) = (&limiter, Instant::now());
+    let calls = (0..60).map(|index| async move {
+        sleep(millis(10 * index)).await;
+        limiter.reset("k").await.unwrap_err();
+    });
+    join_all(calls).await;
+    assert_eq!(start.elapsed(), millis(600));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limiter_that_is_not_used_stops_calling_a_connector_that_fails() {
+    let (limiter, attempts) = connected_by(|_| async { Err(std::io::Error::other("no").into()) });
+    times_to_fail(&limiter, 100).await;
+    assert_eq!(attempts.load(Relaxed), 10, "one for each rest");
+    sleep(HOUR).await;
+    assert_eq!(attempts.load(Relaxed), 10);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_server_that_is_stopped_or_holds_back_writes_is_sent_no_call_after_the_first() {
+    for is_stopped in [true, false] {
+        let server = Server::start();
+        let limiter = limiter(&server, "1000/day").with_deadline(SECOND);
+        time_until_granted(&limiter, "first").await;
+        match is_stopped {
+            true => server.signal("STOP"),
+            false => server.query(&["CLIENT", "PAUSE", "60000", "WRITE"]),
+        }
+        let times = times_to_fail(&limiter, 250).await;
+        assert_eq!(times.iter().filter(|time| **time >= SECOND).count(), 1, "{is_stopped}");
+        limiter.try_acquire("k").await.unwrap_err();
+        match is_stopped {
+            true => server.signal("CONT"),
+            false => server.query(&["CLIENT", "UNPAUSE"]),
+        }
+        time_until_granted(&limiter, "first").await;
+        assert_eq!(limiter.available("k").await, Ok(1000));
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn ten_thousand_calls_at_once_keep_the_connection_even_if_some_are_late() {
+    let server = Server::start();
+    let threads = Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    for (runtime, is_spawned) in [(one_thread(), false), (one_thread(), true), (threads, true)] {
+        let limiter = Arc::new(limiter(&server, "1000000/day").with_deadline(SECOND));
+        runtime.block_on(time_until_granted(&limiter, "k"));
+        let connections = || server.info::<u64>("total_connections_received");
+        let before = connections();
+        runtime.block_on(async {
+            let calls = (0..10_000).map(|index| {
+                let limiter = Arc::clone(&limiter);
+                async move {
+                    // The runtime is held up for longer than the deadline, with calls under way.
+                    if index == 5000 {
+                        std::thread::sleep(millis(1200));
+                    }
+                    let start = Instant::now();
+                    let is_granted = limiter.try_acquire("k").await.is_ok();
+                    assert!(is_granted || start.elapsed() >= SECOND, "call {index} was shut out");
+                }
+            });
+            match is_spawned {
+                true => {
+                    join_all(calls.map(tokio::spawn)).await.into_iter().for_each(Result::unwrap)
+                }
+                false => _ = join_all(calls).await,
+            }
+            limiter.try_acquire("k").await.unwrap();
+        });
+        assert_eq!(connections(), before + 1, "only the one that asks");
     }
 }
 
@@ -190,7 +316,8 @@ async fn a_panic_in_connecting_is_named_and_outlasted() {
     });
     for text in ["before the future", "in attempt 1"] {
         limiter.reset("k").await.unwrap_err();
-        assert_eq!(limiter.last_failure().unwrap(), format!("cannot connect: panicked: {text}"));
+        let failure = limiter.last_failure().unwrap();
+        assert!(failure.starts_with("cannot connect") && failure.contains(text), "{failure}");
         sleep(millis(100)).await;
     }
     limiter.reset("k").await.unwrap();
@@ -212,21 +339,18 @@ async fn a_failure_to_connect_that_no_caller_stayed_for_is_reported() {
 #[ignore = "needs redis-server"]
 async fn callers_that_give_up_early_outlast_a_silent_connection_to_a_server_or_a_cluster() {
     let (server, node) = (Server::start(), Server::node());
-    let ((proxy, url), (node_proxy, node_url)) = (Proxy::to(&server).await, Proxy::to(&node).await);
-    // The node names the proxy as its own address, so that the limiter does not go round the proxy.
-    let (_, port) = node_url.rsplit_once(':').unwrap();
-    node.query::<()>(&["CONFIG", "SET", "cluster-announce-port", port]);
-    node.query::<()>(&["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
+    let ((proxy, url), (node_proxy, node_url)) =
+        (Proxy::to(&server).await, Proxy::to_lone_node(&node).await);
     for (limiter, proxy) in [
         (RedisLimiter::new(&url, "test", quota("1000/s")), proxy),
         (RedisLimiter::cluster(&[node_url], "test", quota("1000/s")), node_proxy),
     ] {
         let limiter = limiter.unwrap().with_deadline(millis(1500));
         time_until_granted(&limiter, "k").await;
-        let failures = limiter.failures();
+        let connections = proxy.connections.load(Relaxed);
         proxy.silence_open_connections();
         assert!(first_answer(&limiter, millis(300), PATIENT).await.is_some());
-        assert!(limiter.failures() > failures && limiter.last_failure().is_some());
+        assert!(proxy.connections.load(Relaxed) > connections);
     }
 }
 
@@ -250,49 +374,116 @@ async fn a_silent_connection_manager_is_sent_no_more_scripts() {
     assert!(proxy.lost_scripts.load(Relaxed) <= sent + 1);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs redis-server"]
-async fn a_refund_after_the_server_closed_an_idle_connection_is_made_once() {
-    let server = Server::start();
-    let manager = Client::open(server.url()).unwrap().get_connection_manager().await.unwrap();
-    let given = RedisLimiter::from_connection(manager, "test", quota("100/day")).unwrap();
-    for (key, limiter) in [("a", limiter(&server, "100/day")), ("b", given.with_deadline(PATIENT))]
-    {
-        limiter.charge(key, 50).await.unwrap();
-        server.query::<()>(&["CLIENT", "KILL", "TYPE", "normal"]);
-        // Each sleep lets the runtime look at its sockets, and the connection's task see the close.
-        for _ in 0..5 {
-            sleep(millis(20)).await;
+fn a_connection_that_the_server_closed_while_it_was_idle_costs_no_call() {
+    let (server, nodes, runtime) = (Server::start(), Server::cluster(), one_thread());
+    let manager = runtime.block_on(Client::open(server.url()).unwrap().get_connection_manager());
+    for (key, limiter) in [
+        ("given", RedisLimiter::from_connection(manager.unwrap(), "test", quota("100/day"))),
+        ("own", RedisLimiter::new(&server.url(), "test", quota("100/day"))),
+        ("cluster", RedisLimiter::cluster(&[nodes[0].url()], "test", quota("100/day"))),
+    ] {
+        let limiter = limiter.unwrap().with_deadline(PATIENT);
+        for (callers, runs_meanwhile) in [(1, true), (1, false), (9, true), (9, false)] {
+            for server in nodes.iter().chain([&server]) {
+                server.query::<()>(&["CLIENT", "KILL", "TYPE", "normal"]);
+            }
+            if runs_meanwhile {
+                runtime.block_on(async { sleep(millis(50)).await });
+            }
+            runtime.block_on(join_all((0..callers).map(|_| limiter.try_acquire(key))));
+            assert_eq!(limiter.last_failure(), None, "{key} {callers} {runs_meanwhile}");
         }
-        limiter.refund(key, 10).await.unwrap();
-        assert_eq!((limiter.available(key).await, limiter.failures()), (Ok(60), 0));
+        assert_eq!(runtime.block_on(limiter.available(key)), Ok(80));
     }
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn other_keys_go_on_after_a_refund_loses_its_connection() {
-    let server = Server::start();
-    let (proxy, url) = Proxy::to(&server).await;
-    let limiter = RedisLimiter::new(&url, "test", quota("100/day")).unwrap().with_deadline(PATIENT);
-    limiter.charge("k", 50).await.unwrap();
-    proxy.cuts_next_reply.store(true, Relaxed);
-    limiter.refund("k", 10).await.unwrap_err();
-    limiter.try_acquire("other").await.unwrap();
-    assert_eq!((limiter.available("k").await, limiter.failures()), (Ok(60), 1));
+async fn no_verb_is_sent_again_after_its_reply_is_lost_and_the_next_call_goes_on() {
+    let (server, node) = (Server::start(), Server::node());
+    let ((proxy, url), (node_proxy, node_url)) =
+        (Proxy::to(&server).await, Proxy::to_lone_node(&node).await);
+    for (limiter, proxy) in [
+        (RedisLimiter::new(&url, "test", quota("100/day")), proxy),
+        (RedisLimiter::cluster(&[node_url], "test", quota("100/day")), node_proxy),
+    ] {
+        let limiter = limiter.unwrap().with_deadline(PATIENT);
+        time_until_granted(&limiter, "other").await;
+        limiter.charge("k", 10).await.unwrap();
+        let before = limiter.failures();
+        for (verb, left) in [("try", 80), ("wait", 70), ("charge", 60), ("refund", 70)] {
+            proxy.cuts_next_script.store(true, Relaxed);
+            let answer = match verb {
+                "try" => limiter.try_acquire_n("k", 10).await.map(drop),
+                "wait" => limiter.acquire_async("k", 10).await.map(drop),
+                "charge" => limiter.charge("k", 10).await,
+                _ => limiter.refund("k", 10).await,
+            };
+            assert_eq!(answer.unwrap_err().reason(), Reason::Unavailable, "{verb}");
+            assert_eq!(limiter.available("k").await, Ok(left), "{verb}");
+        }
+        assert_eq!(limiter.failures(), before + 4);
+    }
+}
+
+fn one_thread() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
 }
 
 #[test]
 #[ignore = "needs redis-server"]
-fn a_limiter_leaves_a_connection_whose_runtime_stands_still_or_is_gone() {
-    let server = Server::start();
-    let limiter = limiter(&server, "1000/s").with_deadline(millis(500));
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (first, second) = (runtime(), runtime());
-    first.block_on(time_until_granted(&limiter, "k"));
-    let failures = limiter.failures();
-    second.block_on(time_until_granted(&limiter, "k"));
-    assert!(limiter.failures() > failures);
-    drop(second);
-    first.block_on(time_until_granted(&limiter, "k"));
+fn runtimes_that_take_turns_or_are_dropped_cost_no_call_and_leave_no_connection() {
+    let (server, nodes) = (Server::start(), Server::cluster());
+    let on_cluster = RedisLimiter::cluster(&[nodes[0].url()], "test", quota("100/day")).unwrap();
+    for (limiter, server) in
+        [(limiter(&server, "100/day"), &server), (on_cluster.with_deadline(PATIENT), &nodes[0])]
+    {
+        let runtimes = [one_thread(), one_thread()];
+        for runtime in runtimes.iter().cycle().take(20) {
+            runtime.block_on(limiter.try_acquire("k")).unwrap();
+            one_thread().block_on(limiter.try_acquire("k")).unwrap();
+        }
+        assert_eq!(runtimes[0].block_on(limiter.available("k")), Ok(60));
+        // One for each runtime that is left, and the one that asks.
+        eventually(|| server.info::<u64>("connected_clients") == 3);
+    }
+}
+
+#[test]
+fn a_call_that_moves_to_another_runtime_keeps_its_deadline() {
+    for is_first_dropped in [false, true] {
+        let (limiter, _) = connected_by(|_| pending());
+        let (mut first, mut call) = (Some(one_thread()), Box::pin(limiter.reset("k")));
+        first
+            .as_ref()
+            .unwrap()
+            .block_on(async { timeout(millis(1), &mut call).await })
+            .unwrap_err();
+        first.take_if(|_| is_first_dropped);
+        let answer = one_thread().block_on(async { timeout(PATIENT, call).await });
+        assert_eq!(answer.unwrap().unwrap_err().reason(), Reason::Unavailable);
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_runtime_that_runs_only_during_calls_finds_the_server_again() {
+    let (server, runtime) = (Server::start(), one_thread());
+    let limiter = limiter(&server, "1000/s").with_deadline(millis(300));
+    let is_granted = || runtime.block_on(limiter.try_acquire("k")).is_ok();
+    for stands_still in [false, true] {
+        eventually(is_granted);
+        server.signal("STOP");
+        let start = std::time::Instant::now();
+        eventually(|| !is_granted() && start.elapsed() > SECOND);
+        server.signal("CONT");
+        if stands_still {
+            std::thread::sleep(millis(300));
+            // The call connects for itself, and so either is served or has waited its deadline.
+            let start = std::time::Instant::now();
+            assert!(is_granted() || start.elapsed() >= millis(300));
+        }
+    }
 }

@@ -56,9 +56,18 @@ impl Server {
         Self::start_as(true, &[])
     }
 
+    pub fn node_with(settings: &[&str]) -> Self {
+        Self::start_as(true, settings)
+    }
+
     /// Three nodes, each with a third of the slots.
     pub fn cluster() -> [Self; 3] {
         let nodes = [(); 3].map(|()| Self::node());
+        Self::form_cluster(&nodes);
+        nodes
+    }
+
+    pub fn form_cluster(nodes: &[Self; 3]) {
         for (index, (node, slots)) in
             nodes.iter().zip([["0", "5460"], ["5461", "10922"], ["10923", "16383"]]).enumerate()
         {
@@ -72,7 +81,6 @@ impl Server {
                 info.contains("cluster_state:ok") && info.contains("cluster_slots_ok:16384")
             })
         });
-        nodes
     }
 
     pub fn meet(&self, other: &Self) {

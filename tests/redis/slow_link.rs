@@ -47,15 +47,3 @@ async fn a_first_call_that_runs_out_of_time_keeps_its_connection() {
     time_until_granted(&limiter, "k").await;
     assert!(limiter.failures() > 0 && link.connections.load(Relaxed) == 1);
 }
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn a_refund_whose_reply_is_lost_is_not_sent_again() {
-    let server = Server::start();
-    let (link, url) = Proxy::to(&server).await;
-    let remote = RedisLimiter::new(&url, "test", quota("100/day")).unwrap().with_deadline(PATIENT);
-    remote.charge("k", 50).await.unwrap();
-    link.cuts_next_reply.store(true, Relaxed);
-    assert_eq!(remote.refund("k", 10).await.unwrap_err().reason(), Reason::Unavailable);
-    assert_eq!(limiter(&server, "100/day").available("k").await, Ok(60));
-}

@@ -12,49 +12,75 @@
 //!
 //! - `cluster` picks the server that holds the key, with the help of `slots`. A link to a single
 //!   server skips this part.
-//! - `node` holds one server's connection, and decides when to replace it. `connect` makes the new
-//!   connection, in a task from `background`.
-//! - `watch` sends the command on a `connection`, and finds out if the connection has gone silent.
+//! - `node` gets the server's connection from a `keeper`, and decides when to replace it.
+//! - `connection` sends the command, and finds out if the connection is closed or has gone silent.
 
-mod background;
 mod cluster;
-mod connect;
 mod connection;
-mod message;
+mod deadline;
+mod keeper;
 mod node;
 mod slots;
-mod watch;
 
+use std::future::ready;
 use std::sync::Arc;
+use std::time::Duration;
 
 use redis::aio::ConnectionLike;
-use redis::io::tcp::TcpSettings;
-use redis::{ConnectionInfo, IntoConnectionInfo, RedisError, RedisResult, Value};
+use redis::io::tcp::{TcpSettings, socket2::TcpKeepalive};
+use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo};
+use redis::{IntoConnectionInfo, RedisError, RedisResult, Value};
 
 use crate::error::SetupError;
 use cluster::Cluster;
-use message::failure;
-pub(super) use message::{Deadline, Message};
+pub(super) use deadline::Deadline;
+use deadline::failure;
+pub(super) use keeper::REST;
 use node::Node;
-pub(super) use node::REST;
+use slots::Address;
+
+/// Load balancers forget idle connections, and say so only when the next command is on its way.
+const KEEPALIVE: Duration = Duration::from_secs(30);
 
 pub(super) enum Link {
     Single(Node),
-    Cluster(Arc<Cluster>),
+    Cluster(Cluster),
 }
 
 impl Link {
     pub(super) fn single(url: &str) -> Result<Self, SetupError> {
-        Ok(Self::Single(Node::at(read_url(url)?)))
+        Ok(Self::Single(node_at(read_url(url)?)))
     }
 
+    /// Every node is reached with the login and TLS settings of the first URL.
     pub(super) fn cluster(urls: &[impl AsRef<str>]) -> Result<Self, SetupError> {
-        let seeds = urls.iter().map(|url| read_url(url.as_ref())).collect::<Result<_, _>>()?;
-        Ok(Self::Cluster(Arc::new(Cluster::new(seeds)?)))
+        let unusable = |why| SetupError::new(format!("cannot use the cluster's URLs: {why}"));
+        let infos: Vec<_> =
+            urls.iter().map(|url| read_url(url.as_ref())).collect::<Result<_, _>>()?;
+        let seeds = infos.iter().map(|info| {
+            let (own, first) = (info.redis_settings(), infos[0].redis_settings());
+            if (own.username(), own.password()) != (first.username(), first.password()) {
+                return Err(unusable("they differ in their user or password"));
+            }
+            let is_tcp = !matches!(info.addr(), ConnectionAddr::Unix(_));
+            let address = Address::read(&info.addr().to_string()).filter(|_| is_tcp);
+            address.ok_or_else(|| unusable("each needs a host and a port"))
+        });
+        let cluster = Cluster::new(seeds.collect::<Result<_, _>>()?, move |address| {
+            let mut addr = infos[0].addr().clone();
+            if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
+                &mut addr
+            {
+                (*host, *port) = (address.host.to_string(), address.port);
+            }
+            node_at(infos[0].clone().set_addr(addr))
+        });
+        cluster.map(Self::Cluster)
     }
 
+    /// The user's connection cannot be replaced, so "connecting again" gives the same one.
     pub(super) fn given(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
-        Self::Single(Node::given(connection))
+        Self::connector(move || ready(Ok(connection.clone())))
     }
 
     pub(super) fn connector<C, F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
@@ -65,41 +91,80 @@ impl Link {
         Self::Single(Node::new(connect))
     }
 
-    /// The reply of the server that holds the key called `name`.
-    pub(super) async fn send(&self, name: &str, message: Message<'_>) -> RedisResult<Value> {
-        match self {
-            Self::Single(node) => node.send(message, false).await.map_err(explain_redirection),
+    pub(super) fn cluster_connector<C, F>(
+        seeds: &[impl AsRef<str>],
+        connect: impl Fn(String, u16) -> F + Send + Sync + 'static,
+    ) -> Result<Self, SetupError>
+    where
+        C: ConnectionLike + Clone + Send + Sync + 'static,
+        F: Future<Output = RedisResult<C>> + Send + 'static,
+    {
+        let is_host =
+            |seed: &Address| !seed.host.is_empty() && !seed.host.contains(['/', '@', ',']);
+        let seeds = seeds.iter().map(|seed| Address::read(seed.as_ref().trim()).filter(is_host));
+        let seeds = seeds.collect::<Option<_>>().ok_or_else(|| {
+            SetupError::new("each of the cluster's seeds must be host:port, and not a URL".into())
+        })?;
+        let connect = Arc::new(connect);
+        let cluster = Cluster::new(seeds, move |Address { host, port }| {
+            let connect = Arc::clone(&connect);
+            Node::new(move || connect(host.to_string(), port))
+        });
+        cluster.map(Self::Cluster)
+    }
+
+    /// The reply of the server that holds the key called `name`. A command that may have run is never
+    /// sent again.
+    pub(super) async fn send(
+        &self,
+        name: &str,
+        command: &Cmd,
+        deadline: Deadline,
+    ) -> RedisResult<Value> {
+        let reply = match self {
+            Self::Single(node) => node.send(command, false, deadline).await.map_err(explain),
             // Boxed, so that calls to a single server do not pay for the size of this future.
-            Self::Cluster(cluster) => Box::pin(cluster.send(name, message)).await,
+            Self::Cluster(cluster) => Box::pin(cluster.send(name, command, deadline)).await,
+        };
+        // Calls that fail at once may be all that a runtime runs, and would starve the link's tasks.
+        if reply.is_err() {
+            connection::catch_up().await;
         }
+        reply
     }
 }
 
 /// A cluster's node redirects a call for another node's key, and only a cluster's link can follow.
-fn explain_redirection(error: RedisError) -> RedisError {
-    match error.code() {
-        Some("MOVED" | "ASK") => failure(format!(
-            "the server is a node of a cluster, so make the limiter with `cluster`: {error}"
-        )),
-        _ => error,
-    }
+fn explain(error: RedisError) -> RedisError {
+    let advice = "the server is a node of a cluster, so make the limiter with `cluster`";
+    if error.redirect_node().is_some() { failure(format!("{advice}: {error}")) } else { error }
+}
+
+fn node_at(info: ConnectionInfo) -> Node {
+    Node::new(move || {
+        let client = Client::open(info.clone());
+        // The calls' deadlines take the place of the `redis` crate's time-outs.
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        async move { client?.get_multiplexed_async_connection_with_config(&config).await }
+    })
 }
 
 fn read_url(url: &str) -> Result<ConnectionInfo, SetupError> {
     // The message leaves the URL out, since it may hold a password.
-    let info = url.trim().into_connection_info().map_err(|error| {
-        SetupError::new(format!(
-            "cannot use the Redis URL, which should look like redis://host:6379: {error}"
-        ))
-    })?;
+    let advice = "cannot use the Redis URL, which should look like redis://host:6379";
+    let info = url.trim().into_connection_info();
+    let info = info.map_err(|error| SetupError::new(format!("{advice}: {error}")))?;
     // Nagle's algorithm would hold a call back until the one before it is acknowledged.
-    Ok(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)))
+    let tcp = TcpSettings::default().set_nodelay(true);
+    Ok(info.set_tcp_settings(tcp.set_keepalive(TcpKeepalive::new().with_time(KEEPALIVE))))
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_connection_made_from_a_url_sends_at_once() {
-        assert!(super::read_url("redis://127.0.0.1").unwrap().tcp_settings().nodelay());
+    fn a_connection_made_from_a_url_sends_at_once_and_is_kept_alive() {
+        let info = super::read_url("redis://127.0.0.1").unwrap();
+        assert!(info.tcp_settings().nodelay() && info.tcp_settings().keepalive().is_some());
     }
 }
