@@ -18,7 +18,6 @@ use super::deadline::{Deadline, failure};
 use super::keeper::{Keeper, Kept};
 use super::node::Node;
 use super::slots::{Address, SlotRange, read_ranges, slot_of};
-use crate::error::SetupError;
 use crate::sync::lock;
 
 /// The least time between two surveys, and the time after which a call that still waits asks for one.
@@ -46,22 +45,20 @@ struct Map {
 }
 
 impl Cluster {
+    /// There must be a seed.
     pub(super) fn new(
         seeds: Vec<Address>,
         make_node: impl Fn(Address) -> Node + Send + Sync + 'static,
-    ) -> Result<Self, SetupError> {
-        if seeds.is_empty() {
-            return Err(SetupError::new("cannot use the cluster: no node is named".into()));
-        }
+    ) -> Self {
         let members = Members { seeds, make_node: Box::new(make_node), nodes: Mutex::default() };
         let members = Arc::new(members);
-        Ok(Self(Keeper::new(move |span, _| {
+        Self(Keeper::new(move |span, _| {
             let members = Arc::clone(&members);
             Box::pin(async move {
                 let ranges = Mutex::new(members.survey(span, 0).await?);
                 Ok(Map { members, ranges, doubted: Notify::new() })
             })
-        })))
+        }))
     }
 
     pub(super) async fn send(

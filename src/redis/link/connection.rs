@@ -7,7 +7,7 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -53,6 +53,7 @@ pub(super) struct Connection {
     /// Tells the session's task that the doubt has left [`Doubt::None`].
     sent: Notify,
     silence: SetOnce<RedisError>,
+    caught_up: Notify,
 }
 
 #[derive(Default)]
@@ -78,8 +79,8 @@ enum Doubt {
 
 impl Connection {
     pub(super) fn new(transport: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
-        let (health, sent, silence) = Default::default();
-        Self { transport: Box::new(transport), health, sent, silence }
+        let (health, sent, silence, caught_up) = Default::default();
+        Self { transport: Box::new(transport), health, sent, silence, caught_up }
     }
 
     /// Fails if the connection is known to be closed.
@@ -87,11 +88,20 @@ impl Connection {
     /// The `redis` crate tells that only by failing a command, and with the same error as for one that
     /// the server ran. So this starts a harmless command, and drops it unless it fails at once. The
     /// crate does not write a command that was dropped, so there is no round trip.
-    pub(super) async fn check_open(&self) -> RedisResult<()> {
+    pub(super) async fn check_open(self: &Arc<Self>, deadline: Deadline) -> RedisResult<()> {
         if lock(&self.health).seen_open.is_some_and(|seen| seen.elapsed() < STILL_OPEN) {
             return Ok(());
         }
-        catch_up().await;
+        // Such a runtime may have stood still since the last call, and must first look at its sockets.
+        // A task yields for the calls, which would change their order if each yielded for itself.
+        if Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread {
+            let (caught_up, connection) = (self.caught_up.notified(), Arc::clone(self));
+            tokio::spawn(async move {
+                yield_now().await;
+                connection.caught_up.notify_waiters();
+            });
+            deadline.limit(caught_up).await;
+        }
         let time = redis::cmd("TIME");
         let request = pin!(unconstrained(self.transport.request(&time, false)));
         match request.poll(&mut Context::from_waker(Waker::noop())) {
@@ -171,15 +181,6 @@ impl Kept for Connection {
                 }
             }
         }
-    }
-}
-
-/// Lets a current-thread runtime, which may have stood still since the last call, deal with what has
-/// happened meanwhile. It looks at its sockets in the first turn, and runs their tasks in the second.
-pub(super) async fn catch_up() {
-    if Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread {
-        yield_now().await;
-        yield_now().await;
     }
 }
 

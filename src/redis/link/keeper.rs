@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use redis::{RedisError, RedisFuture, RedisResult};
 use tokio::runtime::{Handle, Id};
-use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::sync::Notify;
+use tokio::task::{JoinHandle, JoinSet, yield_now};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::deadline::{Deadline, failure, timed_out};
@@ -41,10 +41,14 @@ pub(super) struct Keeper<T> {
 
 struct Session<T> {
     runtime: Id,
-    /// The task holds the sender, so the channel closes when the task or its runtime ends.
-    phase: watch::Receiver<Phase<T>>,
-    /// Ends the task when the session is dropped.
-    _task: JoinSet<()>,
+    status: Arc<Status<T>>,
+    task: JoinHandle<()>,
+}
+
+/// Not a `watch` channel, which would wake calls in a random order.
+struct Status<T> {
+    phase: Mutex<Phase<T>>,
+    changed: Notify,
 }
 
 enum Phase<T> {
@@ -67,72 +71,85 @@ impl<T: Kept> Keeper<T> {
 
     /// The current runtime's `T`, which is made if there is none.
     pub(super) async fn get(&self, deadline: Deadline) -> RedisResult<Arc<T>> {
-        loop {
-            let mut phase = {
-                let mut sessions = lock(&self.sessions);
-                let session = self.session(&mut sessions, deadline.span);
-                match &*session.phase.borrow() {
-                    Phase::Up(kept) => return Ok(Arc::clone(kept)),
-                    Phase::Down { cause, .. } => return Err(cause.clone()),
-                    Phase::Starting => session.phase.clone(),
-                }
-            };
-            let changed = deadline.limit(phase.changed()).await;
-            let changed = changed.ok_or_else(|| timed_out("not connected", deadline.span))?;
-            changed.map_err(|_| failure("cannot connect: the runtime shut down"))?;
-        }
+        let cause = loop {
+            let status = self.status(deadline.span);
+            let changed = status.changed.notified();
+            match &*lock(&status.phase) {
+                Phase::Up(kept) => return Ok(Arc::clone(kept)),
+                Phase::Down { cause, .. } => break cause.clone(),
+                Phase::Starting => {}
+            }
+            deadline
+                .limit(changed)
+                .await
+                .ok_or_else(|| timed_out("not connected", deadline.span))?;
+        };
+        // Calls that fail at once may be all that a runtime runs, and would starve the session's task.
+        yield_now().await;
+        Err(cause)
     }
 
     /// Gives up `broken`, unless it has a successor already. Calls then fail for `rest`.
     pub(super) fn discard(&self, broken: &Arc<T>, cause: &RedisError, rest: Duration) {
-        for Session { phase, .. } in &mut *lock(&self.sessions) {
-            if matches!(&*phase.borrow(), Phase::Up(kept) if Arc::ptr_eq(kept, broken)) {
-                *phase = watch::channel(Phase::down(cause, rest)).1;
+        for Session { status, .. } in &*lock(&self.sessions) {
+            if matches!(&*lock(&status.phase), Phase::Up(kept) if Arc::ptr_eq(kept, broken)) {
+                status.set_down(cause, rest);
             }
         }
     }
 
     /// The current runtime's session. Starting one also clears away those of runtimes that are gone.
-    fn session<'a>(&self, sessions: &'a mut Vec<Session<T>>, span: Duration) -> &'a Session<T> {
-        let runtime = Handle::current().id();
-        let found = sessions.iter().position(|own| own.runtime == runtime && !own.is_over());
-        let index = found.unwrap_or_else(|| {
-            sessions.retain(|other| other.runtime != runtime && !other.is_over());
-            let ((sender, phase), mut task) = (watch::channel(Phase::Starting), JoinSet::new());
-            task.spawn(keep(Arc::clone(&self.make), sender, span));
-            sessions.push(Session { runtime, phase, _task: task });
-            sessions.len() - 1
-        });
-        &sessions[index]
+    fn status(&self, span: Duration) -> Arc<Status<T>> {
+        let (runtime, mut sessions) = (Handle::current().id(), lock(&self.sessions));
+        if let Some(own) = sessions.iter().find(|own| own.runtime == runtime && !own.is_over()) {
+            return Arc::clone(&own.status);
+        }
+        sessions.retain(|other| other.runtime != runtime && !other.is_over());
+        let status =
+            Arc::new(Status { phase: Mutex::new(Phase::Starting), changed: Notify::new() });
+        let task = tokio::spawn(keep(Arc::clone(&self.make), Arc::clone(&status), span));
+        sessions.push(Session { runtime, status: Arc::clone(&status), task });
+        status
     }
 }
 
 impl<T> Session<T> {
     fn is_over(&self) -> bool {
-        match &*self.phase.borrow() {
+        match &*lock(&self.status.phase) {
             Phase::Down { until, .. } => *until <= Instant::now(),
-            _ => self.phase.has_changed().is_err(),
+            _ => self.task.is_finished(),
         }
     }
 }
 
-impl<T> Phase<T> {
-    fn down(cause: &RedisError, length: Duration) -> Self {
-        Self::Down { cause: cause.clone(), until: Instant::now() + length }
+impl<T> Drop for Session<T> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl<T> Status<T> {
+    fn set(&self, phase: Phase<T>) {
+        *lock(&self.phase) = phase;
+        self.changed.notify_waiters();
+    }
+
+    fn set_down(&self, cause: &RedisError, length: Duration) {
+        self.set(Phase::Down { cause: cause.clone(), until: Instant::now() + length });
     }
 }
 
 /// A session's task. A failure that takes a whole deadline to show must not be met by one call after
 /// another, so the task outlasts it by itself. A quick failure costs a call little, and ends the task,
 /// so that a limiter which is not used does not keep knocking.
-async fn keep<T: Kept>(make: Arc<Make<T>>, phase: watch::Sender<Phase<T>>, span: Duration) {
+async fn keep<T: Kept>(make: Arc<Make<T>>, status: Arc<Status<T>>, span: Duration) {
     let mut cause = None;
     loop {
         let started = Instant::now();
         let mut attempts = pin!(first_outcome(&make, span, cause.is_some()));
         let outcome = loop {
             if let Some(cause) = &cause {
-                phase.send_replace(Phase::down(cause, LEASE));
+                status.set_down(cause, LEASE);
             }
             match timeout(if cause.is_some() { REST } else { span }, &mut attempts).await {
                 Ok(outcome) => break outcome.map(Arc::new),
@@ -141,17 +158,18 @@ async fn keep<T: Kept>(make: Arc<Make<T>>, phase: watch::Sender<Phase<T>>, span:
         };
         match outcome {
             Ok(kept) => {
-                phase.send_replace(Phase::Up(Arc::clone(&kept)));
+                status.set(Phase::Up(Arc::clone(&kept)));
                 cause = Some(kept.tend(span).await);
             }
             Err(error) if error.is_timeout() || started.elapsed() >= span => {
-                phase.send_replace(Phase::down(cause.insert(error), LEASE));
+                status.set_down(cause.insert(error), LEASE);
                 sleep(REST).await;
             }
             Err(error) => {
-                // If every caller has left, the failure stays longer, so that some call reports it.
-                let rest = if phase.receiver_count() > 1 { REST } else { 5 * REST };
-                return drop(phase.send_replace(Phase::down(&error, rest)));
+                // If only the session and this task hold the status, every caller has left. The
+                // failure then stays longer, so that some call reports it.
+                let rest = if Arc::strong_count(&status) > 2 { REST } else { 5 * REST };
+                return status.set_down(&error, rest);
             }
         }
     }

@@ -22,13 +22,14 @@ mod keeper;
 mod node;
 mod slots;
 
-use std::future::ready;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use redis::aio::ConnectionLike;
+use redis::ConnectionAddr::{Tcp, TcpTls};
+use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::io::tcp::{TcpSettings, socket2::TcpKeepalive};
-use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo};
+use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionInfo};
 use redis::{IntoConnectionInfo, RedisError, RedisResult, Value};
 
 use crate::error::SetupError;
@@ -49,38 +50,31 @@ pub(super) enum Link {
 
 impl Link {
     pub(super) fn single(url: &str) -> Result<Self, SetupError> {
-        Ok(Self::Single(node_at(read_url(url)?)))
+        let info = read_url(url)?;
+        Ok(Self::connector(move || connect_to(info.clone())))
     }
 
     /// Every node is reached with the login and TLS settings of the first URL.
     pub(super) fn cluster(urls: &[impl AsRef<str>]) -> Result<Self, SetupError> {
-        let unusable = |why| SetupError::new(format!("cannot use the cluster's URLs: {why}"));
-        let infos: Vec<_> =
-            urls.iter().map(|url| read_url(url.as_ref())).collect::<Result<_, _>>()?;
-        let seeds = infos.iter().map(|info| {
-            let (own, first) = (info.redis_settings(), infos[0].redis_settings());
-            if (own.username(), own.password()) != (first.username(), first.password()) {
-                return Err(unusable("they differ in their user or password"));
-            }
-            let is_tcp = !matches!(info.addr(), ConnectionAddr::Unix(_));
-            let address = Address::read(&info.addr().to_string()).filter(|_| is_tcp);
-            address.ok_or_else(|| unusable("each needs a host and a port"))
-        });
-        let cluster = Cluster::new(seeds.collect::<Result<_, _>>()?, move |address| {
+        let infos = urls.iter().map(|url| read_url(url.as_ref())).collect::<Result<Vec<_>, _>>()?;
+        let logins = infos.iter().map(ConnectionInfo::redis_settings);
+        let logins = BTreeSet::from_iter(logins.map(|login| (login.username(), login.password())));
+        if logins.len() > 1 {
+            return Err(SetupError::new("the cluster's URLs differ in their login".into()));
+        }
+        let seeds = Vec::from_iter(infos.iter().map(|info| info.addr().to_string()));
+        Self::cluster_connector(&seeds, move |node_host, node_port| {
             let mut addr = infos[0].addr().clone();
-            if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
-                &mut addr
-            {
-                (*host, *port) = (address.host.to_string(), address.port);
+            if let Tcp(host, port) | TcpTls { host, port, .. } = &mut addr {
+                (*host, *port) = (node_host, node_port);
             }
-            node_at(infos[0].clone().set_addr(addr))
-        });
-        cluster.map(Self::Cluster)
+            connect_to(infos[0].clone().set_addr(addr))
+        })
     }
 
     /// The user's connection cannot be replaced, so "connecting again" gives the same one.
     pub(super) fn given(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
-        Self::connector(move || ready(Ok(connection.clone())))
+        Self::connector(move || std::future::ready(Ok(connection.clone())))
     }
 
     pub(super) fn connector<C, F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
@@ -99,18 +93,18 @@ impl Link {
         C: ConnectionLike + Clone + Send + Sync + 'static,
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
+        let seeds = seeds.iter().map(|seed| Address::read(seed.as_ref().trim()));
         let is_host =
             |seed: &Address| !seed.host.is_empty() && !seed.host.contains(['/', '@', ',']);
-        let seeds = seeds.iter().map(|seed| Address::read(seed.as_ref().trim()).filter(is_host));
-        let seeds = seeds.collect::<Option<_>>().ok_or_else(|| {
-            SetupError::new("each of the cluster's seeds must be host:port, and not a URL".into())
+        let seeds = seeds.map(|seed| seed.filter(is_host)).collect::<Option<Vec<_>>>();
+        let seeds = seeds.filter(|seeds| !seeds.is_empty()).ok_or_else(|| {
+            SetupError::new("a cluster needs one or more nodes, each with a plain host:port".into())
         })?;
         let connect = Arc::new(connect);
-        let cluster = Cluster::new(seeds, move |Address { host, port }| {
+        Ok(Self::Cluster(Cluster::new(seeds, move |Address { host, port }| {
             let connect = Arc::clone(&connect);
             Node::new(move || connect(host.to_string(), port))
-        });
-        cluster.map(Self::Cluster)
+        })))
     }
 
     /// The reply of the server that holds the key called `name`. A command that may have run is never
@@ -121,16 +115,11 @@ impl Link {
         command: &Cmd,
         deadline: Deadline,
     ) -> RedisResult<Value> {
-        let reply = match self {
+        match self {
             Self::Single(node) => node.send(command, false, deadline).await.map_err(explain),
             // Boxed, so that calls to a single server do not pay for the size of this future.
             Self::Cluster(cluster) => Box::pin(cluster.send(name, command, deadline)).await,
-        };
-        // Calls that fail at once may be all that a runtime runs, and would starve the link's tasks.
-        if reply.is_err() {
-            connection::catch_up().await;
         }
-        reply
     }
 }
 
@@ -140,14 +129,11 @@ fn explain(error: RedisError) -> RedisError {
     if error.redirect_node().is_some() { failure(format!("{advice}: {error}")) } else { error }
 }
 
-fn node_at(info: ConnectionInfo) -> Node {
-    Node::new(move || {
-        let client = Client::open(info.clone());
-        // The calls' deadlines take the place of the `redis` crate's time-outs.
-        let config =
-            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        async move { client?.get_multiplexed_async_connection_with_config(&config).await }
-    })
+async fn connect_to(info: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
+    // The calls' deadlines take the place of the `redis` crate's time-outs.
+    let config =
+        AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+    Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
 }
 
 fn read_url(url: &str) -> Result<ConnectionInfo, SetupError> {

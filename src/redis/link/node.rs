@@ -41,7 +41,7 @@ impl Node {
         let mut is_first_try = true;
         loop {
             let connection = self.0.get(deadline).await?;
-            let (error, was_sent) = match connection.check_open().await {
+            let (error, was_sent) = match connection.check_open(deadline).await {
                 Err(error) => (error, false),
                 Ok(()) => match connection.send(command, is_asking, deadline).await {
                     Err(error) if is_broken(&error) => (error, true),
