@@ -224,7 +224,13 @@ fn ten_thousand_calls_at_once_keep_the_connection_even_if_some_are_late() {
             }
             limiter.try_acquire("k").await.unwrap();
         });
-        assert_eq!(connections(), before + 1, "only the one that asks");
+        // The one more is the connection that asks.
+        assert_eq!(
+            connections(),
+            before + 1,
+            "{:?}, spawned: {is_spawned}",
+            runtime.handle().runtime_flavor()
+        );
     }
 }
 

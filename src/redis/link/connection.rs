@@ -72,6 +72,7 @@ enum Doubt {
     /// The session's task has seen `Sent`. Time counts only from here, so that a runtime which is too
     /// busy to write commands or read replies does not blame the server.
     Watched,
+    /// The probe has waited for four of its ten steps.
     Probed,
     /// A call has missed its deadline as well. Calls fail at once, and are not sent.
     Overdue,
@@ -141,6 +142,19 @@ impl Connection {
         self.note(reply).err().filter(RedisError::is_timeout).map_or(Ok(()), Err)
     }
 
+    /// Waits in ten steps, so that a runtime which is held up for seconds counts that as one step.
+    async fn probe_within(&self, span: Duration) -> RedisResult<()> {
+        let mut probe = pin!(self.probe());
+        for step in 0..10 {
+            match timeout(span / 10, &mut probe).await {
+                Ok(probed) => return probed,
+                Err(_) if step == 3 => _ = self.raise_doubt(Doubt::Watched, Doubt::Probed),
+                Err(_) => {}
+            }
+        }
+        Err(timed_out("no answer", span))
+    }
+
     /// Whether the server has ever taken a command from this connection.
     pub(super) fn has_served(&self) -> bool {
         lock(&self.health).has_served
@@ -171,14 +185,12 @@ impl Kept for Connection {
             self.sent.notified().await;
             self.raise_doubt(Doubt::Sent, Doubt::Watched);
             sleep(REST.min(span / 4)).await;
-            if self.raise_doubt(Doubt::Watched, Doubt::Probed) == Doubt::Watched {
-                let probed = timeout(span, self.probe()).await;
-                if let Err(cause) = probed.unwrap_or_else(|_| Err(timed_out("no answer", span)))
-                    && self.raise_doubt(Doubt::Probed, Doubt::Overdue) >= Doubt::Probed
-                {
-                    _ = self.silence.set(cause.clone());
-                    return cause;
-                }
+            if lock(&self.health).doubt == Doubt::Watched
+                && let Err(cause) = self.probe_within(span).await
+                && lock(&self.health).doubt >= Doubt::Watched
+            {
+                _ = self.silence.set(cause.clone());
+                return cause;
             }
         }
     }
