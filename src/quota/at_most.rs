@@ -1,7 +1,8 @@
 //! Token buckets that cap every window of their period.
 //!
-//! Such a quota is stored as the plain token bucket that keeps the cap, and is known again by its
-//! stretched period. Stored data holds that period, so the stretch must never change.
+//! Such a quota is the plain token bucket that keeps the cap, whose period is a little stretched. Stored
+//! data holds that period, so the stretch must never change. Text and stored data may have only the
+//! stretched period, so whole milliseconds are known again by it. Any other period needs a mark.
 
 use core::time::Duration;
 
@@ -9,6 +10,8 @@ use super::period::check_period;
 use super::{Burst, Policy, Quota, QuotaError};
 
 const NANOS_PER_MILLI: u64 = 1_000_000;
+/// From here up, a float does not hold every whole number.
+const MAX_EXACT_CAP: u64 = 1 << f64::MANTISSA_DIGITS;
 
 impl Quota {
     /// A token bucket that releases at most `permits`, its *cap*, in *any* window of `period`, and up
@@ -16,9 +19,8 @@ impl Quota {
     ///
     /// The burst comes out of the rate, which is just under `permits - burst + 1` each period.
     ///
-    /// If the period is a whole number of milliseconds, a later change of the burst keeps the cap, and
-    /// a limiter's `set_rate` moves it: at 2 a second, `at most 60/min` becomes `at most 120/min`.
-    /// With any other period, make a new quota for each change.
+    /// A later change of the burst keeps the cap, and a limiter's `set_rate` moves it: at 2 a second,
+    /// `at most 60/min` becomes `at most 120/min`.
     ///
     /// ```
     /// use std::time::Duration;
@@ -46,25 +48,29 @@ impl Quota {
             ));
         }
         let stretched = Duration::from_nanos(stretched_nanos(period.as_nanos() as u64));
-        Self::limited(refill_permits(permits, burst), stretched)?.try_with_burst(burst)
+        let plain =
+            Self::limited(refill_permits(permits, burst), stretched)?.try_with_burst(burst)?;
+        let needs_mark = plain.as_at_most().is_none() && permits < MAX_EXACT_CAP;
+        Ok(Self { is_marked_at_most: needs_mark, ..plain })
     }
 
-    /// The cap and the period for which [`Self::at_most`] would make this quota, if there are any with
-    /// a period of whole milliseconds.
+    /// The cap and the period for which [`Self::at_most`] would make this quota, if there are any.
     pub(crate) const fn as_at_most(&self) -> Option<(u64, Duration)> {
         let (Policy::PayFirst, Burst::Permits(burst @ 1..)) = (self.policy, self.burst) else {
             return None;
         };
         let nanos = self.period.as_nanos() as u64;
-        let millis = nanos / (NANOS_PER_MILLI + 1);
+        let written = nanos.saturating_sub(2) - nanos.saturating_sub(2) / 1_000_001;
         // A round period can look stretched by chance, as 2,000 s does.
-        let is_stretched = millis > 0
-            && stretched_nanos(millis * NANOS_PER_MILLI) == nanos
+        let looks_stretched = written > 0
+            && written.is_multiple_of(NANOS_PER_MILLI)
+            && stretched_nanos(written) == nanos
             && !nanos.is_multiple_of(NANOS_PER_MILLI);
         let refill = self.permits.0 as u64;
         let cap = if refill == 0 { 0 } else { refill.saturating_add(burst - 1) };
-        let is_exact = refill as f64 == self.permits.0 && cap < 1 << f64::MANTISSA_DIGITS;
-        if is_stretched && is_exact { Some((cap, Duration::from_millis(millis))) } else { None }
+        let is_exact = refill as f64 == self.permits.0 && cap < MAX_EXACT_CAP;
+        let is_at_most = is_exact && (looks_stretched || self.is_marked_at_most);
+        if is_at_most { Some((cap, Duration::from_nanos(written))) } else { None }
     }
 }
 

@@ -20,18 +20,18 @@ pub(super) const TIME_UNITS: [(u128, &[&str]); 8] = [
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.as_at_most().is_some() {
-            f.write_str("at most ")?;
-        }
-        let permits = self.permits();
+        let (start, period) =
+            self.as_at_most().map_or(("", self.period), |(_, period)| ("at most ", period));
         let period = match self.calendar.map(Calendar::step) {
-            Some(Step::Months(count)) => Span::of_months(count),
-            _ => Span::of(self.nominal_period()),
+            Some(Step::Months(n)) if n % 12 == 0 => Span { count: (n / 12).into(), unit: "year" },
+            Some(Step::Months(n)) => Span { count: n.into(), unit: "month" },
+            _ => Span::of(period),
         };
+        let permits = self.permits();
         match period {
             _ if self.is_unlimited() => f.write_str("unlimited")?,
-            Span { count: 1, unit } => write!(f, "{permits}/{unit}")?,
-            period => write!(f, "{permits}/{period}")?,
+            Span { count: 1, unit } => write!(f, "{start}{permits}/{unit}")?,
+            period => write!(f, "{start}{permits}/{period}")?,
         }
         match self.policy {
             Policy::PayFirst => {}
@@ -88,13 +88,6 @@ impl Span {
         match TIME_UNITS.iter().rfind(|(unit, _)| nanos > 0 && nanos.is_multiple_of(*unit)) {
             Some((unit_nanos, names)) => Self { count: nanos / unit_nanos, unit: names[0] },
             None => Self { count: 0, unit: "s" },
-        }
-    }
-
-    fn of_months(months: u16) -> Self {
-        match months.is_multiple_of(12) {
-            true => Self { count: (months / 12).into(), unit: "year" },
-            false => Self { count: months.into(), unit: "month" },
         }
     }
 }

@@ -67,6 +67,8 @@ pub struct Quota {
     pub(crate) slack: Slack,
     /// Whether a plan charges it 1 for each request, whatever the request costs.
     pub(crate) counts_calls: bool,
+    /// Whether this is an `at_most` quota that its period does not show to be one.
+    is_marked_at_most: bool,
     /// Only a fixed window has one.
     calendar: Option<Calendar>,
 }
@@ -184,6 +186,7 @@ impl Quota {
             burst = if burst < cap { burst } else { cap };
             self.permits = Real(at_most::refill_permits(cap, burst));
         }
+        self.is_marked_at_most &= burst > 0;
         self.burst = Burst::Permits(burst);
         self
     }
@@ -296,7 +299,7 @@ impl Quota {
     /// period, and get the nearest whole allowance or cap that is not none.
     pub(crate) fn with_rate(self, per_second: f64) -> Result<Self, QuotaError> {
         let steady = Self::from_rate(per_second)?;
-        let period = self.nominal_period();
+        let period = self.as_at_most().map_or(self.period, |(_, period)| period);
         let whole =
             ((per_second * period.as_secs_f64() + 0.5) as u64).max((per_second > 0.0).into());
         let rated = match (self.policy, self.burst) {
@@ -306,12 +309,15 @@ impl Quota {
             }
             _ => steady,
         };
-        Self { permits: rated.permits, period: rated.period, ..self }.checked()
+        let Self { permits, period, is_marked_at_most, .. } = rated;
+        Self { permits, period, is_marked_at_most, ..self }.checked()
     }
 
-    /// The period as it was written, before `at_most` stretched it by a millionth.
+    /// The period that names this quota's use in stored data. It is the period before `at_most`
+    /// stretched it, if that was a whole number of milliseconds.
     pub(crate) fn nominal_period(&self) -> Duration {
-        self.as_at_most().map_or(self.period, |(_, period)| period)
+        let known_by_period = self.as_at_most().filter(|_| !self.is_marked_at_most);
+        known_by_period.map_or(self.period, |(_, period)| period)
     }
 
     pub(crate) fn meter(&self) -> Meter {
@@ -376,6 +382,7 @@ impl Quota {
             initial: None,
             slack: Slack::UNSET,
             counts_calls: false,
+            is_marked_at_most: false,
             calendar: None,
         }
     }

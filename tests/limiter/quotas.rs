@@ -126,6 +126,25 @@ fn a_new_rate_moves_the_cap_of_at_most() {
 }
 
 #[test]
+fn at_most_keeps_its_cap_at_any_period() {
+    let mut random = fastrand::Rng::with_seed(1);
+    // The second is one whose stretched period is round.
+    let awkward = [SECOND / 3, ms(999_998), ms(1), Duration::from_nanos(1)];
+    let others =
+        (0..1000).map(|_| Duration::from_nanos(1 + (random.u64(..1 << 50) >> random.u32(..50))));
+    for period in awkward.into_iter().chain(others) {
+        let capped = |cap, burst| Quota::at_most(cap, period, burst).unwrap();
+        assert_eq!(capped(60, 10).with_burst(60), capped(60, 60));
+        for original in [capped(60, 10), capped(0, 10), capped(60, 10).with_burst(0)] {
+            assert_eq!(original.to_string().parse(), Ok(original));
+        }
+        let limiter = RateLimiter::with_clock(capped(60, 10), ManualClock::new());
+        limiter.set_rate(120.0 / period.as_secs_f64()).unwrap();
+        assert_eq!(limiter.quota(), capped(120, 10));
+    }
+}
+
+#[test]
 fn a_fixed_window_starts_with_its_initial_permits() {
     let daily = Quota::fixed_window(1000, DAY).unwrap();
     for (initial, left) in [(0, 0), (400, 400), (5000, 1000)] {

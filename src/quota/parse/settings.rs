@@ -75,11 +75,8 @@ impl QuotaSettings {
             (false, _) if is_in_months => Err(QuotaError::new(
                 "a month or a year has no fixed length: write it in days, or as a window of the \"calendar\" feature, as in \"5000/month fixed\"",
             )),
-            (false, _) => Err(QuotaError::new(
-                "\"from\" and \"in\" need a fixed window, as in \"1000/day fixed in Europe/Berlin\"",
-            )),
-            (true, None) => Err(QuotaError::new(
-                "\"from\" and \"in\" need a period written in whole days, weeks, months or years",
+            _ => Err(QuotaError::new(
+                "\"from\" and \"in\" need a fixed window written in whole days, weeks, months or years, as in \"1000/day fixed in Europe/Berlin\"",
             )),
         }
     }
