@@ -11,7 +11,7 @@ use http::request::Parts;
 use http::{Extensions, HeaderName};
 use ipnet::{IpNet, Ipv6Net};
 
-use crate::{Reason, SetupError};
+use crate::SetupError;
 
 /// The client of a request that has no peer address, and no header that is believed.
 const UNKNOWN_PEER: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
@@ -205,9 +205,9 @@ fn peer(extensions: &Extensions) -> Option<IpAddr> {
 /// Runs a layer's key function, and says whether the function needed a peer address and found none. The
 /// user's function cannot fail, so [`ClientAddress::of`] tells of that through the thread.
 #[inline]
-pub(super) fn needing_peer<K>(pick_key: impl FnOnce() -> K) -> (K, Result<(), Reason>) {
+pub(super) fn needing_peer<K>(pick_key: impl FnOnce() -> K) -> (K, bool) {
     IS_PEER_MISSED.set(false);
-    (pick_key(), if IS_PEER_MISSED.get() { Err(Reason::NoPeerAddress) } else { Ok(()) })
+    (pick_key(), IS_PEER_MISSED.get())
 }
 
 /// The parts between separators that are not in quotes, last first, trimmed, and none empty.

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::future::poll_fn;
 use std::mem;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -10,8 +11,9 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tower_service::Service;
 
-use super::aliases::BoxFuture;
 use crate::{Limiter, Reason, Receipt, WaitOptions};
+
+pub(super) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// One request's limiter, key and cost, and what it has paid.
 pub(super) struct Bill<P: ?Sized = dyn Payer> {
@@ -25,7 +27,7 @@ pub(super) struct Bill<P: ?Sized = dyn Payer> {
 }
 
 /// A limiter and a key, with their types hidden.
-pub(super) trait Payer: Send + Sync {
+pub(super) trait Payer: Send + Sync + 'static {
     fn spend(&self, cost: u64, options: WaitOptions) -> BoxFuture<'_, Receipt>;
     fn rehearse(&self, cost: u64, max_wait: Duration) -> BoxFuture<'_, Receipt>;
     fn cancel(&self, receipt: Receipt) -> BoxFuture<'_, ()>;
@@ -42,15 +44,14 @@ pub(super) fn take_ready<S: Clone>(inner: &mut S) -> S {
 }
 
 impl Bill {
-    pub(super) fn new<K: Send + Sync + 'static>(
-        limiter: Arc<impl Limiter<K>>,
-        key: K,
+    pub(super) fn new(
+        payer: impl Payer,
         cost: u64,
         options: WaitOptions,
         paid: Option<Receipt>,
     ) -> Box<Self> {
         let receipt = paid.unwrap_or_else(|| Ok(()).into());
-        Box::new(Bill { cost, options, receipt, waited: Duration::ZERO, payer: (limiter, key) })
+        Box::new(Bill { cost, options, receipt, waited: Duration::ZERO, payer })
     }
 
     /// Gets the limiter's answer, and waits if that is allowed. `inner` is ready at the start, and is
@@ -65,8 +66,14 @@ impl Bill {
     pub(super) async fn admit<S: Service<Request> + Clone, Request>(
         &mut self,
         inner: &mut S,
+        is_dry_run: bool,
     ) -> Result<(), S::Error> {
         let max_wait = self.options.max_wait();
+        if is_dry_run {
+            self.receipt = self.payer.rehearse(self.cost, max_wait).await;
+            self.waited = self.receipt.waited();
+            return Ok(());
+        }
         for may_start_over in [true, false] {
             self.spend(Duration::ZERO).await;
             let is_early = self.receipt.result().is_err_and(|it| it.reason() == Reason::NotYet);
@@ -86,12 +93,6 @@ impl Bill {
             poll_fn(|context| inner.poll_ready(context)).await?;
         }
         Ok(())
-    }
-
-    /// [`Self::admit`] for a dry run.
-    pub(super) async fn rehearse(&mut self) {
-        self.receipt = self.payer.rehearse(self.cost, self.options.max_wait()).await;
-        self.waited = self.receipt.waited();
     }
 
     /// Starts a refund, and returns the bill if the refund is done at once. A trip is left to a task, if

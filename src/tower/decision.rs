@@ -14,7 +14,7 @@ use crate::{Balance, Denied, Quota};
 pub struct Decision<'a> {
     pub(super) request: &'a Parts,
     pub(super) policy: &'a str,
-    pub(super) ruling: Ruling<'a>,
+    pub(super) ruling: &'a Ruling<'a>,
     pub(super) is_dry_run: bool,
 }
 
@@ -56,8 +56,8 @@ impl<'a> Decision<'a> {
     /// for a refusal that is [not the client's fault](crate::Reason::is_fault).
     #[must_use]
     pub fn balances(&self) -> &'a [Balance] {
-        match self.ruling.result {
-            Err(denied) if denied.reason().is_fault() => &[],
+        match self.ruling.denied {
+            Some(denied) if denied.reason().is_fault() => &[],
             _ => self.ruling.receipt.deref().balances(),
         }
     }
@@ -66,13 +66,13 @@ impl<'a> Decision<'a> {
     /// plan, its [`quota_index`](Denied::quota_index) is an index into [`quotas`](Self::quotas).
     #[must_use]
     pub fn denied(&self) -> Option<Denied> {
-        self.ruling.result.err()
+        self.ruling.denied.copied()
     }
 
     /// How long a granted request waited for its permits, or in a dry run would have.
     #[must_use]
     pub fn waited(&self) -> Duration {
-        self.ruling.result.map_or(Duration::ZERO, |()| self.ruling.waited)
+        self.ruling.denied.map_or(self.ruling.waited, |_| Duration::ZERO)
     }
 
     /// Whether a fallback granted or refused the request, because Redis did not answer.

@@ -1,95 +1,52 @@
-//! The services' futures. Only a request that needs a wait or a trip has a boxed one inside.
+//! The services' future. Only a request that needs a wait or a trip has a boxed one inside.
 
-use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use http::Response;
 use pin_project_lite::pin_project;
 
-use super::aliases::{BoxError, BoxFuture};
-use super::bill::Bill;
-use super::headers::LimitHeaders;
-use super::settings::LayerSettings;
+use super::bill::BoxFuture;
+use super::settings::Epilogue;
+
+/// Applies an epilogue to a response. It is a pointer since only some responses are HTTP's.
+pub(super) type Finish<T> = fn(&mut Epilogue, &mut T);
+
+pin_project! {
+    /// The future of a [`RateLimit`](super::RateLimit) or a [`Wait`](super::Wait). `F` is the inner
+    /// service's future, and the output is a `Result<T, E>`.
+    #[allow(missing_debug_implementations)]
+    pub struct ResponseFuture<F, T, E> {
+        #[pin]
+        pub(super) stage: Stage<F, T, E>,
+    }
+}
 
 pin_project! {
     #[project = Projection]
-    pub(super) enum Stage<F, Output> {
-        Called { #[pin] inner: F },
-        Refused { output: Option<Output> },
-        Waiting { rest: BoxFuture<'static, Output> },
+    pub(super) enum Stage<F, T, E> {
+        Called { #[pin] inner: F, finish: Option<(Finish<T>, Epilogue)> },
+        Refused { output: Option<Result<T, E>> },
+        Waiting { rest: BoxFuture<'static, Result<T, E>> },
     }
 }
 
-pin_project! {
-    /// The future of a [`RateLimit`](super::RateLimit) that guards a server.
-    pub struct ResponseFuture<F: Future> {
-        #[pin]
-        pub(super) stage: Stage<F, F::Output>,
-        pub(super) headers: LimitHeaders,
-        pub(super) refund: Option<(Arc<LayerSettings>, Box<Bill>)>,
-    }
-}
-
-pin_project! {
-    /// The future of a [`Wait`](super::Wait), or of an outgoing [`RateLimit`](super::RateLimit).
-    pub struct WaitFuture<F, T> {
-        #[pin]
-        pub(super) stage: Stage<F, Result<T, BoxError>>,
-    }
-}
-
-impl<F: Future, Output> Stage<F, Output> {
-    /// `finish` makes the output from the inner service's.
-    #[inline]
-    fn poll(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        finish: impl FnOnce(F::Output) -> Output,
-    ) -> Poll<Output> {
-        Poll::Ready(match self.project() {
-            Projection::Called { inner } => finish(ready!(inner.poll(context))),
-            Projection::Refused { output } => output.take().expect("polled after it was ready"),
-            Projection::Waiting { rest } => ready!(rest.as_mut().poll(context)),
-        })
-    }
-}
-
-impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for ResponseFuture<F> {
-    type Output = F::Output;
+impl<F: Future<Output = Result<T, Inner>>, T, Inner: Into<E>, E> Future
+    for ResponseFuture<F, T, E>
+{
+    type Output = Result<T, E>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
-        let this = self.project();
-        this.stage.poll(context, |mut output| {
-            if let Some((settings, bill)) = this.refund.take() {
-                output = output.map(|response| settings.refund_for(response, bill, this.headers));
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, E>> {
+        match self.project().stage.project() {
+            Projection::Called { inner, finish } => {
+                let mut response = ready!(inner.poll(context)).map_err(Into::into)?;
+                if let Some((finish, epilogue)) = finish {
+                    finish(epilogue, &mut response);
+                }
+                Poll::Ready(Ok(response))
             }
-            if let Ok(response) = &mut output {
-                this.headers.move_to(response);
-            }
-            output
-        })
-    }
-}
-
-impl<F: Future<Output = Result<T, E>>, T, E: Into<BoxError>> Future for WaitFuture<F, T> {
-    type Output = Result<T, BoxError>;
-
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project().stage.poll(context, |output| output.map_err(Into::into))
-    }
-}
-
-impl<F: Future> fmt::Debug for ResponseFuture<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
-
-impl<F, T> fmt::Debug for WaitFuture<F, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WaitFuture").finish_non_exhaustive()
+            Projection::Refused { output } => Poll::Ready(output.take().expect("it has ended")),
+            Projection::Waiting { rest } => rest.as_mut().poll(context),
+        }
     }
 }

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::decision::Decision;
 use super::policy::HeaderPolicy;
-use super::structured::{List, items, name_of, whole_seconds};
+use super::structured::{field, items, name_of};
 use crate::{Denied, Receipt};
 
 pub(super) type WriteHeaders = dyn Fn(&Decision<'_>, &mut HeaderMap) + Send + Sync;
@@ -18,10 +18,10 @@ const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy"
 /// The headers that a response will get, as far as each is known.
 #[derive(Default)]
 pub(super) struct LimitHeaders {
-    policy: Option<HeaderValue>,
+    pub(super) policy: Option<HeaderValue>,
     balances: Option<HeaderValue>,
     /// What the user's function wrote, in place of `policy` and `balances`.
-    own: Option<Box<HeaderMap>>,
+    pub(super) own: Option<Box<HeaderMap>>,
 }
 
 impl LimitHeaders {
@@ -46,19 +46,13 @@ impl LimitHeaders {
         if denied.is_none_or(|denied| !denied.reason().is_fault()) {
             HeaderPolicy::with(name, receipt.quotas(), |policy| {
                 self.policy = policy.field.clone();
-                self.balances = balances_field(policy, denied, receipt);
+                self.balances = policy.describe(receipt.balances(), denied);
             });
         }
     }
 
-    #[inline]
     pub(super) fn move_to<B>(&mut self, response: &mut Response<B>) {
-        if self.policy.is_some() || self.own.is_some() {
-            self.add(response.status(), response.headers_mut());
-        }
-    }
-
-    fn add(&mut self, status: StatusCode, headers: &mut HeaderMap) {
+        let (status, headers) = (response.status(), response.headers_mut());
         if let Some(mut own) = self.own.take() {
             headers.keys().for_each(|name| _ = own.remove(name));
             headers.extend(*own);
@@ -80,50 +74,14 @@ impl LimitHeaders {
     }
 }
 
-/// The value of `RateLimit`. `None` if the receipt has no balances.
-#[inline]
-fn balances_field(
-    policy: &HeaderPolicy,
-    denied: Option<&Denied>,
-    receipt: &Receipt,
-) -> Option<HeaderValue> {
-    let mut list = List::default();
-    for (index, (name, balance)) in policy.item_names.iter().zip(receipt.balances()).enumerate() {
-        let Some(name) = name else { continue };
-        let (left, until_more) = match denied {
-            // The quota that refused shows nothing left until `Retry-After`, even if a cheaper request
-            // would pass. The IETF draft asks that the two headers agree.
-            Some(denied) if denied.quota_index().is_none_or(|cause| cause == index) => {
-                (0, denied.retry_after())
-            }
-            _ => (balance.remaining(), Some(balance.next_after())),
-        };
-        let (left, seconds) = (left.into(), until_more.map(|wait| whole_seconds(wait).into()));
-        list.item(name);
-        // The draft's `r` and `t` are called `a` and `w` from its version 12. Both pairs are sent,
-        // since a client skips parameters that it does not know.
-        for [left_letter, seconds_letter] in [*b"rt", *b"aw"] {
-            list.parameter(left_letter, left);
-            if let Some(seconds) = seconds {
-                list.parameter(seconds_letter, seconds);
-            }
-        }
-    }
-    list.finish()
-}
-
 /// The items of `list` whose names are not in the response's headers yet. A header must not name a policy
 /// twice, so an item from the handler or from an inner layer stays, and this layer's is left out.
 #[cold]
 fn not_yet_named(list: &HeaderValue, headers: &HeaderMap) -> Option<HeaderValue> {
     let is_named = |name: &[u8]| {
-        let lines =
-            [RATE_LIMIT_POLICY, RATE_LIMIT].into_iter().flat_map(|field| headers.get_all(field));
+        let lines = [RATE_LIMIT_POLICY, RATE_LIMIT].into_iter().flat_map(|it| headers.get_all(it));
         lines.flat_map(items).any(|item| name_of(item).eq_ignore_ascii_case(name))
     };
-    let mut rest = List::default();
-    for item in items(list).filter(|item| !is_named(name_of(item))) {
-        rest.item(item);
-    }
-    rest.finish()
+    let rest: Vec<_> = items(list).filter(|item| !is_named(name_of(item))).collect();
+    field(&rest.join(&b", "[..]))
 }

@@ -41,6 +41,7 @@ const MAX_NAME_BYTES: usize = 64;
 /// .with_exemption(|request| request.uri.path() == "/health");
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
+#[must_use]
 pub struct RateLimitLayer<R = ()> {
     pub(super) settings: Arc<LayerSettings>,
     pub(super) refusal: Arc<R>,
@@ -61,13 +62,11 @@ impl RateLimitLayer {
     }
 
     /// One budget for all requests, from a [`RateLimiter`](crate::RateLimiter) or a `RedisLimiter`.
-    #[must_use]
     pub fn global(limiter: impl Limiter<Global>) -> Self {
         Self::keyed(limiter, |_| Global)
     }
 
     /// A budget for each client, found as `address` says.
-    #[must_use]
     pub fn per_client(limiter: impl Limiter<IpAddr>, address: ClientAddress) -> Self {
         Self::keyed(limiter, move |request| address.of(request))
     }
@@ -89,12 +88,19 @@ impl RateLimitLayer {
     /// });
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
-    #[must_use]
     pub fn keyed<K: Send + Sync + 'static>(
         limiter: impl Limiter<K>,
         key: impl Fn(&Parts) -> K + Send + Sync + 'static,
     ) -> Self {
-        let settings = Arc::new(LayerSettings::new(Gate::new(limiter, key)));
+        let settings = Arc::new(LayerSettings {
+            gate: Gate::new(limiter, key, false),
+            name: "default".into(),
+            is_exempt: None,
+            is_refunded: None,
+            observer: None,
+            write_headers: None,
+            is_dry_run: false,
+        });
         Self { settings, refusal: Arc::new(()) }
     }
 
@@ -115,7 +121,6 @@ impl RateLimitLayer {
     /// # let _: axum::Router = axum::Router::new().layer(layer);
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
-    #[must_use]
     pub fn with_refusal<B, F>(self, refusal: F) -> RateLimitLayer<F>
     where
         F: Fn(&Parts, &Denied) -> Response<B> + Send + Sync + 'static,
@@ -132,22 +137,20 @@ impl RateLimitLayer {
     /// # use tickbucket::{Quota, RateLimiter, tower::RateLimitLayer};
     /// let polite = RateLimitLayer::global(RateLimiter::new(Quota::per_second(5))).outgoing();
     /// ```
-    #[must_use]
-    pub fn outgoing(self) -> RateLimitLayer<Outgoing> {
+    pub fn outgoing(mut self) -> RateLimitLayer<Outgoing> {
+        self.settings_mut().gate.is_outgoing = true;
         RateLimitLayer { settings: self.settings, refusal: Arc::new(Outgoing) }
     }
 }
 
 impl<R> RateLimitLayer<R> {
     /// Takes `cost(request)` permits for each request, rather than one.
-    #[must_use]
     pub fn with_cost(mut self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
         self.settings_mut().gate.cost = Some(Arc::new(cost));
         self
     }
 
     /// Lets requests for which `is_exempt` holds pass, with no charge and no headers.
-    #[must_use]
     pub fn with_exemption(
         mut self,
         is_exempt: impl Fn(&Parts) -> bool + Send + Sync + 'static,
@@ -173,12 +176,12 @@ impl<R> RateLimitLayer<R> {
     ///     .with_refund(|response| response.status.is_success());
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
-    #[must_use]
     pub fn with_refund(
         mut self,
         is_refunded: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
         self.settings_mut().is_refunded = Some(Arc::new(is_refunded));
+        self.settings_mut().gate.may_refund = true;
         self
     }
 
@@ -198,12 +201,11 @@ impl<R> RateLimitLayer<R> {
     /// });
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
-    #[must_use]
     pub fn with_headers(
         mut self,
         write: impl Fn(&Decision<'_>, &mut HeaderMap) + Send + Sync + 'static,
     ) -> Self {
-        self.settings_mut().write_headers_by(Arc::new(write));
+        self.settings_mut().write_headers = Some(Arc::new(write));
         self
     }
 
@@ -220,7 +222,6 @@ impl<R> RateLimitLayer<R> {
     /// });
     /// # Ok::<(), tickbucket::QuotaError>(())
     /// ```
-    #[must_use]
     pub fn with_observer(
         mut self,
         observer: impl Fn(&Decision<'_>) + Send + Sync + 'static,
@@ -231,7 +232,6 @@ impl<R> RateLimitLayer<R> {
 
     /// In a dry run every request passes, with no delay and no headers. The limiter is charged as it
     /// would have been, and the [observer](Self::with_observer) is shown what would have happened.
-    #[must_use]
     pub fn with_dry_run(mut self, is_dry_run: bool) -> Self {
         self.settings_mut().is_dry_run = is_dry_run;
         self
@@ -245,7 +245,6 @@ impl<R> RateLimitLayer<R> {
     /// A request that waits does not hold the inner service ready. If the service is busy when the
     /// wait ends, the request gives its permits back, waits for the service and asks again. If the
     /// service is busy after a second wait too, the request keeps its permits.
-    #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
         self.settings_mut().gate.max_wait = Some(max_wait);
         self
@@ -261,7 +260,6 @@ impl<R> RateLimitLayer<R> {
     ///     .with_max_wait(Duration::from_secs(2))
     ///     .with_wait_options(|request| WaitOptions::new().with_priority((request.uri == "/pay").into()));
     /// ```
-    #[must_use]
     pub fn with_wait_options(
         mut self,
         options: impl Fn(&Parts) -> WaitOptions + Send + Sync + 'static,

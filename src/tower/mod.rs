@@ -25,7 +25,6 @@
 // to the limiter. A request that needs a wait, a trip or a refund gets a `bill`. From the limiter's receipt,
 // `headers` and `refusal` make the response. `wait` is the other layer, which has only a gate.
 mod address;
-mod aliases;
 mod bill;
 mod decision;
 mod future;
@@ -42,7 +41,7 @@ mod wait;
 
 pub use address::ClientAddress;
 pub use decision::Decision;
-pub use future::{ResponseFuture, WaitFuture};
+pub use future::ResponseFuture;
 pub use layer::{Outgoing, RateLimitLayer};
 pub use service::RateLimit;
 pub use wait::{Wait, WaitLayer};

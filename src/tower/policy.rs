@@ -1,4 +1,4 @@
-//! The text of `RateLimit-Policy`, which each thread writes once for each plan.
+//! The text of `RateLimit-Policy`, which each thread writes once for each plan, and of `RateLimit`.
 //!
 //! A *header policy* is a plan, or a limiter's one quota, as the headers describe it. For a layer named
 //! `api`, the plan `10/s; 1000/day` has the field `"api-1";q=10;w=1, "api-2";q=1000;w=86400`.
@@ -8,8 +8,8 @@ use std::sync::{Arc, OnceLock};
 
 use http::HeaderValue;
 
-use super::structured::{self, whole_seconds};
-use crate::Quota;
+use super::structured::{field, push_item, push_parameter, quoted, whole_seconds};
+use crate::{Balance, Denied, Quota};
 
 /// If a thread has more policies than this in use at once, their fields are written again and again. That
 /// costs time, and changes no answer.
@@ -26,15 +26,17 @@ pub(super) struct HeaderPolicy {
     layer_name: Arc<str>,
     quotas: Box<[Quota]>,
     /// Each quota's name, in quotes. An unlimited quota is left out of the headers, and has no name.
-    pub(super) item_names: Box<[Option<String>]>,
+    item_names: Box<[Option<String>]>,
     /// The value of `RateLimit-Policy`. `None` if every quota is unlimited.
     pub(super) field: Option<HeaderValue>,
+    /// Where `RateLimit` is written, which saves each response an allocation.
+    buffer: Vec<u8>,
 }
 
 impl HeaderPolicy {
     /// Shows `read` the policy of a layer's `quotas`, unless the thread is ending.
     #[inline]
-    pub(super) fn with(layer_name: &Arc<str>, quotas: &[Quota], read: impl FnOnce(&Self)) {
+    pub(super) fn with(layer_name: &Arc<str>, quotas: &[Quota], read: impl FnOnce(&mut Self)) {
         let is_wanted =
             |kept: &Self| Arc::ptr_eq(&kept.layer_name, layer_name) && *kept.quotas == *quotas;
         let _thread_is_ending = KEPT.try_with(|kept| {
@@ -44,29 +46,61 @@ impl HeaderPolicy {
                 kept.insert(0, Self::new(layer_name, quotas));
                 0
             });
-            read(&kept[index]);
+            read(&mut kept[index]);
         });
+    }
+
+    /// The value of `RateLimit`. `None` if there are no balances.
+    #[inline]
+    pub(super) fn describe(
+        &mut self,
+        balances: &[Balance],
+        denied: Option<&Denied>,
+    ) -> Option<HeaderValue> {
+        self.buffer.clear();
+        for (index, (name, balance)) in self.item_names.iter().zip(balances).enumerate() {
+            let Some(name) = name else { continue };
+            let (left, until_more) = match denied {
+                // The quota that refused shows nothing left until `Retry-After`, even if a cheaper request
+                // would pass. The IETF draft asks that the two headers agree.
+                Some(denied) if denied.quota_index().is_none_or(|cause| cause == index) => {
+                    (0, denied.retry_after())
+                }
+                _ => (balance.remaining(), Some(balance.next_after())),
+            };
+            push_item(&mut self.buffer, name.as_bytes());
+            // The draft's `r` and `t` are called `a` and `w` from its version 12. Both pairs are sent,
+            // since a client skips parameters that it does not know.
+            for [left_letter, seconds_letter] in [*b"rt", *b"aw"] {
+                push_parameter(&mut self.buffer, left_letter, left);
+                if let Some(wait) = until_more {
+                    push_parameter(&mut self.buffer, seconds_letter, whole_seconds(wait));
+                }
+            }
+        }
+        field(&self.buffer)
     }
 
     #[cold]
     fn new(layer_name: &Arc<str>, quotas: &[Quota]) -> Self {
         let item_name = |(number, quota): (usize, &Quota)| match quotas.len() {
             _ if quota.rate().is_infinite() => None,
-            1 => Some(structured::quoted(layer_name)),
-            _ => Some(structured::quoted(&format!("{layer_name}-{number}"))),
+            1 => Some(quoted(layer_name)),
+            _ => Some(quoted(&format!("{layer_name}-{number}"))),
         };
         let item_names: Box<[_]> = (1..).zip(quotas).map(item_name).collect();
-        let mut list = structured::List::default();
+        let mut buffer = Vec::new();
         for (name, quota) in item_names.iter().zip(quotas) {
             let Some(name) = name else { continue };
             let (permits, window_seconds) = whole_rate(quota);
-            list.item(name).parameter(b'q', permits.into());
+            push_item(&mut buffer, name.as_bytes());
+            push_parameter(&mut buffer, b'q', permits);
             if let Some(window_seconds) = window_seconds {
-                list.parameter(b'w', window_seconds.into());
+                push_parameter(&mut buffer, b'w', window_seconds);
             }
         }
-        let field = list.finish().map(made_static);
-        Self { layer_name: Arc::clone(layer_name), quotas: quotas.into(), item_names, field }
+        let field = field(&buffer).map(made_static);
+        Self { layer_name: layer_name.clone(), quotas: quotas.into(), item_names, field, buffer }
     }
 }
 

@@ -9,6 +9,7 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 
 use super::grpc;
+use super::headers::LimitHeaders;
 use super::structured::whole_seconds;
 use crate::{Denied, Reason};
 
@@ -38,13 +39,19 @@ pub(super) fn standard<B: Default>(request: &Parts, denied: &Denied) -> Response
 }
 
 /// Adds what every refusal has, whether it is the standard one or the user's.
-pub(super) fn complete<B: 'static>(response: &mut Response<B>, denied: &Denied) {
+pub(super) fn complete<B: 'static>(
+    mut response: Response<B>,
+    denied: &Denied,
+    headers: &mut LimitHeaders,
+) -> Response<B> {
+    headers.move_to(&mut response);
     if let Some(wait) = wait_to_tell(denied) {
         response.headers_mut().entry(RETRY_AFTER).or_insert(whole_seconds(wait).into());
     }
     if denied.reason() == Reason::NoPeerAddress {
-        explain_setup(response, denied.reason().to_string());
+        explain_setup(&mut response, denied.reason().to_string());
     }
+    response
 }
 
 fn wait_to_tell(denied: &Denied) -> Option<Duration> {

@@ -4,19 +4,23 @@ use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use axum::BoxError;
 use http::request::Parts;
 use http::{Request, Response};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::aliases::BoxError;
 use super::bill::take_ready;
-use super::future::{ResponseFuture, Stage, WaitFuture};
+use super::future::{Finish, ResponseFuture, Stage};
 use super::gate::Start;
 use super::headers::LimitHeaders;
 use super::layer::{Outgoing, RateLimitLayer};
-use super::refusal;
+use super::refusal::{complete, standard};
+use super::settings::Epilogue;
 use crate::Denied;
+
+/// Makes the output for a refused request.
+type Refuse<R, T, E> = fn(&R, &Parts, &Denied, &mut LimitHeaders) -> Result<T, E>;
 
 /// The service that a [`RateLimitLayer`] makes.
 pub struct RateLimit<S, R = ()> {
@@ -32,60 +36,51 @@ impl<S, R> Layer<S> for RateLimitLayer<R> {
     }
 }
 
-impl<S: Clone, R> RateLimit<S, R> {
-    #[inline]
-    fn serve<In, Out>(
+impl<S: Clone + Send + 'static, R: Send + Sync + 'static> RateLimit<S, R> {
+    #[inline(always)]
+    fn serve<In: Send + 'static, T: 'static, E: 'static>(
         &mut self,
         request: Request<In>,
-        refuse: fn(&R, &Parts, &Denied) -> Response<Out>,
-    ) -> ResponseFuture<S::Future>
+        refuse: Refuse<R, T, E>,
+        finish: Finish<T>,
+    ) -> ResponseFuture<S::Future, T, E>
     where
-        S: Service<Request<In>, Response = Response<Out>, Future: Send> + Send + 'static,
-        R: Send + Sync + 'static,
-        In: Send + 'static,
-        Out: 'static,
+        S: Service<Request<In>, Response = T, Error: Into<E>, Future: Send>,
     {
-        let refuse = move |layer: &RateLimitLayer<R>,
-                           request: &Parts,
-                           denied,
-                           headers: &mut LimitHeaders| {
-            let mut response = refuse(&layer.refusal, request, &denied);
-            headers.move_to(&mut response);
-            refusal::complete(&mut response, &denied);
-            Ok(response)
-        };
-        let (request, body) = request.into_parts();
-        let mut headers = LimitHeaders::default();
-        let stage = match self.layer.settings.start(&request, Some(&mut headers)) {
+        let ((request, body), mut epilogue) = (request.into_parts(), Epilogue::default());
+        let stage = match self.layer.settings.start(&request, &mut epilogue.headers) {
             Start::Passed(bill) => {
+                epilogue.refund = bill.map(|bill| (Arc::clone(&self.layer.settings), bill));
                 let inner = self.inner.call(Request::from_parts(request, body));
-                let refund = bill.map(|bill| (Arc::clone(&self.layer.settings), bill));
-                return ResponseFuture { stage: Stage::Called { inner }, headers, refund };
+                Stage::Called { inner, finish: epilogue.has_work().then_some((finish, epilogue)) }
             }
             Start::Refused(denied) => {
                 // The service's readiness may be a place under a concurrency limit, which an idle
                 // connection would otherwise hold on to.
                 drop(take_ready(&mut self.inner));
-                Stage::Refused { output: Some(refuse(&self.layer, &request, denied, &mut headers)) }
+                let output = refuse(&self.layer.refusal, &request, &denied, &mut epilogue.headers);
+                Stage::Refused { output: Some(output) }
             }
             Start::Pending(mut bill) => {
                 let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
                 let rest = Box::pin(async move {
-                    let (settings, mut headers) = (&layer.settings, LimitHeaders::default());
-                    let decided =
-                        settings.decide(&request, &mut bill, Some(&mut headers), &mut inner);
-                    if let Err(denied) = decided.await? {
-                        return refuse(&layer, &request, denied, &mut headers);
+                    let (settings, mut epilogue) = (&layer.settings, Epilogue::default());
+                    bill.admit(&mut inner, settings.is_dry_run).await.map_err(Into::into)?;
+                    if let Err(denied) =
+                        settings.conclude_bill(&request, &bill, &mut epilogue.headers)
+                    {
+                        return refuse(&layer.refusal, &request, &denied, &mut epilogue.headers);
                     }
-                    let response = inner.call(Request::from_parts(request, body)).await?;
-                    let mut response = settings.refund_for(response, bill, &mut headers);
-                    headers.move_to(&mut response);
+                    epilogue.refund = settings.gate.may_refund.then(|| (settings.clone(), bill));
+                    let response = inner.call(Request::from_parts(request, body));
+                    let mut response = response.await.map_err(Into::into)?;
+                    finish(&mut epilogue, &mut response);
                     Ok(response)
                 });
                 Stage::Waiting { rest }
             }
         };
-        ResponseFuture { stage, headers, refund: None }
+        ResponseFuture { stage }
     }
 }
 
@@ -97,14 +92,16 @@ where
 {
     type Response = Response<Out>;
     type Error = S::Error;
-    type Future = ResponseFuture<S::Future>;
+    type Future = ResponseFuture<S::Future, Response<Out>, S::Error>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        self.serve(request, |(), request, denied| refusal::standard(request, denied))
+        let refuse: Refuse<(), _, _> =
+            |(), request, denied, headers| Ok(complete(standard(request, denied), denied, headers));
+        self.serve(request, refuse, Epilogue::finish)
     }
 }
 
@@ -117,14 +114,16 @@ where
 {
     type Response = Response<Out>;
     type Error = S::Error;
-    type Future = ResponseFuture<S::Future>;
+    type Future = ResponseFuture<S::Future, Response<Out>, S::Error>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        self.serve(request, |refusal, request, denied| refusal(request, denied))
+        let refuse: Refuse<R, _, _> =
+            |own, request, denied, headers| Ok(complete(own(request, denied), denied, headers));
+        self.serve(request, refuse, Epilogue::finish)
     }
 }
 
@@ -135,30 +134,14 @@ where
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = WaitFuture<S::Future, S::Response>;
+    type Future = ResponseFuture<S::Future, S::Response, BoxError>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(context).map_err(Into::into)
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (mut inner, (request, body)) = (take_ready(&mut self.inner), request.into_parts());
-        let stage = match self.layer.settings.start(&request, None) {
-            Start::Passed(_) => {
-                Stage::Called { inner: inner.call(Request::from_parts(request, body)) }
-            }
-            Start::Refused(denied) => Stage::Refused { output: Some(Err(denied.into())) },
-            Start::Pending(mut bill) => {
-                let settings = Arc::clone(&self.layer.settings);
-                let rest = Box::pin(async move {
-                    let decided = settings.decide(&request, &mut bill, None, &mut inner);
-                    decided.await.map_err(Into::into)??;
-                    inner.call(Request::from_parts(request, body)).await.map_err(Into::into)
-                });
-                Stage::Waiting { rest }
-            }
-        };
-        WaitFuture { stage }
+        self.serve(request, |_, _, denied, _| Err((*denied).into()), |_, _| {})
     }
 }
 

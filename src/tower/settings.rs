@@ -1,138 +1,112 @@
 //! A layer's settings, and what they make of a request and its response.
 
+use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use http::request::Parts;
-use http::{Request, Response, response};
-use tower_service::Service;
+use http::{Response, response};
 
-use super::aliases::FunctionOf;
 use super::bill::Bill;
 use super::decision::Decision;
-use super::gate::{Gate, Needs, Ruling, Start};
+use super::gate::{FunctionOf, Gate, Ruling, Start};
 use super::grpc;
 use super::headers::{LimitHeaders, WriteHeaders};
 use crate::Denied;
 
 type Observer = dyn Fn(&Decision<'_>) + Send + Sync;
 
-/// In each method, `headers` is `None` for an outgoing layer, which reads no response. Headers are filled
-/// in and not returned, since they are too large to return cheaply.
 #[derive(Clone)]
 pub(super) struct LayerSettings {
     pub(super) gate: Gate<Parts>,
     pub(super) name: Arc<str>,
-    pub(super) is_exempt: Option<Arc<FunctionOf<Parts, bool>>>,
-    pub(super) is_refunded: Option<Arc<FunctionOf<response::Parts, bool>>>,
+    pub(super) is_exempt: Option<FunctionOf<Parts, bool>>,
+    pub(super) is_refunded: Option<FunctionOf<response::Parts, bool>>,
     pub(super) observer: Option<Arc<Observer>>,
     /// `None` sends the standard headers.
-    write_headers: Option<Arc<WriteHeaders>>,
-    /// See [`Needs::reads_receipts`]. The standard headers always read them.
-    reads_receipts: Arc<AtomicBool>,
+    pub(super) write_headers: Option<Arc<WriteHeaders>>,
     pub(super) is_dry_run: bool,
 }
 
+/// What is left to do once the inner service has responded.
+#[derive(Default)]
+pub(super) struct Epilogue {
+    pub(super) headers: LimitHeaders,
+    pub(super) refund: Option<(Arc<LayerSettings>, Box<Bill>)>,
+}
+
 impl LayerSettings {
-    pub(super) fn new(gate: Gate<Parts>) -> Self {
-        Self {
-            gate,
-            name: "default".into(),
-            is_exempt: None,
-            is_refunded: None,
-            observer: None,
-            write_headers: None,
-            reads_receipts: Arc::new(true.into()),
-            is_dry_run: false,
-        }
-    }
-
-    pub(super) fn write_headers_by(&mut self, write: Arc<WriteHeaders>) {
-        (self.write_headers, self.reads_receipts) = (Some(write), Arc::default());
-    }
-
-    /// Decides a request if that needs no future. Otherwise [`Self::decide`] must follow.
+    /// Decides a request if that needs no future. `headers` are filled in and not returned, since they
+    /// are too large to return cheaply.
     #[inline]
-    pub(super) fn start(&self, request: &Parts, mut headers: Option<&mut LimitHeaders>) -> Start {
+    pub(super) fn start(&self, request: &Parts, headers: &mut LimitHeaders) -> Start {
         if self.is_exempt.as_ref().is_some_and(|is_exempt| is_exempt(request)) {
             return Start::Passed(None);
         }
-        let needs = Needs {
-            default_max_wait: if headers.is_some() { Duration::ZERO } else { Duration::MAX },
-            may_refund: headers.is_some() && self.is_refunded.is_some(),
-            reads_receipts: &self.reads_receipts,
-        };
-        let conclude =
-            &mut |ruling: Ruling<'_>| self.conclude(request, ruling, headers.as_deref_mut());
-        self.gate.start(request, &needs, conclude)
+        self.gate.start(request, &mut |ruling| self.conclude(request, ruling, headers))
     }
 
-    /// Decides a request that needs a wait or a trip. `inner` is ready at the start, and is ready again
-    /// if the request passes.
-    pub(super) async fn decide<S: Service<Request<In>> + Clone, In>(
+    /// [`Self::conclude`] for a request whose answer came later.
+    pub(super) fn conclude_bill(
         &self,
         request: &Parts,
-        bill: &mut Bill,
-        headers: Option<&mut LimitHeaders>,
-        inner: &mut S,
-    ) -> Result<Result<(), Denied>, S::Error> {
-        match self.is_dry_run {
-            true => bill.rehearse().await,
-            false => bill.admit(inner).await?,
-        }
-        let (key, result, receipt) = (bill.payer.key(), &bill.receipt.result(), &&bill.receipt);
-        let ruling = Ruling { key, cost: bill.cost, result, waited: bill.waited, receipt };
-        Ok(if self.conclude(request, ruling, headers) { Ok(()) } else { *result })
-    }
-
-    /// Gives a request's permits back if `is_refunded` holds for its response. The standard headers
-    /// are then written again, so that they show the refund.
-    pub(super) fn refund_for<B>(
-        &self,
-        response: Response<B>,
-        bill: Box<Bill>,
+        bill: &Bill,
         headers: &mut LimitHeaders,
-    ) -> Response<B> {
-        let Some(is_refunded) = &self.is_refunded else { return response };
-        let (mut response, body) = response.into_parts();
-        let sent_status = response.status;
-        response.status = grpc::http_status(&response.headers).unwrap_or(sent_status);
-        if bill.receipt.result().is_ok()
-            && is_refunded(&response)
-            && let Some(bill) = bill.refund()
-            && !self.is_dry_run
-            && self.write_headers.is_none()
-            && let Some(receipt) = bill.payer.look()
-        {
-            headers.set_standard(&self.name, None, &receipt);
-        }
-        response.status = sent_status;
-        Response::from_parts(response, body)
+    ) -> Result<(), Denied> {
+        let (key, result, receipt) = (bill.payer.key(), bill.receipt.result(), &&bill.receipt);
+        let (cost, waited, denied) = (bill.cost, bill.waited, result.as_ref().err());
+        let ruling = Ruling { key, cost, denied, waited, receipt };
+        if self.conclude(request, &ruling, headers) { Ok(()) } else { result }
     }
 
     /// Writes the headers, calls the observer, and says whether the request passes.
     #[inline(always)]
-    fn conclude(
-        &self,
-        request: &Parts,
-        ruling: Ruling<'_>,
-        headers: Option<&mut LimitHeaders>,
-    ) -> bool {
-        let (denied, is_dry_run) = (ruling.result.as_ref().err(), self.is_dry_run);
-        let decision = Decision { request, policy: &self.name, ruling, is_dry_run };
-        // A dry run sends no headers. Clients would slow down to obey them, and the run would then not
-        // show what the limit does to the real traffic.
-        match (headers.filter(|_| !is_dry_run), &self.write_headers) {
-            (Some(headers), Some(write)) => headers.set_own(&**write, &decision),
-            (Some(headers), None) => {
-                headers.set_standard(&self.name, denied, decision.ruling.receipt)
-            }
-            (None, _) => {}
+    fn conclude(&self, request: &Parts, ruling: &Ruling, headers: &mut LimitHeaders) -> bool {
+        let decision =
+            Decision { request, policy: &self.name, ruling, is_dry_run: self.is_dry_run };
+        match &self.write_headers {
+            // Clients would slow down to obey a dry run's headers, and the run would then not show what the
+            // limit does to the real traffic.
+            _ if self.is_dry_run || self.gate.is_outgoing => {}
+            Some(write) => headers.set_own(&**write, &decision),
+            None => headers.set_standard(&self.name, ruling.denied, ruling.receipt),
         }
         if let Some(observer) = &self.observer {
             observer(&decision);
         }
-        denied.is_none() || is_dry_run
+        ruling.denied.is_none() || self.is_dry_run
+    }
+
+    /// Whether `response` earns a refund. A gRPC call is judged by the HTTP status that stands for its own.
+    fn is_refunded<B>(&self, response: &mut Response<B>) -> bool {
+        let (mut shown, ()) = Response::new(()).into_parts();
+        shown.status = grpc::http_status(response.headers()).unwrap_or(response.status());
+        shown.version = response.version();
+        shown.headers = mem::take(response.headers_mut());
+        shown.extensions = mem::take(response.extensions_mut());
+        let is_refunded = self.is_refunded.as_ref().is_some_and(|is_refunded| is_refunded(&shown));
+        (*response.headers_mut(), *response.extensions_mut()) = (shown.headers, shown.extensions);
+        is_refunded
+    }
+}
+
+impl Epilogue {
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        self.headers.policy.is_some() || self.headers.own.is_some() || self.refund.is_some()
+    }
+
+    /// Makes any refund, and adds the headers. The standard headers show a refund that needed no trip.
+    pub(super) fn finish<B>(&mut self, response: &mut Response<B>) {
+        if let Some((settings, bill)) = self.refund.take()
+            && bill.receipt.result().is_ok()
+            && settings.is_refunded(response)
+            && let Some(bill) = bill.refund()
+            && !settings.is_dry_run
+            && settings.write_headers.is_none()
+            && let Some(receipt) = bill.payer.look()
+        {
+            self.headers.set_standard(&settings.name, None, &receipt);
+        }
+        self.headers.move_to(response);
     }
 }

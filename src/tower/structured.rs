@@ -1,76 +1,42 @@
 //! As much of structured fields (RFC 9651) as the limit's headers need.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use http::HeaderValue;
 
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
-thread_local! {
-    /// The buffer of this thread's last list, which saves each response an allocation.
-    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+/// Appends a parameter such as `;r=5`. It does without `write!`, which would cost more than the
+/// limiter's check does.
+#[inline]
+pub(super) fn push_parameter(list: &mut Vec<u8>, letter: u8, value: u64) {
+    // A byte for each of up to 15 digits. The first digit is in the lowest byte.
+    let (mut digits, mut length, mut rest) = (0_u128, 0, value.min(MAX_INTEGER));
+    while length == 0 || rest > 0 {
+        digits = digits << 8 | u128::from(b'0' + (rest % 10) as u8);
+        length += 1;
+        rest /= 10;
+    }
+    list.extend_from_slice(&[b';', letter, b'=']);
+    let end = list.len() + length;
+    // All 16 bytes are copied and then cut back, since a copy of fixed length needs no `memcpy` call.
+    list.extend_from_slice(&digits.to_le_bytes());
+    list.truncate(end);
 }
 
-/// A list that is being written.
-pub(super) struct List(Vec<u8>);
-
-/// A number as text. It does without `write!`, which would cost more than the limiter's check does.
-#[derive(Clone, Copy)]
-pub(super) struct Integer {
-    /// A byte for each of up to 15 digits. The first digit is in the lowest byte.
-    digits: u128,
-    length: usize,
+/// Appends an item, to which parameters may then be added.
+#[inline]
+pub(super) fn push_item(list: &mut Vec<u8>, item: &[u8]) {
+    if !list.is_empty() {
+        list.extend_from_slice(b", ");
+    }
+    list.extend_from_slice(item);
 }
 
-impl From<u64> for Integer {
-    #[inline]
-    fn from(value: u64) -> Self {
-        let (mut digits, mut length, mut rest) = (0, 0, value.min(MAX_INTEGER));
-        while length == 0 || rest > 0 {
-            digits = digits << 8 | u128::from(b'0' + (rest % 10) as u8);
-            length += 1;
-            rest /= 10;
-        }
-        Self { digits, length }
-    }
-}
-
-impl Default for List {
-    #[inline]
-    fn default() -> Self {
-        Self(SPARE.try_with(Cell::take).unwrap_or_default())
-    }
-}
-
-impl List {
-    #[inline]
-    pub(super) fn item(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
-        if !self.0.is_empty() {
-            self.0.extend_from_slice(b", ");
-        }
-        self.0.extend_from_slice(text.as_ref());
-        self
-    }
-
-    #[inline]
-    pub(super) fn parameter(&mut self, letter: u8, value: Integer) -> &mut Self {
-        self.0.extend_from_slice(&[b';', letter, b'=']);
-        let end = self.0.len() + value.length;
-        // All 16 bytes are copied and then cut back, since a copy of fixed length needs no `memcpy` call.
-        self.0.extend_from_slice(&value.digits.to_le_bytes());
-        self.0.truncate(end);
-        self
-    }
-
-    /// `None` for a list with no item, which is not sent.
-    #[inline]
-    pub(super) fn finish(mut self) -> Option<HeaderValue> {
-        let value = HeaderValue::from_bytes(&self.0).ok().filter(|value| !value.is_empty());
-        self.0.clear();
-        let _thread_is_ending = SPARE.try_with(|spare| spare.set(self.0));
-        value
-    }
+/// `None` for a list with no item, which is not sent.
+#[inline]
+pub(super) fn field(list: &[u8]) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(list).ok().filter(|value| !value.is_empty())
 }
 
 /// Printable ASCII as a structured field's string: in quotes, with quotes and backslashes escaped.

@@ -2,17 +2,16 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use axum::BoxError;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::aliases::BoxError;
 use super::bill::take_ready;
-use super::future::{Stage, WaitFuture};
-use super::gate::{Gate, Needs, Start};
+use super::future::{ResponseFuture, Stage};
+use super::gate::{Gate, Start};
 use crate::{Global, Limiter, WaitOptions};
 
 /// Makes each request wait for its turn, in front of any tower service that is `Clone`, whatever
@@ -31,6 +30,7 @@ use crate::{Global, Limiter, WaitOptions};
 /// let layer = WaitLayer::keyed(by_domain, |email: &Email| email.domain.clone());
 /// # Ok::<(), tickbucket::QuotaError>(())
 /// ```
+#[must_use]
 pub struct WaitLayer<Request> {
     gate: Gate<Request>,
 }
@@ -43,29 +43,25 @@ pub struct Wait<S, Request> {
 
 impl<Request> WaitLayer<Request> {
     /// One budget for all requests, from a [`RateLimiter`](crate::RateLimiter) or a `RedisLimiter`.
-    #[must_use]
     pub fn global(limiter: impl Limiter<Global>) -> Self {
         Self::keyed(limiter, |_| Global)
     }
 
     /// A budget for each `key(request)`. For a limiter of plans, `key` returns `(key, plan)`.
-    #[must_use]
     pub fn keyed<K: Send + Sync + 'static>(
         limiter: impl Limiter<K>,
         key: impl Fn(&Request) -> K + Send + Sync + 'static,
     ) -> Self {
-        Self { gate: Gate::new(limiter, key) }
+        Self { gate: Gate::new(limiter, key, true) }
     }
 
     /// Takes `cost(request)` permits for each request, rather than one. A cost of 0 never waits.
-    #[must_use]
     pub fn with_cost(mut self, cost: impl Fn(&Request) -> u64 + Send + Sync + 'static) -> Self {
         self.gate.cost = Some(Arc::new(cost));
         self
     }
 
     /// Fails a request that would wait for longer than `max_wait`. The default is to wait any time.
-    #[must_use]
     pub fn with_max_wait(mut self, max_wait: Duration) -> Self {
         self.gate.max_wait = Some(max_wait);
         self
@@ -73,7 +69,6 @@ impl<Request> WaitLayer<Request> {
 
     /// Has each request wait with the priority and the tenant of `options(request)`. If both the options
     /// and the layer limit the wait, the shorter limit holds.
-    #[must_use]
     pub fn with_wait_options(
         mut self,
         options: impl Fn(&Request) -> WaitOptions + Send + Sync + 'static,
@@ -98,29 +93,27 @@ where
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = WaitFuture<S::Future, S::Response>;
+    type Future = ResponseFuture<S::Future, S::Response, BoxError>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(context).map_err(Into::into)
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let reads_receipts = &AtomicBool::new(false);
-        let needs = Needs { default_max_wait: Duration::MAX, may_refund: false, reads_receipts };
         let mut inner = take_ready(&mut self.inner);
-        let stage = match self.layer.gate.start(&request, &needs, &mut |it| it.result.is_ok()) {
-            Start::Passed(_) => Stage::Called { inner: inner.call(request) },
+        let stage = match self.layer.gate.start(&request, &mut |it| it.denied.is_none()) {
+            Start::Passed(_) => Stage::Called { inner: inner.call(request), finish: None },
             Start::Refused(denied) => Stage::Refused { output: Some(Err(denied.into())) },
             Start::Pending(mut bill) => {
                 let rest = Box::pin(async move {
-                    bill.admit(&mut inner).await.map_err(Into::into)?;
+                    bill.admit(&mut inner, false).await.map_err(Into::into)?;
                     bill.receipt.result()?;
                     inner.call(request).await.map_err(Into::into)
                 });
                 Stage::Waiting { rest }
             }
         };
-        WaitFuture { stage }
+        ResponseFuture { stage }
     }
 }
 

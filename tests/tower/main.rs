@@ -2,9 +2,11 @@
 
 mod axum_and_tonic;
 mod client_address;
+mod every_limiter;
 mod faults;
 mod observer;
 mod own_headers;
+mod own_limiter;
 mod plan_waiting;
 mod plans;
 mod refunds;

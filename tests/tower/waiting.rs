@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_util::future::{join, join_all};
 use futures_util::{FutureExt, StreamExt, stream};
-use tickbucket::TokioClock;
+use tickbucket::{TokioClock, WaitOptions};
 use tokio::time::{Instant, sleep, timeout};
 use tower::limit::ConcurrencyLimit;
 
@@ -229,5 +229,16 @@ async fn a_stall_of_the_inner_service_does_not_end_in_a_burst() {
         let service = BoxCloneService::new(layer.layer(ConcurrencyLimit::new(stopwatch(), 1)));
         let sent = ["/a", "/a", "/a", "/a", "/slow"].map(|uri| served_at(&service, uri));
         assert_eq!(join_all(sent).await, [0, 5000, 6000, 7000, 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_of_a_higher_priority_goes_first() {
+    for is_plan in [false, true] {
+        let service = timed(layer_on(is_plan, "1/s").with_wait_options(|request| {
+            WaitOptions::new().with_priority(request.uri.query().is_some().into())
+        }));
+        let sent = ["/a", "/a", "/a", "/a?1"].map(|uri| served_at(&service, uri));
+        assert_eq!(join_all(sent).await, [0, 2000, 3000, 1000]);
     }
 }
