@@ -81,7 +81,7 @@ impl ClientAddress {
     /// # Errors
     /// The header's name, or one of the addresses, cannot be read. Or an earlier call named another header.
     pub fn with_proxies(
-        self,
+        mut self,
         header: &str,
         proxies: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, SetupError> {
@@ -103,14 +103,15 @@ impl ClientAddress {
                 ))
             })
         };
-        let (sockets, addresses): (Vec<_>, Vec<_>) = proxies.into_iter().partition(|text| {
-            text.as_ref().trim().trim_end_matches(':').eq_ignore_ascii_case("unix")
-        });
-        for text in addresses {
-            networks.push(network(text.as_ref().trim())?);
+        for proxy in proxies {
+            match proxy.as_ref().trim() {
+                text if text.trim_end_matches(':').eq_ignore_ascii_case("unix") => {
+                    self.trusts_unix_socket = true
+                }
+                text => networks.push(network(text)?),
+            }
         }
-        let trusts_unix_socket = self.trusts_unix_socket || !sockets.is_empty();
-        Ok(Self { proxies: Some((header, networks)), trusts_unix_socket, ..self })
+        Ok(Self { proxies: Some((header, networks)), ..self })
     }
 
     /// The request's client, for use in a key of your own. It is `0.0.0.0` if the peer is not known.
@@ -160,10 +161,9 @@ impl ClientAddress {
     fn behind_proxies(&self, mut client: Option<IpAddr>, request: &Parts) -> Option<IpAddr> {
         let Some((header, networks)) = &self.proxies else { return client };
         let is_proxy = |address: IpAddr| {
-            let mapped = if let IpAddr::V4(address) = address {
-                address.to_ipv6_mapped().into()
-            } else {
-                address
+            let mapped = match address {
+                IpAddr::V4(address) => address.to_ipv6_mapped().into(),
+                IpAddr::V6(_) => address,
             };
             // Only a network that is itself written as mapped addresses stands for IPv4 ones.
             networks.iter().any(|net| {

@@ -44,14 +44,8 @@ pub(super) fn take_ready<S: Clone>(inner: &mut S) -> S {
 }
 
 impl Bill {
-    pub(super) fn new(
-        payer: impl Payer,
-        cost: u64,
-        options: WaitOptions,
-        paid: Option<Receipt>,
-    ) -> Box<Self> {
-        let receipt = paid.unwrap_or_else(|| Ok(()).into());
-        Box::new(Bill { cost, options, receipt, waited: Duration::ZERO, payer })
+    pub(super) fn new(payer: impl Payer, cost: u64, options: WaitOptions) -> Box<Self> {
+        Box::new(Bill { cost, options, receipt: Ok(()).into(), waited: Duration::ZERO, payer })
     }
 
     /// Gets the limiter's answer, and waits if that is allowed. `inner` is ready at the start, and is
@@ -95,15 +89,15 @@ impl Bill {
         Ok(())
     }
 
-    /// Starts a refund, and returns the bill if the refund is done at once. A trip is left to a task, if
-    /// there is a runtime to run one. The response should not wait for that trip.
-    pub(super) fn refund(mut self: Box<Self>) -> Option<Box<Self>> {
+    /// Starts a refund, and reads the balances if it is done at once. A trip is left to a task, if there is
+    /// a runtime to run one. The response should not wait for that trip.
+    pub(super) fn refund(mut self: Box<Self>) -> Option<Receipt> {
         let mut refund = Box::pin(async move {
             self.cancel().await;
-            self
+            self.payer.look()
         });
         match refund.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(bill) => Some(bill),
+            Poll::Ready(receipt) => receipt,
             Poll::Pending => {
                 Handle::try_current().ok()?.spawn(refund);
                 None

@@ -79,14 +79,15 @@ impl<Request> Gate<Request> {
                 });
                 return rule(result, &look);
             }
-            let spent = limiter.spend_now(&key, cost, options.max_wait());
-            let start = spent.as_ref().map(|receipt| rule(&receipt.result(), &receipt));
-            let bill = |spent| Bill::new((Arc::clone(&limiter), key), cost, options, spent);
-            match start {
-                None => Start::Pending(bill(None)),
-                Some(Start::Passed(_)) if gate.may_refund => Start::Passed(Some(bill(spent))),
-                Some(start) => start,
+            let Some(receipt) = limiter.spend_now(&key, cost, options.max_wait()) else {
+                return Start::Pending(Bill::new((Arc::clone(&limiter), key), cost, options));
+            };
+            let mut start = rule(&receipt.result(), &&receipt);
+            if let (Start::Passed(bill), true) = (&mut start, gate.may_refund) {
+                bill.insert(Bill::new((Arc::clone(&limiter), key), cost, options)).receipt =
+                    receipt;
             }
+            start
         });
         Self { ask, cost: None, options: None, max_wait: None, is_outgoing, may_refund: false }
     }

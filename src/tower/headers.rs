@@ -29,10 +29,8 @@ impl LimitHeaders {
     pub(super) fn set_own(&mut self, write: &WriteHeaders, decision: &Decision<'_>) {
         let mut own = HeaderMap::new();
         write(decision, &mut own);
-        match own.capacity() {
-            // Such a map owns no memory, so the call to drop it can be saved.
-            0 => std::mem::forget(own),
-            _ => self.own = Some(Box::new(own)),
+        if !own.is_empty() {
+            self.own = Some(Box::new(own));
         }
     }
 

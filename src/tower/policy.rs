@@ -4,7 +4,7 @@
 //! `api`, the plan `10/s; 1000/day` has the field `"api-1";q=10;w=1, "api-2";q=1000;w=86400`.
 
 use std::cell::RefCell;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use http::HeaderValue;
 
@@ -14,8 +14,6 @@ use crate::{Balance, Denied, Quota};
 /// If a thread has more policies than this in use at once, their fields are written again and again. That
 /// costs time, and changes no answer.
 const MAX_KEPT_POLICIES: usize = 64;
-/// How many fields a process keeps for good, however often its quotas change. See [`made_static`].
-const MAX_STATIC_FIELDS: usize = 256;
 
 thread_local! {
     /// The newest first.
@@ -27,7 +25,8 @@ pub(super) struct HeaderPolicy {
     quotas: Box<[Quota]>,
     /// Each quota's name, in quotes. An unlimited quota is left out of the headers, and has no name.
     item_names: Box<[Option<String>]>,
-    /// The value of `RateLimit-Policy`. `None` if every quota is unlimited.
+    /// The value of `RateLimit-Policy`. `None` if every quota is unlimited. Each response gets a clone, so
+    /// threads that shared one value would contend for its count of references.
     pub(super) field: Option<HeaderValue>,
     /// Where `RateLimit` is written, which saves each response an allocation.
     buffer: Vec<u8>,
@@ -99,26 +98,16 @@ impl HeaderPolicy {
                 push_parameter(&mut buffer, b'w', window_seconds);
             }
         }
-        let field = field(&buffer).map(made_static);
+        let field = field(&buffer);
         Self { layer_name: layer_name.clone(), quotas: quotas.into(), item_names, field, buffer }
     }
-}
-
-/// Moves the field's text into static memory, if there is room. Every response gets a clone of the field,
-/// and a static value has no count of references to keep.
-fn made_static(field: HeaderValue) -> HeaderValue {
-    static FIELDS: [OnceLock<Box<str>>; MAX_STATIC_FIELDS] =
-        [const { OnceLock::new() }; MAX_STATIC_FIELDS];
-    let Ok(text) = field.to_str() else { return field };
-    let mut kept = FIELDS.iter().map(|field| &**field.get_or_init(|| text.into()));
-    kept.find(|kept| *kept == text).map_or(field, HeaderValue::from_static)
 }
 
 /// The rate as whole permits in whole seconds, rounded down so that a client which keeps to it is not
 /// refused. `40/min` is 40 in 60 s, `2.5/s` is 2 in 1 s, and `0.1/s` is 1 in 10 s. Calendar months and
 /// years have no one length.
 fn whole_rate(quota: &Quota) -> (u64, Option<u64>) {
-    let permits = quota.as_at_most().map_or(quota.permits.0, |(permits, _)| permits as f64);
+    let permits = quota.permits();
     let Some(period) = quota.period() else { return (permits as u64, None) };
     let interval_seconds = if permits == 0.0 { 0.0 } else { period.as_secs_f64() / permits };
     let window_seconds = whole_seconds(period).max(interval_seconds.ceil() as u64);

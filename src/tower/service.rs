@@ -66,9 +66,8 @@ impl<S: Clone + Send + 'static, R: Send + Sync + 'static> RateLimit<S, R> {
                 let rest = Box::pin(async move {
                     let (settings, mut epilogue) = (&layer.settings, Epilogue::default());
                     bill.admit(&mut inner, settings.is_dry_run).await.map_err(Into::into)?;
-                    if let Err(denied) =
-                        settings.conclude_bill(&request, &bill, &mut epilogue.headers)
-                    {
+                    let outcome = settings.conclude_bill(&request, &bill, &mut epilogue.headers);
+                    if let Err(denied) = outcome {
                         return refuse(&layer.refusal, &request, &denied, &mut epilogue.headers);
                     }
                     epilogue.refund = settings.gate.may_refund.then(|| (settings.clone(), bill));

@@ -100,10 +100,9 @@ impl Epilogue {
         if let Some((settings, bill)) = self.refund.take()
             && bill.receipt.result().is_ok()
             && settings.is_refunded(response)
-            && let Some(bill) = bill.refund()
+            && let Some(receipt) = bill.refund()
             && !settings.is_dry_run
             && settings.write_headers.is_none()
-            && let Some(receipt) = bill.payer.look()
         {
             self.headers.set_standard(&settings.name, None, &receipt);
         }
