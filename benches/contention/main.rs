@@ -2,7 +2,8 @@
 //!
 //! `cargo bench --bench contention` writes a table and a chart to `target/tmp/contention`.
 //! With `--profile lto` it writes them to `target/tmp/contention-lto`.
-//! `THREADS=1,8,64` chooses the counts, and `-- leased` only the cases with that in their name.
+//! `THREADS=1,8,64` chooses the counts, and `-- leased` or `-- refusal/RateLimiter` only the rows
+//! with that in their name.
 
 mod bare;
 mod contenders;
@@ -10,19 +11,21 @@ mod report;
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::env;
 use std::time::Duration;
 
 use contenders::{BARE_CAS, Contender, GOVERNOR, Limit, PEERS, TSC_READ};
-use criterion::Criterion;
 use report::Row;
-use support::{Load, Run, Subject, median, paired, ratio};
+use support::{Load, Run, Subject, median, paired_briefly, ratio};
 
 const AMPLE: Limit = Limit { per_second: 1e9, burst: 1_000_000_000 };
 /// Too slow for a lease, as most quotas are. The burst is what keeps it granting.
 const ORDINARY: Limit = Limit { per_second: 1000.0, burst: 4_000_000_000 };
 const DRAINED: Limit = Limit { per_second: 1.0 / 3600.0, burst: 1 };
 const SATURATED_BURST: u32 = 100;
-const THROUGHPUT_TIME: Duration = Duration::from_millis(240);
+const RUN_LENGTH: Duration = Duration::from_millis(4);
+/// For a large subject, which must first win the cache back from its rival.
+const LONG_RUN_LENGTH: Duration = Duration::from_millis(25);
 /// Single calls are timed in this many pairs of runs, each run about this long.
 const LATENCY_PAIRS: usize = 9;
 const LATENCY_RUN_SECONDS: f64 = 0.005;
@@ -146,7 +149,7 @@ fn subject((name, make): Contender, expect: Expect, threads: usize) -> Subject {
             let mut per_second = 1e6;
             let mut saturated = move |load: Load| {
                 let run = make(Limit { per_second, burst: SATURATED_BURST })(load);
-                if load.calls >= pilot.calls / 4 {
+                if !load.times_calls {
                     // Half a step at a time, or it swings between all grants and all refusals.
                     per_second = f64::sqrt(per_second * run.calls_per_second() / 10.0);
                 }
@@ -206,32 +209,36 @@ fn row(
 
 /// Handles on each number of threads, paired with handles on one. Two rows of the table are too far
 /// apart in time for their ratio to mean much.
-fn handle_scaling(criterion: &mut Criterion, thread_counts: &[usize]) -> Vec<(usize, f64)> {
-    let mut group = criterion.benchmark_group("handles against one thread");
+fn handle_scaling(threads: usize) -> (usize, f64) {
     let mut alone = subject(HANDLES, Expect::Grants(AMPLE), 1);
-    let mut alone: Subject = Box::new(move |load| alone(Load { threads: 1, ..load }));
-    let measure = |&threads: &usize| {
-        let mut handles = subject(HANDLES, Expect::Grants(AMPLE), threads);
-        let pairs = paired(&mut group, HANDLES.0, threads, &mut handles, &mut alone);
-        (!pairs.is_empty()).then(|| (threads, ratio(&pairs)))
-    };
-    thread_counts.iter().filter(|threads| **threads > 1).filter_map(measure).collect()
+    let mut alone: Subject = Box::new(move |load| {
+        alone(Load { threads: 1, calls: load.calls * threads as u64, ..load })
+    });
+    let mut handles = subject(HANDLES, Expect::Grants(AMPLE), threads);
+    (threads, ratio(&paired_briefly(threads, RUN_LENGTH, &mut handles, &mut alone)))
 }
 
 fn main() {
-    let (mut criterion, thread_counts, mut rows) =
-        (support::criterion_measuring_for(THROUGHPUT_TIME), support::thread_counts(), Vec::new());
-    let scaling = handle_scaling(&mut criterion, &thread_counts);
+    let filter =
+        env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
+    let is_chosen = |case: &str, name: &str| format!("{case}/{name}").contains(&filter);
+    let (thread_counts, mut rows) = (support::thread_counts(), Vec::new());
+    let scaled =
+        thread_counts.iter().filter(|count| **count > 1 && is_chosen("handles", HANDLES.0));
+    let scaling: Vec<_> = scaled.copied().map(handle_scaling).collect();
     for case in &CASES {
-        let mut group = criterion.benchmark_group(case.name);
+        let is_large = matches!(case.expect, Expect::LastingGrants);
+        let length = if is_large { LONG_RUN_LENGTH } else { RUN_LENGTH };
         for &threads in &thread_counts {
-            let mut governor = subject(case.governor, case.expect, threads);
-            for &contender in case.contenders {
+            let mut governor = None;
+            for &contender in case.contenders.iter().filter(|(name, _)| is_chosen(case.name, name))
+            {
+                eprintln!("{}/{} on {threads}", case.name, contender.0);
+                let governor =
+                    governor.get_or_insert_with(|| subject(case.governor, case.expect, threads));
                 let mut subject = subject(contender, case.expect, threads);
-                let pairs = paired(&mut group, contender.0, threads, &mut subject, &mut governor);
-                if !pairs.is_empty() {
-                    rows.push(row(case, contender.0, threads, &pairs, &mut subject, &mut governor));
-                }
+                let pairs = paired_briefly(threads, length, &mut subject, governor);
+                rows.push(row(case, contender.0, threads, &pairs, &mut subject, governor));
             }
         }
     }

@@ -139,6 +139,27 @@ pub fn paired(
     pairs.split_off(pairs.len().saturating_sub(SAMPLES))
 }
 
+/// Runs `subject` and `rival` by turns, each for about `length`. Criterion cannot size runs of a few
+/// milliseconds, since it counts the time that their threads take to start.
+pub fn paired_briefly(
+    threads: usize,
+    length: Duration,
+    subject: &mut Subject,
+    rival: &mut Subject,
+) -> Vec<(Run, Run)> {
+    let timed = |subject: &mut Subject, best_speed: &mut f64| {
+        let calls = (*best_speed * length.as_secs_f64()) as u64 / threads as u64;
+        let run = subject(Load { threads, calls, times_calls: false });
+        *best_speed = best_speed.max(run.calls_per_second());
+        run
+    };
+    // The first pairs are a warm-up, which finds the speeds.
+    let (mut speed, mut rival_speed) = (5e6, 5e6);
+    let pairs =
+        (0..3 + SAMPLES).map(|_| (timed(subject, &mut speed), timed(rival, &mut rival_speed)));
+    pairs.collect::<Vec<_>>().split_off(3)
+}
+
 /// The median, over the pairs, of the subject's throughput over its rival's.
 pub fn ratio(pairs: &[(Run, Run)]) -> f64 {
     median(
@@ -153,16 +174,11 @@ pub fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 pub fn criterion() -> Criterion {
-    criterion_measuring_for(Duration::from_millis(1200))
-}
-
-/// `time` is for each benchmark, and the option `--measurement-time` overrides it.
-pub fn criterion_measuring_for(time: Duration) -> Criterion {
     Criterion::default()
         .sample_size(SAMPLES)
         .nresamples(2000)
-        .warm_up_time(time / 6)
-        .measurement_time(time)
+        .warm_up_time(Duration::from_millis(200))
+        .measurement_time(Duration::from_millis(1200))
         .configure_from_args()
 }
 
