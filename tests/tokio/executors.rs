@@ -154,7 +154,7 @@ fn the_timer_outlasts_a_waker_that_uses_it_and_then_panics() {
         sleep.as_mut().poll(&mut Context::from_waker(&waker)).is_pending().then_some(sleep)
     });
     assert_eq!(events.recv_timeout(PATIENCE), Ok(None));
-    thread::spawn(move || sender.send(Some(futures_executor::block_on(sleep_for(5)))));
+    thread::spawn(move || sender.send(futures_executor::block_on(sleep_for(5).map(Some))));
     assert_eq!(events.recv_timeout(PATIENCE), Ok(Some(())));
 }
 
