@@ -6,6 +6,9 @@
 
 #![allow(dead_code, unused_imports, reason = "the models use only a part of the library")]
 
+#[cfg(feature = "keyed")]
+#[path = "../src/account/mod.rs"]
+mod account;
 #[path = "../src/arithmetic/mod.rs"]
 mod arithmetic;
 #[path = "../src/atomic/mod.rs"]
@@ -14,6 +17,8 @@ mod atomic;
 mod bucket;
 #[path = "../src/clock/mod.rs"]
 mod clock;
+#[path = "../src/demand/mod.rs"]
+mod demand;
 #[path = "../src/error/mod.rs"]
 mod error;
 #[cfg(feature = "keyed")]
@@ -23,13 +28,13 @@ mod keyed;
 mod limiter;
 #[path = "../src/plan/mod.rs"]
 mod plan;
+#[path = "../src/queue/mod.rs"]
+mod queue;
 #[path = "../src/quota/mod.rs"]
 mod quota;
 mod sync;
 #[path = "../src/units/mod.rs"]
 mod units;
-#[path = "../src/waiting/mod.rs"]
-mod waiting;
 
 #[path = "../tests/model/exact.rs"]
 mod exact;

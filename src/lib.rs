@@ -112,24 +112,28 @@ compile_error!(
 );
 
 // The rest needs 64-bit atomics too.
+#[cfg(feature = "keyed")]
+mod account;
 #[cfg(feature = "async")]
 mod any_limiter;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod atomic;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod clock;
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
+mod demand;
 #[cfg(feature = "keyed")]
 mod keyed;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod limiter;
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
+mod queue;
 #[cfg(feature = "redis")]
 pub mod redis;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod throttle;
 #[cfg(feature = "tower")]
 pub mod tower;
-#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
-mod waiting;
 
 #[cfg(feature = "async")]
 pub use any_limiter::{Global, Limiter};
@@ -139,22 +143,25 @@ pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock, SystemClock};
 #[cfg(any(feature = "redis", feature = "tower"))]
 pub use error::SetupError;
-#[cfg(feature = "keyed")]
-pub use keyed::{KeyedLimiter, PlanLimiter, Usage};
-#[cfg(feature = "async")]
-pub use limiter::acquire_all_async;
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
+pub use limiter::Reservation;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use limiter::{LocalLimiter, RateLimiter, try_acquire_all};
+#[cfg(feature = "async")]
+pub use limiter::{acquire_all_async, acquire_all_async_with};
 #[cfg(any(feature = "async", feature = "keyed"))]
 pub use plan::{Balance, Receipt};
+#[cfg(feature = "async")]
+pub use queue::WaitOptions;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 pub use throttle::Throttled;
 #[cfg(feature = "async")]
 pub use throttle::ThrottledStream;
-#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
-pub use waiting::Reservation;
-#[cfg(feature = "async")]
-pub use waiting::WaitOptions;
+#[cfg(feature = "keyed")]
+pub use {
+    account::Usage,
+    keyed::{AsKey, KeyedLimiter, PlanLimiter},
+};
 
 // Its code needs crates that only the `tests` member has, so it is tested there.
 #[cfg(all(doc, not(doctest)))]

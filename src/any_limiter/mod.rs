@@ -1,10 +1,7 @@
 //! The trait that every limiter implements. The files beside this one have an `impl` for each kind.
 
-mod bucket;
 #[cfg(feature = "keyed")]
 mod keyed;
-#[cfg(feature = "keyed")]
-mod plan;
 #[cfg(all(feature = "redis", feature = "tower"))]
 mod redis;
 mod shared;
@@ -16,7 +13,7 @@ use std::time::Duration;
 
 use crate::error::{Denied, Reason};
 use crate::plan::Receipt;
-use crate::waiting::WaitOptions;
+use crate::queue::WaitOptions;
 
 /// Any limiter, in this process or on Redis, that can be asked about a `K`. Needs the `async` feature.
 ///
@@ -80,7 +77,7 @@ pub trait Limiter<K>: Send + Sync + 'static {
         receipt: Receipt,
     ) -> impl Future<Output = Result<(), Denied>> + Send;
 
-    /// Releases nothing to `key` for `pause`.
+    /// Releases nothing to `key` for `pause`. `Duration::MAX` holds until [`resume_async`](Self::resume_async).
     ///
     /// # Errors
     /// As for the limiter's own `pause_for`.
@@ -89,6 +86,12 @@ pub trait Limiter<K>: Send + Sync + 'static {
         key: &K,
         pause: Duration,
     ) -> impl Future<Output = Result<(), Denied>> + Send;
+
+    /// Ends a pause of `key`, and keeps what it has used.
+    ///
+    /// # Errors
+    /// The limiter's server failed.
+    fn resume_async(&self, key: &K) -> impl Future<Output = Result<(), Denied>> + Send;
 
     /// A spend that makes no future. `None` means that nothing was taken, and that
     /// [`spend_async`](Self::spend_async) must answer, as it must by default and on Redis.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::Limiter;
 use crate::error::Denied;
 use crate::plan::{Plan, Receipt};
+use crate::queue::WaitOptions;
 use crate::redis::{RedisLimiter, RedisPlanLimiter};
-use crate::waiting::WaitOptions;
 
 impl<K: Display> Limiter<K> for RedisLimiter {
     fn spend_async(
@@ -35,6 +35,10 @@ impl<K: Display> Limiter<K> for RedisLimiter {
         receipt: Receipt,
     ) -> impl Future<Output = Result<(), Denied>> + Send {
         self.layer_key(key.to_string()).settle(receipt, 0)
+    }
+
+    fn resume_async(&self, _: &K) -> impl Future<Output = Result<(), Denied>> + Send {
+        std::future::ready(Err(crate::Reason::Unavailable.into()))
     }
 
     fn pause_for_async(
@@ -80,6 +84,10 @@ impl<K: Display + 'static> Limiter<(K, Plan)> for RedisPlanLimiter {
         receipt: Receipt,
     ) -> impl Future<Output = Result<(), Denied>> + Send {
         self.cancel(key.to_string(), receipt)
+    }
+
+    fn resume_async(&self, _: &(K, Plan)) -> impl Future<Output = Result<(), Denied>> + Send {
+        std::future::ready(Err(crate::Reason::Unavailable.into()))
     }
 
     fn pause_for_async(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Limiter;
 use crate::error::Denied;
 use crate::plan::Receipt;
-use crate::waiting::WaitOptions;
+use crate::queue::WaitOptions;
 
 impl<K, L: Limiter<K>> Limiter<K> for Arc<L> {
     fn spend_async(
@@ -42,6 +42,10 @@ impl<K, L: Limiter<K>> Limiter<K> for Arc<L> {
         pause: Duration,
     ) -> impl Future<Output = Result<(), Denied>> + Send {
         L::pause_for_async(self, key, pause)
+    }
+
+    fn resume_async(&self, key: &K) -> impl Future<Output = Result<(), Denied>> + Send {
+        L::resume_async(self, key)
     }
 
     #[inline]

@@ -4,8 +4,10 @@
 //! of them, which is why no interval is ever rounded. `docs/design.md` explains the model.
 
 mod bucket;
+mod change;
 mod debit;
-mod portable;
+mod pause;
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod queued;
 mod reading;
 mod rules;
@@ -15,7 +17,9 @@ mod warm_up;
 mod window;
 
 pub(crate) use bucket::{BucketCosts, Quote};
+pub(crate) use change::Converted;
 pub(crate) use debit::Debit;
+pub(crate) use pause::{PAUSE_MEMORY, pause_end};
 pub(crate) use reading::Reading;
 pub(crate) use rules::{Algorithm, BucketRules, Rules, State, Version};
 pub(crate) use warm_up::WarmUp;

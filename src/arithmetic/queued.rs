@@ -1,49 +1,43 @@
-//! What a reading says about requests that wait in a queue, and are not yet charged.
+//! What a reading says to a request that waits in a queue.
 
 use core::time::Duration;
 
 use super::reading::{MAX_AHEAD_UNITS, saturate};
-use super::{Debit, Reading};
+use super::{Reading, State};
+use crate::demand::Forecast;
+use crate::error::{Denied, Reason};
 
 impl Reading<'_> {
-    /// The first tick at which `permits` could be taken, which is the reading's own if they can be
-    /// now. They must be no more than the largest request.
-    pub(crate) fn due_tick(&self, permits: u64) -> u64 {
-        let start_tick = self.tick.max(self.rules.resume_tick);
-        match self.decide(permits).0 {
-            0 => start_tick,
-            wait_units => start_tick.saturating_add(saturate(self.wait(wait_units).ticks())),
+    /// When `permits` should be due, behind `ahead_permits`. They must be no more than the largest request.
+    pub(crate) fn forecast(&self, ahead_permits: u128, permits: u64) -> Forecast {
+        let most_ahead = MAX_AHEAD_UNITS / self.rules.permit_units().max(1);
+        let behind = self.resumed().charged(saturate(ahead_permits).min(most_ahead));
+        let wait = behind.duration_until(behind.decide(permits).0);
+        let not_yet = Denied::new(Reason::NotYet, Some(wait).filter(|wait| *wait < Duration::MAX));
+        let no_room = behind.take_resumed(permits, Duration::MAX).err();
+        Forecast {
+            not_yet: (!wait.is_zero()).then_some(not_yet),
+            no_room: no_room.filter(|denied| denied.reason() != Reason::NotYet),
+            window_wait: if self.rules.window.is_some() { wait } else { Duration::ZERO },
+            stale_after: None,
         }
     }
 
-    /// This reading as it will be for a request behind `permits` that are queued.
-    pub(crate) fn behind(&self, permits: u128) -> Self {
-        self.charged(saturate(permits).min(MAX_AHEAD_UNITS / self.rules.permit_units().max(1)))
-    }
-
-    /// What is left of a fixed window, if `permits` do not fit in it and so give it up.
-    pub(crate) fn forfeited(&self, permits: u64) -> u64 {
-        let start_units =
-            self.rules.window.map(|window| window.start_units(self.deficit_units, permits));
-        start_units.map_or(0, |start_units| start_units - self.deficit_units)
-    }
-
-    /// Takes `permits` if they fell due between `since_tick` and now, as of the moment they did.
-    /// A caller who has been waiting that long then loses nothing to a late timer.
-    pub(crate) fn take_since(&self, permits: u64, since_tick: u64) -> Option<Debit> {
-        let take = |reading: &Self, max_wait| {
-            let grant = reading.take(permits, max_wait).ok()?;
-            Some(reading.debit(permits, grant.state))
-        };
-        // Leased permits may have been taken a moment ago, and nothing may be dated before them.
-        if self.found.lease_left.is_none() && since_tick < self.tick {
-            let earlier = self.rules.read(self.found, since_tick);
-            if earlier.due_tick(permits) <= self.tick
-                && let Some(debit) = take(&earlier, Duration::MAX)
-            {
-                return Some(debit);
-            }
+    /// Takes `permits` if they are there now, and charges them as of `dated_back` ago. A caller who has been
+    /// waiting that long then loses nothing to a late timer.
+    #[inline]
+    pub(crate) fn take_dated(&self, permits: u64, dated_back: Duration) -> Result<State, Denied> {
+        let state = self.take(permits, Duration::ZERO)?.state;
+        // Leased permits may have been taken a moment ago, and a window's must count in the present one.
+        if dated_back.is_zero() || self.found.lease_left.is_some() || self.rules.window.is_some() {
+            return Ok(state);
         }
-        take(self, Duration::ZERO)
+        let permits = self.rules.permits_for(permits);
+        let since_tick = self.tick.saturating_sub(self.rules.tick_length.ticks(dated_back));
+        Ok(self
+            .rules
+            .read(self.found, since_tick.max(self.rules.resume_tick))
+            .charged(permits)
+            .settled())
     }
 }

@@ -2,6 +2,7 @@
 
 use core::time::Duration;
 
+use super::pause::UNTIL_RESUMED;
 use super::widths::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
 use super::{Algorithm, BucketRules, Quote, Rules, State};
 use crate::error::{Denied, Reason};
@@ -17,7 +18,8 @@ pub(crate) struct Reading<'a> {
     /// The state as it was stored.
     pub(crate) found: State,
     pub(crate) tick: u64,
-    /// `tick`, or the end of a pause.
+    /// For a reading at the end of a pause, how far that end is from the present. Otherwise 0.
+    pub(super) held_ticks: u64,
     pub(super) now: Moment,
     /// How far `now` was moved up to keep the deficit in range, after the clock stepped far back.
     pub(super) lag_units: u64,
@@ -36,16 +38,16 @@ pub(crate) struct Taken {
 impl Rules {
     #[inline]
     pub(crate) fn read(&self, found: State, tick: u64) -> Reading<'_> {
-        let mut now = self.moment(tick.max(self.resume_tick));
-        let lag_units = found.time_units.saturating_sub(now.units + u128::from(MAX_AHEAD_UNITS));
+        let (mut now, time_units) = (self.moment(tick), self.time_after_pause(found, tick));
+        let lag_units = time_units.saturating_sub(now.units + u128::from(MAX_AHEAD_UNITS));
         now.units += lag_units;
-        let ahead_units = found.time_units.saturating_sub(now.units) as u64;
+        let ahead_units = time_units.saturating_sub(now.units) as u64;
         let (deficit_units, drawn) = match &self.algorithm {
             Algorithm::Bucket(rule) => {
                 (rule.bucket.settle(ahead_units as i64, found.lease_left), 0)
             }
             Algorithm::WarmUp(warm_up) => {
-                let idle_units = saturate(now.units.saturating_sub(found.time_units));
+                let idle_units = saturate(now.units.saturating_sub(time_units));
                 (ahead_units, warm_up.cool(found.drawn, idle_units))
             }
             Algorithm::Unlimited | Algorithm::Closed => (0, 0),
@@ -54,6 +56,7 @@ impl Rules {
             rules: self,
             found,
             tick,
+            held_ticks: 0,
             now,
             lag_units: saturate(lag_units),
             deficit_units,
@@ -138,11 +141,18 @@ impl Reading<'_> {
     /// Grants `permits`, at least one, if they are due within `max_wait`.
     #[inline]
     pub(crate) fn take(&self, permits: u64, max_wait: Duration) -> Result<Taken, Denied> {
+        let permits = self.rules.permits_for(permits);
         self.rules.admit(permits)?;
+        self.resumed().take_resumed(permits, max_wait)
+    }
+
+    #[inline]
+    pub(super) fn take_resumed(&self, permits: u64, max_wait: Duration) -> Result<Taken, Denied> {
         let (wait_units, after) = self.decide(permits);
-        let wait = match (wait_units, self.held_ticks()) {
+        let wait = match (wait_units, self.held_ticks) {
             (0, 0) => Duration::ZERO,
             (_, 0) if max_wait.is_zero() => return Err(Denied::not_yet(self.wait(wait_units))),
+            (_, UNTIL_RESUMED) => return Err(Denied::new(Reason::NotYet, None)),
             _ => self.duration_until(wait_units),
         };
         if wait > max_wait {
@@ -195,6 +205,7 @@ impl Reading<'_> {
     }
 
     /// The deficit in other units, of which a permit is `permit_units`. Rounds up.
+    #[inline]
     pub(crate) fn deficit_in(&self, permit_units: u64) -> u64 {
         let deficit_units = u128::from(self.deficit_units) + u128::from(self.lag_units);
         let own_permit_units = self.rules.permit_units().max(1);
@@ -207,19 +218,11 @@ impl Reading<'_> {
         self.deficit_units
     }
 
-    /// The deficit with `permits` more, but no more than that of an empty bucket.
-    #[cfg(feature = "keyed")]
-    pub(crate) fn deficit_up_to_empty(&self, permits: u64) -> u64 {
-        let Algorithm::Bucket(BucketRules { bucket, .. }) = &self.rules.algorithm else { return 0 };
-        let cost_units = permits.saturating_mul(bucket.permit_units);
-        self.deficit_units.saturating_add(cost_units).min(bucket.burst_units)
-    }
-
     /// The whole permits that are stored.
     #[inline]
     pub(crate) fn available(&self) -> u64 {
         match &self.rules.algorithm {
-            _ if self.held_ticks() > 0 => 0,
+            _ if self.is_paused() => 0,
             Algorithm::Bucket(BucketRules { bucket, .. }) => {
                 bucket.stored_units(self.deficit_units) / bucket.permit_units
             }
@@ -234,7 +237,6 @@ impl Reading<'_> {
     }
 
     /// The permits that are owed beyond the burst, rounded up.
-    #[cfg(any(feature = "async", feature = "keyed"))]
     #[inline]
     pub(crate) fn debt_permits(&self) -> u64 {
         match self.decide(0).0 {
@@ -243,44 +245,39 @@ impl Reading<'_> {
         }
     }
 
-    /// How long it is until one more whole permit is stored. Where the burst has no room for one,
-    /// as in a leaky bucket, it is how long until nothing is owed.
+    /// How long it is until any pause is over and one more whole permit is stored, and until the bucket
+    /// is full. Where the burst has no room for one more, the first is how long until nothing is owed.
     #[cfg(any(feature = "async", feature = "keyed"))]
     #[inline]
-    pub(crate) fn until_next_permit(&self) -> Duration {
-        let units = match &self.rules.algorithm {
+    pub(crate) fn until_next_and_full(&self, available: u64) -> (Duration, Duration) {
+        let resumed = self.resumed();
+        let next_units = match &self.rules.algorithm {
             Algorithm::Bucket(BucketRules { bucket, .. }) => {
-                let wanted_units = (self.available() + 1) * bucket.permit_units;
-                let room_units = bucket.burst_units.checked_sub(wanted_units);
-                self.deficit_units.saturating_sub(room_units.unwrap_or(bucket.burst_units))
+                let room_units =
+                    bucket.burst_units.checked_sub((available + 1) * bucket.permit_units);
+                resumed.deficit_units.saturating_sub(room_units.unwrap_or(bucket.burst_units))
             }
-            _ => self.deficit_units,
+            _ => resumed.deficit_units,
         };
-        self.duration_until(units)
+        (resumed.duration_until(next_units), resumed.duration_until(resumed.deficit_units))
     }
 
-    /// How long it is until any pause is over and the bucket is full.
+    /// How long it is until the present fixed window ends.
     #[cfg(any(feature = "async", feature = "keyed"))]
     #[inline]
-    pub(crate) fn until_full(&self) -> Duration {
-        self.duration_until(self.deficit_units)
-    }
-
-    /// The state with `permits` given back that were taken at `paid_tick`. `None` if the fixed window
-    /// that paid for them is over, since a later window must not gain by them.
-    pub(crate) fn returned(&self, permits: u64, paid_tick: u64) -> Option<State> {
-        self.is_in_window_of(paid_tick).then(|| self.refunded(permits))
-    }
-
-    /// Whether no fixed window has ended since `earlier_tick`.
-    pub(crate) fn is_in_window_of(&self, earlier_tick: u64) -> bool {
-        self.rules.window.is_none()
-            || self.rules.moment(earlier_tick).units >= self.rules.moment(self.tick).units
+    pub(crate) fn until_window_ends(&self) -> Option<Duration> {
+        self.rules.window.map(|_| self.rules.wait(self.tick, 1).duration())
     }
 
     /// The state with `permits` given back, as far as the burst can hold them.
     pub(crate) fn refunded(&self, permits: u64) -> State {
-        self.credited(permits.saturating_mul(self.rules.permit_units())).settled()
+        let floor_units = match &self.rules.algorithm {
+            Algorithm::Bucket(rule) => rule.bucket.floor_units,
+            _ => 0,
+        };
+        let units = permits.saturating_mul(self.rules.permit_units());
+        Self { deficit_units: self.deficit_units.saturating_sub(units).max(floor_units), ..*self }
+            .settled()
     }
 
     /// How much of a transfer of `wanted` permits to ask for at once: what is stored, or else what
@@ -304,27 +301,19 @@ impl Reading<'_> {
         }
     }
 
-    pub(super) fn credited(&self, units: u64) -> Self {
-        let floor_units = match &self.rules.algorithm {
-            Algorithm::Bucket(rule) => rule.bucket.floor_units,
-            _ => 0,
-        };
-        Self { deficit_units: self.deficit_units.saturating_sub(units).max(floor_units), ..*self }
-    }
-
-    #[inline]
-    pub(crate) fn held_ticks(&self) -> u64 {
-        self.rules.resume_tick.saturating_sub(self.tick)
-    }
-
     #[inline]
     pub(super) fn wait(&self, units: u64) -> WaitInUnits {
-        self.rules.wait(self.tick.max(self.rules.resume_tick), units.saturating_add(self.lag_units))
+        self.rules.wait(self.tick, units.saturating_add(self.lag_units))
     }
 
     /// The time from the reading until a pause is over and `units` more have passed.
     pub(crate) fn duration_until(&self, units: u64) -> Duration {
-        self.rules.tick_length.duration(self.wait(units).ticks() + u128::from(self.held_ticks()))
+        match self.held_ticks {
+            UNTIL_RESUMED => Duration::MAX,
+            held_ticks => {
+                self.rules.tick_length.duration(self.wait(units).ticks() + u128::from(held_ticks))
+            }
+        }
     }
 }
 

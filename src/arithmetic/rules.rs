@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use super::widths::{BUCKET_HORIZON_UNITS, MAX_LEASE, MAX_SPAN_UNITS, MAX_WARM_UP_PERIOD_UNITS};
-use super::{Boundaries, BucketCosts, WarmUp, Window};
+use super::{BucketCosts, WarmUp, Window};
 use crate::quota::{Burst, CENTURY, Policy, Quota, round_up};
 use crate::units::{Moment, Scale, TickLength, WaitInUnits};
 
@@ -22,8 +22,12 @@ pub(crate) struct Rules {
     pub(crate) scale: Scale,
     pub(crate) window: Option<Window>,
     pub(crate) tick_length: TickLength,
-    /// Nothing is released before this tick, and the state's time stands still until then.
+    /// The end of a pause. Nothing is released before this tick.
     pub(crate) resume_tick: u64,
+    /// The least deficit that the pause leaves at its end.
+    pub(crate) resume_deficit_units: u64,
+    /// Whether a request of any cost takes one permit.
+    pub(crate) counts_calls: bool,
     pub(crate) version: Version,
     /// The version that the last change of quota or pause made. A handle's seat makes a new version
     /// too, and is no change in this sense.
@@ -100,7 +104,7 @@ impl Rules {
                 Scale::per_nanosecond(quota.earned_permits(), quota.period, permit_units),
             )
         };
-        let (algorithm, per_nanosecond) = match quota.policy {
+        let (mut algorithm, per_nanosecond) = match quota.policy {
             _ if quota.is_unlimited() => (Algorithm::Unlimited, Scale::ONE),
             _ if quota.is_closed() => (Algorithm::Closed, Scale::ONE),
             Policy::WarmUp { period, cold_factor } => {
@@ -127,7 +131,9 @@ impl Rules {
             }
             Policy::PayFirst | Policy::PayLater => {
                 let (permit_units, scale) = scaled(MAX_SPAN_UNITS as f64 / quota.burst());
-                let slack = quota.slack.get().unwrap_or(default_slack);
+                // A lease or a batch would count a request's cost.
+                let slack =
+                    quota.slack.get().unwrap_or(default_slack) * u32::from(!quota.counts_calls);
                 (
                     Algorithm::Bucket(BucketRules::storing(
                         quota,
@@ -140,24 +146,27 @@ impl Rules {
                 )
             }
         };
-        let window =
-            (quota.policy == Policy::FixedWindow && !quota.is_closed()).then_some(Window {
-                boundaries: Boundaries::of(quota),
-                allowance: quota.permits.0 as u64,
-                origin_nanos: 0,
-            });
+        if let Algorithm::Bucket(rule) = &mut algorithm
+            && quota.counts_calls
+        {
+            // A check for more then goes the long way, where it counts as 1.
+            rule.max_request = rule.max_request.min(1);
+        }
+        let window = Window::of(quota).filter(|_| !quota.is_closed());
         Self {
             algorithm,
             window,
             scale: per_nanosecond.per_tick(tick_length),
             tick_length,
             resume_tick: 0,
+            resume_deficit_units: 0,
+            counts_calls: quota.counts_calls,
             version: Version::default(),
             changed_in: Version::default(),
         }
     }
 
-    /// These rules for a clock whose timestamp at tick zero is `origin_nanos`.
+    /// These rules for a clock whose wall time at tick zero is `origin_nanos`.
     pub(crate) fn with_origin(self, origin_nanos: u64) -> Self {
         Self { window: self.window.map(|window| Window { origin_nanos, ..window }), ..self }
     }
@@ -216,17 +225,10 @@ impl Rules {
         u64::try_from(earned).unwrap_or(u64::MAX)
     }
 
-    /// The ticks that earn `permits`, on average.
-    #[cfg(any(test, feature = "async"))]
-    pub(crate) fn ticks_to_earn(&self, permits: u64) -> u64 {
-        let units = match self.window {
-            None => u128::from(permits) * u128::from(self.permit_units()),
-            Some(window) => {
-                u128::from(permits) * u128::from(window.boundaries.average_nanos())
-                    / u128::from(window.allowance)
-            }
-        };
-        self.scale.first_tick_at(units.min(1 << u64::BITS))
+    /// The permits that a request of `cost` takes.
+    #[inline]
+    pub(crate) fn permits_for(&self, cost: u64) -> u64 {
+        if self.counts_calls { cost.min(1) } else { cost }
     }
 
     /// What a permit costs; 0 if grants are not counted.
@@ -260,16 +262,6 @@ impl Rules {
     #[inline]
     pub(crate) fn has_changed_since(&self, version: Version) -> bool {
         self.changed_in > version
-    }
-
-    /// The rules for buckets that are forgotten once full, and have no lease and no handles.
-    #[cfg(feature = "keyed")]
-    pub(crate) fn for_keys(
-        quota: &Quota,
-        tick_length: TickLength,
-    ) -> Result<Self, crate::quota::QuotaError> {
-        quota.check_forgettable().and(quota.check_alone())?;
-        Ok(Self::new(&quota.with_slack(Duration::ZERO), tick_length, Duration::ZERO, 0))
     }
 
     /// The state of a limiter that is made at `tick`.

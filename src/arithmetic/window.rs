@@ -1,18 +1,40 @@
 //! The fixed window: a token bucket on a time that stands still, and then jumps by a whole burst.
 
 use super::reading::saturate;
-use crate::quota::{Calendar, Quota};
+use crate::quota::{Calendar, Policy, Quota};
+use crate::units::Timestamp;
 
 /// Turns nanoseconds into units. A permit is one unit, so each window adds `allowance` of them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window {
     pub(crate) boundaries: Boundaries,
     pub(crate) allowance: u64,
-    /// The clock's timestamp at tick zero. Windows count from timestamp zero.
+    /// The wall time at tick zero. Windows count from a wall time of zero.
     pub(crate) origin_nanos: u64,
 }
 
 impl Window {
+    /// `None` unless `quota` is a fixed window.
+    pub(crate) fn of(quota: &Quota) -> Option<Self> {
+        (quota.policy == Policy::FixedWindow).then(|| Self {
+            boundaries: Boundaries::of(quota),
+            allowance: quota.permits.0 as u64,
+            origin_nanos: 0,
+        })
+    }
+
+    /// The number of the window that holds `time`, which counts from the origin.
+    #[inline]
+    pub(crate) fn number_at(&self, time: Timestamp) -> u64 {
+        self.boundaries.window_at(time.as_nanos().wrapping_add(self.origin_nanos))
+    }
+
+    /// The inverse of [`Self::number_at`]: when that window begins, or else the last timestamp.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn start_of(&self, number: u64) -> Timestamp {
+        Timestamp::from_nanos(saturate(self.first_nanos_of(number.into())))
+    }
+
     #[inline]
     pub(super) fn units_at(&self, nanos: u64) -> u128 {
         let windows = self.boundaries.window_at(nanos.wrapping_add(self.origin_nanos));
@@ -22,7 +44,12 @@ impl Window {
     /// The inverse of [`Self::units_at`]: when `units` is first reached.
     #[cfg(feature = "keyed")]
     pub(super) fn first_nanos_at(&self, units: u128) -> u128 {
-        let timestamp = self.boundaries.start_nanos(units.div_ceil(self.allowance.into()));
+        self.first_nanos_of(units.div_ceil(self.allowance.into()))
+    }
+
+    #[cfg(feature = "keyed")]
+    fn first_nanos_of(&self, number: u128) -> u128 {
+        let timestamp = self.boundaries.start_nanos(number);
         // The origin is before zero if the counter has run for longer than timestamps have.
         timestamp.saturating_add_signed(-i128::from(self.origin_nanos as i64))
     }
@@ -56,7 +83,7 @@ pub(crate) struct Boundaries(pub(crate) u64);
 const CALENDAR_MARK: u64 = 1 << 63;
 
 impl Boundaries {
-    pub(super) fn of(quota: &Quota) -> Self {
+    fn of(quota: &Quota) -> Self {
         Self(match quota.calendar() {
             Some(calendar) => calendar.to_bits() | CALENDAR_MARK,
             None => quota.period.as_nanos() as u64,

@@ -4,13 +4,12 @@
 //! stays in 64 bits, and is the only place that opens or spends a lease. Whatever is rare goes to
 //! `update`.
 
-use std::time::Duration;
-
 use super::AtomicState;
 use super::rules_cell::kind;
 use super::word::Word;
 use crate::arithmetic::{Quote, Version, WarmUp};
 use crate::clock::{Clock, Ticks};
+use crate::demand;
 use crate::error::{Denied, Reason};
 use crate::units::{WaitInUnits, keep_as_a_branch};
 
@@ -26,7 +25,7 @@ enum Attempt {
     Lost,
     /// The same, with too little stored for both. The next try will probably write nothing.
     LostTheLast,
-    /// A pause, a warm-up, a time near the bound, or anything else that needs more of the rules.
+    /// A pause, a claim, a warm-up, a time near the bound, or anything else that needs more of the rules.
     Rare,
 }
 
@@ -94,7 +93,7 @@ impl<C: Clock> AtomicState<C> {
             return Attempt::Rare;
         }
         let tick = self.clock.ticks();
-        if tick < cell.resume_tick() {
+        if tick < cell.hold_tick() {
             return Attempt::Rare;
         }
         let (scale, codec) = (cell.scale(), cell.codec());
@@ -173,7 +172,7 @@ impl<C: Clock> AtomicState<C> {
         let word = self.load();
         let cell = &self.cells[word.cell_index()];
         let answer = match cell.kind() {
-            kind::UNLIMITED if cell.resume_tick() == 0 => Some(ColdAnswer::Granted),
+            kind::UNLIMITED if cell.hold_tick() == 0 => Some(ColdAnswer::Granted),
             kind::CLOSED => Some(ColdAnswer::Refused(Denied::new(Reason::ZeroRate, None))),
             kind::WARM_UP => self
                 .warm_up_wait(word, permits)
@@ -190,7 +189,7 @@ impl<C: Clock> AtomicState<C> {
     #[inline(always)]
     fn warm_up_wait(&self, word: Word, permits: u64) -> Option<WaitInUnits> {
         let (tick, cell) = (self.clock.ticks(), &self.cells[word.cell_index()]);
-        let is_plain = tick >= cell.resume_tick()
+        let is_plain = tick >= cell.hold_tick()
             && permits.checked_mul(cell.permit_units())? <= WarmUp::MAX_COST_UNITS;
         let scale = cell.scale();
         let now = scale.at_short_tick(tick);
@@ -207,8 +206,8 @@ impl<C: Clock> AtomicState<C> {
     #[cold]
     #[inline(never)]
     fn check_in_full(&self, permits: u64) -> ColdAnswer {
-        self.update(|reading| match reading.take(permits, Duration::ZERO) {
-            Ok(grant) => (Some(grant.state), ColdAnswer::Granted),
+        self.update(|reading| match self.attempt_in_full(reading, permits, demand::Attempt::TRY) {
+            Ok(state) => (Some(state), ColdAnswer::Granted),
             Err(denied) => (None, ColdAnswer::Refused(denied)),
         })
     }

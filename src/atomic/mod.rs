@@ -14,12 +14,15 @@ mod check;
 mod rules_cell;
 mod word;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::{Backoff, CachePadded};
 
 use crate::arithmetic::{Reading, Rules, State};
-use crate::clock::{Clock, Ticks};
+use crate::clock::{Clock, Ticks, WallClock, WallTime};
+use crate::demand::{Attempt, Claim};
+use crate::error::Denied;
 use crate::sync::{AtomicU64, fence};
 use rules_cell::RulesCell;
 use word::{Word, WordCodec};
@@ -30,6 +33,8 @@ pub(crate) struct AtomicState<C> {
     cells: [CachePadded<RulesCell>; 2],
     word: CachePadded<AtomicU64>,
     pub(crate) clock: C,
+    wall: WallClock,
+    claim: Arc<Claim>,
 }
 
 /// The right to replace the rules. There is one for each state, so only one change runs at a time.
@@ -44,12 +49,59 @@ struct Snapshot {
 }
 
 impl<C: Clock> AtomicState<C> {
-    pub(crate) fn new(rules: &Rules, state: &State, clock: C) -> (Self, RulesWriter) {
-        let codec = WordCodec::new(rules.version).covering(&rules.algorithm, state);
-        let word = CachePadded::new(AtomicU64::from(codec.pack(&rules.algorithm, state).0));
-        let atomic = Self { word, cells: Default::default(), clock };
-        atomic.cells[codec.origin.cell_index()].store(rules, &codec);
+    /// `initial` gives the state, from the rules and the tick.
+    pub(crate) fn new(
+        rules: Rules,
+        initial: impl FnOnce(&Rules, u64) -> State,
+        clock: C,
+        claim: Arc<Claim>,
+    ) -> (Self, RulesWriter) {
+        let (wall, tick) = (WallClock::new(&clock), clock.ticks());
+        let state = initial(&on_wall_time(rules, &wall, &clock, tick), tick);
+        let codec = WordCodec::new(rules.version).covering(&rules.algorithm, &state);
+        let word = CachePadded::new(AtomicU64::from(codec.pack(&rules.algorithm, &state).0));
+        let atomic = Self { word, cells: Default::default(), clock, wall, claim };
+        atomic.cells[codec.origin.cell_index()].store(&rules, &codec, 0);
         (atomic, RulesWriter(()))
+    }
+
+    /// The state after `attempt` has taken `permits`, which a waiter's claim may prevent.
+    #[inline]
+    pub(crate) fn attempt_in_full(
+        &self,
+        reading: &Reading<'_>,
+        permits: u64,
+        attempt: Attempt,
+    ) -> Result<State, Denied> {
+        let taken = reading.take_dated(permits, attempt.dated_back);
+        match self.claim_refusal(reading).filter(|_| !attempt.is_turn) {
+            Some(claimed) => Err(taken.err().map_or(claimed, |own| own.longer(claimed))),
+            None => taken,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn claim_refusal(&self, reading: &Reading<'_>) -> Option<Denied> {
+        self.claim.refusal(self.clock.timestamp_at(reading.tick))
+    }
+
+    /// Sends checks the long way while a claim holds. They already compare the time with the end of a pause,
+    /// so this costs them no instruction. Only the long way reads the claim, so a hold that lasts too long
+    /// changes no answer.
+    pub(crate) fn follow_claim(&self, _writer: &mut RulesWriter) {
+        // With the writer held, the cell of any word is the current one.
+        let cell = &self.cells[self.load().cell_index()];
+        cell.hold_until(self.hold_tick(&cell.rules(&cell.codec())));
+    }
+
+    pub(crate) fn wall_at(&self, tick: u64) -> WallTime {
+        self.wall.at(&self.clock, self.clock.timestamp_at(tick))
+    }
+
+    /// `rules`, with any fixed window following the wall clock as it is at `tick`.
+    #[inline]
+    pub(crate) fn on_wall_time(&self, rules: Rules, tick: u64) -> Rules {
+        on_wall_time(rules, &self.wall, &self.clock, tick)
     }
 
     /// Runs `decide` on the current state, and stores the state that it returns, if any. It runs
@@ -99,11 +151,22 @@ impl<C: Clock> AtomicState<C> {
             let Some(seen) = self.snapshot() else { continue };
             let (rules, state) = convert(&seen.read())?;
             let codec = WordCodec::new(rules.version).covering(&rules.algorithm, &state);
-            self.cells[codec.origin.cell_index()].store(&rules, &codec);
+            self.cells[codec.origin.cell_index()].store(&rules, &codec, self.hold_tick(&rules));
             if self.commit(seen.word, codec.pack(&rules.algorithm, &state)) {
                 return Ok(());
             }
         }
+    }
+
+    fn hold_tick(&self, rules: &Rules) -> u64 {
+        let claim_tick = match self.claim.until().as_nanos() {
+            0 => 0,
+            // The clock's origin may be before its first timestamp.
+            nanos => self.clock.tick_length().ticks(std::time::Duration::from_nanos(
+                nanos.saturating_add_signed((self.clock.origin_nanos() as i64).wrapping_neg()),
+            )),
+        };
+        rules.unpaused_tick().max(claim_tick)
     }
 
     /// Raises the bound for a state whose time is past it.
@@ -126,7 +189,12 @@ impl<C: Clock> AtomicState<C> {
         let cell = &self.cells[word.cell_index()];
         let codec = cell.codec();
         let rules = cell.rules(&codec);
-        self.still_is(word).then_some(Snapshot { word, codec, rules, tick })
+        self.still_is(word).then(|| Snapshot {
+            word,
+            codec,
+            rules: self.on_wall_time(rules, tick),
+            tick,
+        })
     }
 
     #[inline]
@@ -150,6 +218,15 @@ impl<C: Clock> AtomicState<C> {
         // Relaxed on failure: the loser starts again from `load`.
         self.word.compare_exchange_weak(seen.0, next.0, Release, Relaxed).is_ok()
     }
+}
+
+#[inline]
+fn on_wall_time(rules: Rules, wall: &WallClock, clock: &impl Clock, tick: u64) -> Rules {
+    if rules.window.is_none() {
+        return rules;
+    }
+    let wall_nanos = wall.at(clock, clock.timestamp_at(tick)).now.as_nanos();
+    rules.with_origin(wall_nanos.wrapping_sub(rules.scale.at(tick).units as u64))
 }
 
 impl Snapshot {

@@ -29,7 +29,8 @@ pub(super) mod kind {
 #[repr(C)]
 pub(super) struct RulesCell {
     max_steady_request: AtomicU64,
-    resume_tick: AtomicU64,
+    /// Before this tick a check must go the long way, because of a pause or of a waiter's claim.
+    hold_tick: AtomicU64,
     scale_whole: AtomicU64,
     scale_fraction: AtomicU64,
     /// The codec's. The version can be worked out from its salt.
@@ -41,11 +42,13 @@ pub(super) struct RulesCell {
     versions_since_change: AtomicU64,
     tick_length: AtomicU64,
     window_boundaries: AtomicU64,
-    window_origin_nanos: AtomicU64,
+    resume_tick: AtomicU64,
+    resume_deficit_units: AtomicU64,
+    counts_calls: AtomicU64,
 }
 
 impl RulesCell {
-    pub(super) fn store(&self, rules: &Rules, codec: &WordCodec) {
+    pub(super) fn store(&self, rules: &Rules, codec: &WordCodec, hold_tick: u64) {
         let (kind, values): (u64, &[u64]) = match rules.algorithm {
             Algorithm::Bucket(rule) => (
                 if rules.window.is_some() { kind::FIXED_WINDOW } else { kind::STEADY_BUCKET },
@@ -77,7 +80,10 @@ impl RulesCell {
         };
         self.kind.store(kind, Relaxed);
         self.max_steady_request.store(rules.max_steady_request(), Relaxed);
+        self.hold_until(hold_tick);
+        self.counts_calls.store(rules.counts_calls.into(), Relaxed);
         self.resume_tick.store(rules.resume_tick, Relaxed);
+        self.resume_deficit_units.store(rules.resume_deficit_units, Relaxed);
         self.scale_whole.store(rules.scale.whole, Relaxed);
         self.scale_fraction.store(rules.scale.fraction, Relaxed);
         self.origin.store(codec.origin.0, Relaxed);
@@ -89,7 +95,6 @@ impl RulesCell {
         self.tick_length.store(rules.tick_length.0, Relaxed);
         if let Some(window) = rules.window {
             self.window_boundaries.store(window.boundaries.0, Relaxed);
-            self.window_origin_nanos.store(window.origin_nanos, Relaxed);
         }
     }
 
@@ -104,7 +109,7 @@ impl RulesCell {
                 window = (kind == kind::FIXED_WINDOW).then(|| Window {
                     boundaries: Boundaries(self.window_boundaries.load(Relaxed)),
                     allowance: bucket.burst_units,
-                    origin_nanos: self.window_origin_nanos.load(Relaxed),
+                    origin_nanos: 0,
                 });
                 let max_request =
                     window.map_or_else(|| self.max_steady_request(), |window| window.allowance);
@@ -138,7 +143,9 @@ impl RulesCell {
             scale: self.scale(),
             window,
             tick_length: TickLength(self.tick_length.load(Relaxed)),
-            resume_tick: self.resume_tick(),
+            resume_tick: self.resume_tick.load(Relaxed),
+            resume_deficit_units: self.resume_deficit_units.load(Relaxed),
+            counts_calls: self.counts_calls.load(Relaxed) != 0,
             version: codec.version(),
             changed_in: self.changed_in(codec),
         }
@@ -178,8 +185,12 @@ impl RulesCell {
     }
 
     #[inline]
-    pub(super) fn resume_tick(&self) -> u64 {
-        self.resume_tick.load(Relaxed)
+    pub(super) fn hold_tick(&self) -> u64 {
+        self.hold_tick.load(Relaxed)
+    }
+
+    pub(super) fn hold_until(&self, hold_tick: u64) {
+        self.hold_tick.store(hold_tick, Relaxed);
     }
 
     #[inline]

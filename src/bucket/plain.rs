@@ -197,16 +197,6 @@ impl Bucket {
         Self::at_deficit(quota, deficit_units.min(rule.most_debt_units()), now)
     }
 
-    /// This bucket, which is right at `then`, as it is at `now`, however much later that is.
-    #[cfg(feature = "keyed")]
-    pub(crate) fn aged(self, quota: &PreparedQuota, then: Timestamp, now: Timestamp) -> Self {
-        Self::from_state(
-            quota,
-            quota.rules.read(self.read(quota, then).found, now.as_nanos()).settled(),
-            now,
-        )
-    }
-
     fn at_deficit(quota: &PreparedQuota, deficit_units: u64, now: Timestamp) -> Self {
         Self::full_after(quota.rules.moment(now.as_nanos()).units, deficit_units)
     }

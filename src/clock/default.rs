@@ -98,6 +98,14 @@ impl Clock for DefaultClock {
         self.timestamp_at(self.ticks())
     }
 
+    fn wall_time(&self) -> Timestamp {
+        super::system::unix_time()
+    }
+
+    fn runs_in_real_time(&self, _: Private) -> bool {
+        true
+    }
+
     fn sleep_until(&self, deadline: Timestamp) -> bool {
         os::sleep_until(self, deadline)
     }

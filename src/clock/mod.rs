@@ -14,6 +14,7 @@ mod timer_thread;
 mod tokio;
 #[cfg(feature = "tokio")]
 mod tokio_runtime;
+mod wall;
 
 use std::fmt::Debug;
 use std::pin::Pin;
@@ -21,12 +22,13 @@ use std::time::Duration;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::TokioClock;
-use crate::error::{Denied, Reason};
-use crate::quota::CENTURY;
 use crate::units::{TickLength, Timestamp};
 pub use default::DefaultClock;
 pub use manual::ManualClock;
 pub use system::SystemClock;
+#[cfg(feature = "keyed")]
+pub(crate) use wall::MAX_STEP_BACK;
+pub(crate) use wall::{WallClock, WallTime};
 
 /// On the real clocks: long enough for leases at high rates, and shorter than a thread's wake-up.
 const REAL_CLOCK_SLACK: Duration = Duration::from_micros(100);
@@ -55,6 +57,8 @@ pub(crate) type Sleep = Pin<Box<dyn Future<Output = ()> + Send>>;
 /// struct Simulated(Arc<AtomicU64>);
 ///
 /// impl Clock for Simulated {
+///     const SLEEP_MOVES_TIME: bool = true;
+///
 ///     fn now(&self) -> Timestamp {
 ///         Timestamp::from_nanos(self.0.load(SeqCst))
 ///     }
@@ -78,8 +82,8 @@ pub trait Clock: Clone + Debug + Send + Sync + 'static {
     /// keeping it saves adding it each time. Answers are the same whatever this is.
     const KEY_GRACE: Duration = Duration::from_secs(1);
 
-    /// Whether a sleep moves the clock to its deadline, rather than wait for it. Async waiters then
-    /// set no timer past the time of the first in the queue, which would make that one late.
+    /// Whether a sleep moves the clock to its deadline, rather than wait for it. Waiters then
+    /// sleep no further than the time of the first in the queue, which would make that one late.
     const SLEEP_MOVES_TIME: bool = false;
 
     /// The time. It may stand still or step back, which delays grants and mints nothing. The real
@@ -87,6 +91,13 @@ pub trait Clock: Clone + Debug + Send + Sync + 'static {
     ///
     /// This is called on every check, sometimes under a lock, and must not call the limiter.
     fn now(&self) -> Timestamp;
+
+    /// The time that fixed windows follow, and that rows of usage are dated by. The default is
+    /// [`now`](Self::now). On the real clocks it is the system's wall clock, which goes on through a suspend,
+    /// and may be set. A limiter reads it about once a second.
+    fn wall_time(&self) -> Timestamp {
+        self.now()
+    }
 
     /// Blocks the thread until the clock reads `deadline`, which may have passed, and returns `true`.
     /// The default returns `false` at once, to say that this clock cannot block.
@@ -96,7 +107,7 @@ pub trait Clock: Clone + Debug + Send + Sync + 'static {
     }
 
     /// A future that ends when the clock reads `deadline`. The default is `None`, to say that this
-    /// clock has no timer.
+    /// clock has no timer. It may be called, and its future polled, from inside a waker.
     fn sleep_until_async(
         &self,
         deadline: Timestamp,
@@ -110,6 +121,12 @@ pub trait Clock: Clone + Debug + Send + Sync + 'static {
     #[inline]
     fn raw_ticks(&self, _: Private) -> u64 {
         self.now().as_nanos()
+    }
+
+    /// Whether the clock runs at the speed of the OS clock, so that a thread may park for its waits.
+    #[doc(hidden)]
+    fn runs_in_real_time(&self, _: Private) -> bool {
+        false
     }
 
     /// How long a tick is, and the timestamp's nanoseconds at tick zero.
@@ -153,29 +170,13 @@ pub(crate) trait Ticks: Clock {
         Timestamp::from_nanos(self.tick_length().nanos_at(tick).wrapping_add(self.origin_nanos()))
     }
 
-    /// The first timestamp at which the clock is sure to have reached `tick`.
-    fn deadline_for(&self, tick: u64) -> Timestamp {
-        self.timestamp_at(tick.saturating_sub(1)).after(Duration::from_nanos(1))
-    }
-
-    /// The length of a pause; `None` for a pause of zero, which does nothing.
-    fn pause_ticks(&self, pause: Duration) -> Result<Option<u64>, Denied> {
-        if pause > CENTURY {
-            return Err(Denied::new(Reason::BeyondHorizon, None));
-        }
-        Ok((!pause.is_zero()).then(|| self.tick_length().ticks(pause)))
-    }
-
     /// Whether [`Clock::sleep_until`] works.
     fn can_block(&self) -> bool {
         self.sleep_until(Timestamp::default())
     }
 
-    /// Blocks until `wait` has passed since `from_tick`.
-    fn block(&self, from_tick: u64, wait: Duration) -> Result<(), Denied> {
-        let due_tick = from_tick.saturating_add(self.tick_length().ticks(wait));
-        let has_slept = self.sleep_until(self.deadline_for(due_tick));
-        has_slept.then_some(()).ok_or(Denied::new(Reason::CannotWait, Some(wait)))
+    fn is_real(&self) -> bool {
+        self.runs_in_real_time(Private)
     }
 }
 

@@ -55,6 +55,14 @@ fn has_timer() -> bool {
     true
 }
 
+/// A sleep with no deadline. It ends only if its runtime shuts down.
+pub(crate) fn idle() -> Sleep {
+    let sleep = std::future::pending();
+    #[cfg(feature = "tokio")]
+    let sleep = super::tokio_runtime::until_shutdown(sleep);
+    Box::pin(sleep)
+}
+
 /// Lets the executor's other tasks run.
 pub(crate) async fn yield_now() {
     let mut has_yielded = false;

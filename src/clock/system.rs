@@ -2,20 +2,16 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::os::{self, Instant, SystemTime};
-use super::{Clock, REAL_CLOCK_SLACK, Sleep, runtime};
+use super::{Clock, Private, REAL_CLOCK_SLACK, Sleep, runtime};
 use crate::units::Timestamp;
 
 /// One look at the wall clock for the whole process, so that all its clocks agree.
-static PROCESS_CLOCK: LazyLock<SystemClock> = LazyLock::new(|| SystemClock {
-    start: Instant::now(),
-    start_timestamp: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().into(),
-});
+static PROCESS_CLOCK: LazyLock<SystemClock> =
+    LazyLock::new(|| SystemClock { start: Instant::now(), start_timestamp: unix_time() });
 
 /// The operating system's monotonic clock, through [`Instant`](std::time::Instant).
 ///
 /// It is slower to read than [`DefaultClock`](crate::DefaultClock) and needs no calibration.
-/// Choose it where the CPU's counter may restart after a suspend or a migration, or to keep a fixed
-/// window from drifting: a time daemon corrects this clock's rate, and not the counter's.
 ///
 /// ```
 /// use tickbucket::{Quota, RateLimiter, SystemClock};
@@ -50,6 +46,14 @@ impl Clock for SystemClock {
         self.start_timestamp.after(self.start.elapsed())
     }
 
+    fn wall_time(&self) -> Timestamp {
+        unix_time()
+    }
+
+    fn runs_in_real_time(&self, _: Private) -> bool {
+        true
+    }
+
     fn sleep_until(&self, deadline: Timestamp) -> bool {
         os::sleep_until(self, deadline)
     }
@@ -57,4 +61,8 @@ impl Clock for SystemClock {
     fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
         runtime::sleep_until(self, deadline)
     }
+}
+
+pub(super) fn unix_time() -> Timestamp {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().into()
 }

@@ -65,6 +65,8 @@ pub enum Reason {
     CannotWait,
     /// A layer limits each client by its address, and the server did not give it the request's peer.
     NoPeerAddress,
+    /// A row of usage has a time before 1971, as one does that was stored in seconds or milliseconds.
+    NotUnixNanoseconds,
 }
 
 impl Reason {
@@ -85,7 +87,8 @@ impl Reason {
             | Self::UnknownFormat
             | Self::DamagedState
             | Self::CannotWait
-            | Self::NoPeerAddress => true,
+            | Self::NoPeerAddress
+            | Self::NotUnixNanoseconds => true,
         }
     }
 }
@@ -150,7 +153,8 @@ impl Denied {
     }
 
     /// How long after the refusal its reason stops holding, if nobody else takes permits first.
-    /// For [`Reason::NotYet`] that is the whole wait. `None` means that waiting will not help.
+    /// For [`Reason::NotYet`] that is the whole wait. `None` means that waiting will not help,
+    /// as under a pause that holds until `resume`.
     #[inline]
     #[must_use]
     pub fn retry_after(&self) -> Option<Duration> {
@@ -225,6 +229,7 @@ impl fmt::Display for Reason {
             Self::UnknownFormat => "the key's stored state has an unknown format version",
             Self::DamagedState => "the key's stored state is damaged",
             Self::CannotWait => "the request needs a wait, and the clock cannot sleep",
+            Self::NotUnixNanoseconds => "the row's time is not in Unix nanoseconds: store and restore `at().as_nanos()` whole",
             Self::NoPeerAddress => {
                 "the request has no peer address, so its client is not known. In axum, serve \
                 `app.into_make_service_with_connect_info::<SocketAddr>()`. In tonic, turn on \

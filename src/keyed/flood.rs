@@ -5,13 +5,13 @@
 //! refuses from the copy for as long as the mark stays the same. Anything that changes the key takes the
 //! mark away first, so the answer is the one that the lock would have given.
 
-use std::borrow::Borrow;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 
-use super::shard::{FloodWatch, Ledger, SweepCursor};
+use super::ledger::Ledger;
+use super::shard::{FloodWatch, SweepCursor};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, STRIPES, lock, stripe_index};
 
 /// How many flooding keys a stripe can hold at once, if their shards differ in their low bits.
@@ -107,16 +107,6 @@ impl<K, L: Ledger> Stripe<K, L> {
     #[inline]
     pub(super) fn place(&mut self, shard: usize) -> &mut Option<KeyCopy<K, L>> {
         &mut self.copies[shard % COPIES_PER_STRIPE]
-    }
-}
-
-impl<K, L: Ledger> KeyCopy<K, L> {
-    #[inline]
-    pub(super) fn is_of<Q: Eq + ?Sized>(&self, key: &Q, mark: u64) -> bool
-    where
-        K: Borrow<Q>,
-    {
-        self.mark == mark && self.key.borrow() == key
     }
 }
 

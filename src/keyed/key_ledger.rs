@@ -1,14 +1,15 @@
 //! A keyed limiter's entries: one word for each key.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::shard::{Ledger, NEVER};
-use crate::arithmetic::{Quote, Reading, Rules, State};
+use super::ledger::{Ledger, OpenKey, TryTime};
+use crate::account::{Account, Count, Now, Tally};
+use crate::arithmetic::{Quote, Rules, State};
+use crate::demand::MAX_DATING;
 use crate::error::Denied;
-use crate::waiting::{BucketClaim, Gains, Queue, SharedBucket, Wakers};
+use crate::plan::{Balance, Plan, Receipt};
+use crate::units::Timestamp;
 
 /// An entry below this is an *offset*: when the key's bucket is full, in units since the timeline's
 /// origin. An entry from here up names one of the ledger's large keys.
@@ -16,164 +17,212 @@ const FIRST_LARGE: u64 = 1 << 63;
 /// The origin moves up before now is this far past it. That leaves room for any debt in an offset.
 const MAX_NOW_OFFSET: u64 = FIRST_LARGE / 2;
 
-/// What turns an offset into a bucket. The shards share one, until a shard has to move its origin.
-pub(super) struct Timeline {
+/// What turns an offset into a count. The shards share one, until a shard has to move its origin.
+#[derive(Clone)]
+pub(crate) struct Timeline {
+    /// The rules of `plan`, copied so that a try follows no pointer.
     rules: Rules,
     origin_units: u128,
-    sleep_moves_time: bool,
+    pub(super) plan: Plan,
+    /// The quota that the counts are under. It is `plan`, unless that is `unlimited` or has a rate of zero.
+    pub(super) counted: Plan,
 }
 
 /// In the order of use, so that a try finds the timeline in the cache line of its shard's lock.
 #[repr(C)]
-pub(super) struct KeyLedger {
+pub(crate) struct KeyLedger<C> {
     timeline: Arc<Timeline>,
-    /// The time of every key that is not held. It is no earlier than the time of any forgotten key, so
-    /// a clock that steps back cannot give such a key its burst twice.
+    /// The offset of every key that is not held. It is 0, except while all keys refill after a rate of zero.
     absent_offset: u64,
-    large_keys: Option<Box<LargeKeys>>,
-}
-
-/// The few keys that one word cannot hold: those that are paused, have waiters or owe for centuries.
-#[derive(Default)]
-struct LargeKeys(BTreeMap<u64, OpenKey>);
-
-pub(crate) struct OpenKey {
-    pub(super) bucket: LockedBucket,
-    pub(super) queue: Queue<BucketClaim>,
-}
-
-/// A key's bucket, at the tick at which its shard was locked.
-pub(crate) struct LockedBucket {
-    /// The limiter's rules, with this key's own pause.
-    rules: Rules,
-    state: Cell<State>,
-    tick: u64,
-    pub(super) gains: Gains,
+    /// The few keys that one word cannot hold, such as those that are paused or have waiters.
+    large_keys: BTreeMap<u64, OpenKey<C>>,
 }
 
 impl Timeline {
-    pub(super) fn new(rules: Rules, sleep_moves_time: bool) -> Arc<Self> {
-        Arc::new(Self { rules, origin_units: 0, sleep_moves_time })
+    /// The timeline of `plan`, which follows the quota that `counted` so far.
+    pub(super) fn new(plan: Plan, counted: Option<&Plan>, now: Now) -> Arc<Self> {
+        let rules = plan.first_term().1.rules;
+        let counted = counted.filter(|_| !rules.keeps_count()).unwrap_or(&plan).clone();
+        Arc::new(Self { rules, origin_units: 0, plan, counted }.reaching(now))
     }
 
-    /// This timeline if it can hold times near `tick`, or else one that counts from `tick`.
-    fn reaching(self: &Arc<Self>, tick: u64) -> Arc<Self> {
-        let now_units = self.rules.moment(tick).units;
+    /// This timeline if it can hold times near `now`, or else one that counts from a little before.
+    fn reaching(self, now: Now) -> Self {
+        let now_units = self.counted_rules().moment(self.time(now).as_nanos()).units;
         match now_units.saturating_sub(self.origin_units) < MAX_NOW_OFFSET.into() {
-            true => Arc::clone(self),
-            false => Arc::new(Self { origin_units: now_units, ..**self }),
+            true => self,
+            false => Self { origin_units: now_units - u128::from(MAX_NOW_OFFSET / 2), ..self },
         }
     }
 
-    /// Answers a try in 64 bits. `None` leaves the try to the full path.
+    fn counted_rules(&self) -> &Rules {
+        &self.counted.first_term().1.rules
+    }
+
+    fn time(&self, now: Now) -> Timestamp {
+        if self.counted_rules().window.is_some() { now.wall } else { now.steady }
+    }
+
+    /// The key with this offset. A steady count is dated `at`, which must not be after a later payment.
+    fn account(&self, offset: u64, at: Timestamp, now: Now) -> Account {
+        let (id, quota) = self.counted.first_term();
+        let at = if quota.rules.window.is_some() { now.wall } else { at };
+        let full_units = self.origin_units + u128::from(offset);
+        let amount = full_units.saturating_sub(quota.rules.moment(at.as_nanos()).units);
+        let tally = quota
+            .rules
+            .window
+            .map_or(Tally { at, amount: 0 }, |window| Tally::empty_window(&window, at));
+        let tally = Tally { amount: amount.try_into().unwrap_or(u64::MAX), ..tally };
+        let count = || Count { id, quota: Arc::clone(quota), tally, fraction: 0, serial: 0 };
+        let counts = (amount > 0 && quota.rules.keeps_count()).then(count).into_iter().collect();
+        Account { counts, ..Account::default() }
+    }
+
+    /// The inverse of [`Self::account`], if one word can hold the counts.
+    fn offset(&self, account: &Account) -> Option<u64> {
+        let (id, quota) = self.counted.first_term();
+        let count = match &account.counts[..] {
+            [] => return Some(0),
+            [count]
+                if count.id == id && count.fraction == 0 && count.quota.quota == quota.quota =>
+            {
+                count
+            }
+            _ => return None,
+        };
+        let at = if id.is_window {
+            count.tally.at.as_nanos().saturating_sub(1)
+        } else {
+            count.tally.at.as_nanos()
+        };
+        let full_units = quota.rules.moment(at).units + u128::from(count.tally.amount);
+        full_units
+            .saturating_sub(self.origin_units)
+            .try_into()
+            .ok()
+            .filter(|offset| *offset < FIRST_LARGE)
+    }
+
+    /// Answers a try in 64 bits, and gives the time that the rules were read at.
     #[inline(always)]
-    pub(super) fn check(
+    fn check(
         &self,
         offset: &mut u64,
         permits: u64,
-        tick: u64,
-    ) -> Option<Result<(), Denied>> {
+        time: TryTime<'_>,
+    ) -> Option<(Result<(), Denied>, u64)> {
         let rules = &self.rules;
-        let costs = rules.bucket_for(permits)?;
-        let now_offset = rules.moment(tick).units.wrapping_sub(self.origin_units);
+        let Some(costs) = rules.bucket_for(permits) else {
+            return (*offset < FIRST_LARGE).then(|| (rules.admit(permits), time.now.as_nanos()));
+        };
+        let nanos =
+            if rules.window.is_some() { time.wall.quick(time.now)? } else { time.now }.as_nanos();
+        let now_offset = rules.moment(nanos).units.wrapping_sub(self.origin_units);
         if now_offset >= MAX_NOW_OFFSET.into() || *offset >= FIRST_LARGE {
             return None;
         }
+
         let Quote { wait_units, deficit_units } =
             costs.decide(costs.settle(*offset as i64 - now_offset as i64, None), permits);
         if wait_units > 0 {
-            return Some(Err(Denied::not_yet(rules.wait(tick, wait_units))));
+            return Some((Err(Denied::not_yet(rules.wait(nanos, wait_units))), nanos));
         }
         *offset = now_offset as u64 + deficit_units;
-        Some(Ok(()))
-    }
-
-    #[inline]
-    pub(super) fn read(&self, offset: u64, tick: u64) -> Reading<'_> {
-        self.rules.read(State::at(self.origin_units + u128::from(offset)), tick)
+        Some((Ok(()), nanos))
     }
 }
 
-impl KeyLedger {
+impl<C> KeyLedger<C> {
     pub(super) fn new(timeline: Arc<Timeline>) -> Self {
-        Self { timeline, absent_offset: 0, large_keys: None }
+        Self { timeline, absent_offset: 0, large_keys: BTreeMap::new() }
     }
 
-    /// The key's bucket, with any pause of its own read as a debt, and the ticks left of that pause.
-    pub(super) fn read(&self, entry: u64, tick: u64) -> (Reading<'_>, u64) {
-        match self.large_key(entry) {
-            Some(OpenKey { bucket, .. }) => (
-                self.timeline.rules.read(bucket.state.get(), tick),
-                bucket.rules.resume_tick.saturating_sub(tick),
-            ),
-            None => (self.timeline.read(entry, tick), 0),
+    /// The key with this entry. Unless it is large, its count is dated `at`.
+    pub(super) fn open_at(&self, entry: u64, at: Timestamp, now: Now) -> OpenKey<C> {
+        let plan = Some(self.timeline.plan.clone());
+        match self.large_keys.get(&entry) {
+            Some(key) => OpenKey { plan, ..key.clone() },
+            None => OpenKey { account: self.timeline.account(entry, at, now), plan, waiting: None },
         }
     }
 
-    /// Carries every key over to the rules of `timeline` at `tick`, and has its waiters follow.
-    pub(super) fn change_rules<'a>(
+    /// Carries every key over to `timeline`, and shows `visit` each.
+    pub(super) fn change_timeline<'a>(
         &mut self,
         timeline: &Arc<Timeline>,
         entries: impl Iterator<Item = &'a mut u64>,
-        tick: u64,
-        wakers: &mut Wakers,
+        now: Now,
+        mut visit: impl FnMut(&OpenKey<C>),
     ) {
-        self.rewrite(timeline.reaching(tick), entries, tick, |key| {
-            key.queue.before_change(&key.bucket);
-            key.bucket.change_rules(&timeline.rules);
-            key.queue.follow(&key.bucket);
-            wakers.add(key.queue.take_wakers());
-        });
-    }
-
-    /// Moves every key to `timeline`.
-    fn rewrite<'a>(
-        &mut self,
-        timeline: Arc<Timeline>,
-        entries: impl Iterator<Item = &'a mut u64>,
-        tick: u64,
-        mut convert: impl FnMut(&mut OpenKey),
-    ) {
-        let mut old = std::mem::replace(self, Self::new(timeline));
-        let mut converted = |entry: Option<&mut u64>| {
-            let mut key = old.open(entry, tick);
-            convert(&mut key);
+        let old = std::mem::replace(self, Self::new(Arc::clone(timeline)));
+        let converted = |entry| {
+            let (mut key, Timeline { rules, counted, .. }) =
+                (old.open_at(entry, now.steady, now), &*old.timeline);
+            if timeline.rules.keeps_count() && !timeline.plan.is_clone_of(&old.timeline.plan) {
+                key.account.change_quota(counted, rules, &timeline.plan, now);
+            }
+            key.account.counts.retain(|count| count.tally.amount > 0);
             key
         };
+        // Under a fixed window, a key that is not held has used nothing.
+        let absent_offset = timeline.offset(&converted(old.absent_offset).account);
         self.absent_offset =
-            self.offset_of(converted(None).bucket.state.get().time_units).min(FIRST_LARGE - 1);
+            absent_offset.filter(|_| timeline.counted_rules().window.is_none()).unwrap_or(0);
         for entry in entries {
-            *entry = self.close(converted(Some(entry)));
+            let key = converted(*entry);
+            visit(&key);
+            *entry = self.close(key, now);
         }
-    }
-
-    fn large_key(&self, entry: u64) -> Option<&OpenKey> {
-        self.large_keys.as_ref()?.0.get(&entry)
-    }
-
-    fn take_large_key(&mut self, entry: u64) -> Option<OpenKey> {
-        let key = self.large_keys.as_mut()?.0.remove(&entry);
-        self.large_keys.take_if(|keys| keys.0.is_empty());
-        key
-    }
-
-    fn state_at(&self, offset: u64) -> State {
-        State::at(self.timeline.origin_units + u128::from(offset))
-    }
-
-    fn offset_of(&self, time_units: u128) -> u64 {
-        time_units.saturating_sub(self.timeline.origin_units).min(u128::from(NEVER - 1)) as u64
     }
 }
 
-impl Ledger for KeyLedger {
+impl<C> Ledger for KeyLedger<C> {
+    type Clock = C;
     type Entry = u64;
-    type Open = OpenKey;
     type View = Arc<Timeline>;
+    type Terms = ();
 
     #[inline]
     fn view(&self) -> &Arc<Timeline> {
         &self.timeline
+    }
+
+    fn plan_of((): &()) -> Option<&Plan> {
+        None
+    }
+
+    #[inline(always)]
+    fn check(
+        timeline: &Arc<Timeline>,
+        offset: &mut u64,
+        (): &(),
+        cost: u64,
+        time: TryTime<'_>,
+    ) -> Option<Result<(), Denied>> {
+        timeline.check(offset, cost, time).map(|(answer, _)| answer)
+    }
+
+    #[inline]
+    fn spend(
+        timeline: &Arc<Timeline>,
+        offset: &mut u64,
+        (): &(),
+        (cost, owner): (u64, u32),
+        time: TryTime<'_>,
+    ) -> Option<Receipt> {
+        let paid_at = time.wall.quick(time.now).filter(|_| timeline.rules.keeps_count())?;
+        let (result, nanos) = timeline.check(offset, cost, time)?;
+        let nanos = if timeline.rules.window.is_some() { paid_at.as_nanos() } else { nanos };
+        let reading =
+            timeline.rules.read(State::at(timeline.origin_units + u128::from(*offset)), nanos);
+        Some(Receipt::lone(
+            timeline.plan.quotas()[0],
+            owner,
+            cost,
+            result,
+            (Balance::of(&reading), paid_at),
+        ))
     }
 
     #[inline]
@@ -185,137 +234,62 @@ impl Ledger for KeyLedger {
         *offset
     }
 
-    fn open(&mut self, entry: Option<&mut u64>, tick: u64) -> OpenKey {
-        let entry =
-            entry.map_or(self.absent_offset, |entry| std::mem::replace(entry, self.absent_offset));
-        if entry >= FIRST_LARGE
-            && let Some(mut key) = self.take_large_key(entry)
-        {
-            key.bucket.tick = tick;
-            return key;
-        }
-        let Timeline { rules, sleep_moves_time, .. } = *self.timeline;
-        OpenKey {
-            bucket: LockedBucket {
-                rules,
-                state: Cell::new(self.state_at(entry)),
-                tick,
-                gains: Gains::default(),
-            },
-            queue: Queue::new(rules.tick_length, sleep_moves_time),
-        }
+    fn new_entry(&self) -> Option<u64> {
+        self.timeline.rules.keeps_count().then_some(self.absent_offset)
     }
 
-    fn close(&mut self, key: OpenKey) -> u64 {
-        let offset = self.offset_of(key.bucket.state.get().time_units);
-        if offset < FIRST_LARGE && key.is_small() {
-            return offset;
-        }
-        let keys = &mut self.large_keys.get_or_insert_default().0;
-        let entry = keys.last_key_value().map_or(FIRST_LARGE, |(last, _)| last + 1);
-        keys.insert(entry, key);
-        entry
+    fn open(&self, entry: Option<&u64>, now: Now) -> OpenKey<C> {
+        // Early enough for a grant that is dated back.
+        let at = now.steady.as_nanos().saturating_sub(MAX_DATING.as_nanos() as u64);
+        self.open_at(entry.copied().unwrap_or(self.absent_offset), Timestamp::from_nanos(at), now)
     }
 
-    fn is_blank(&self, key: &OpenKey) -> bool {
-        let (state, absent) = (key.bucket.state.get(), self.state_at(self.absent_offset));
-        key.is_small()
-            && (state == absent
-                || state == key.bucket.rules.read(absent, key.bucket.tick).settled())
+    fn close(&mut self, mut key: OpenKey<C>, now: Now) -> u64 {
+        let small =
+            |key: &OpenKey<C>| self.timeline.offset(&key.account).filter(|_| key.has_only_counts());
+        let offset = small(&key).or_else(|| {
+            key.account.forget_the_past(now);
+            small(&key)
+        });
+        offset.unwrap_or_else(|| {
+            let entry = self.large_keys.last_key_value().map_or(FIRST_LARGE, |(last, _)| last + 1);
+            self.large_keys.insert(entry, key);
+            entry
+        })
     }
 
-    fn idle_time(&self, entry: &u64) -> u64 {
-        let offset = match self.large_key(*entry) {
-            None => *entry,
-            Some(key) if !key.queue.is_unused() => NEVER,
-            Some(OpenKey { bucket, .. }) => {
-                let resumed_units = bucket.rules.moment(bucket.rules.resume_tick).units + 1;
-                self.offset_of(bucket.state.get().time_units.max(resumed_units))
-            }
+    fn idle_at(&self, entry: &u64, now: Now) -> Timestamp {
+        let (timeline, rules) = (&self.timeline, self.timeline.counted_rules());
+        let full_at = |offset: u64| {
+            let at = Timestamp::from_nanos(
+                rules.first_tick_at(timeline.origin_units + u128::from(offset)),
+            );
+            if rules.window.is_some() { at } else { now.wall_at(at) }
         };
-        offset.max(self.absent_offset)
+        // A key that has more than a new key would have must be kept too.
+        match self.large_keys.get(entry) {
+            _ if *entry == self.absent_offset => Timestamp::default(),
+            Some(key) => key.idle_at(now).max(full_at(self.absent_offset)),
+            None => full_at(self.absent_offset.max(*entry)),
+        }
     }
 
-    fn time_at(&self, tick: u64) -> Option<u64> {
-        let now_units = self.timeline.rules.moment(tick).units;
-        (now_units >= self.timeline.origin_units).then(|| self.offset_of(now_units))
+    fn forget(&mut self, entry: &u64) {
+        self.large_keys.remove(entry);
     }
 
-    fn first_tick_at(&self, offset: u64) -> u64 {
-        self.timeline.rules.first_tick_at(self.state_at(offset).time_units)
-    }
-
-    fn forget(&mut self, entry: &u64, idle_offset: u64) {
-        self.take_large_key(*entry);
-        self.absent_offset = self.absent_offset.max(idle_offset).min(FIRST_LARGE - 1);
-    }
-
-    fn make_current<'a>(&mut self, entries: impl Iterator<Item = &'a mut u64>, tick: u64) -> bool {
-        let is_far = self.time_at(tick).is_some_and(|now_offset| now_offset >= MAX_NOW_OFFSET);
+    fn make_current<'a>(&mut self, entries: impl Iterator<Item = &'a mut u64>, now: Now) -> bool {
+        let now_units =
+            self.timeline.counted_rules().moment(self.timeline.time(now).as_nanos()).units;
+        let is_far = now_units.saturating_sub(self.timeline.origin_units) >= MAX_NOW_OFFSET.into();
         if is_far {
-            self.rewrite(self.timeline.reaching(tick), entries, tick, |_| ());
+            self.change_timeline(
+                &Arc::new(Timeline::clone(&self.timeline).reaching(now)),
+                entries,
+                now,
+                |_| (),
+            );
         }
         is_far
-    }
-}
-
-impl OpenKey {
-    pub(super) fn pause(&mut self, pause_ticks: u64) {
-        self.queue.before_restart(&self.bucket);
-        let (rules, state) =
-            self.bucket.read().paused_until(self.bucket.tick.saturating_add(pause_ticks));
-        self.bucket.set_state(state);
-        self.bucket.rules = rules;
-        self.queue.follow(&self.bucket);
-    }
-
-    /// Fills the bucket and ends any pause.
-    pub(super) fn reset(&mut self) {
-        self.queue.before_reset(&self.bucket);
-        self.bucket.rules.resume_tick = 0;
-        self.bucket.state.set(State::at(self.bucket.rules.moment(self.bucket.tick).units));
-        self.queue.follow(&self.bucket);
-    }
-
-    /// Whether the bucket's time is all that has to be kept of this key.
-    fn is_small(&self) -> bool {
-        self.queue.is_unused() && self.bucket.rules.resume_tick <= self.bucket.tick
-    }
-}
-
-impl LockedBucket {
-    fn read(&self) -> Reading<'_> {
-        self.rules.read(self.state.get(), self.tick)
-    }
-
-    /// Under a rate of zero the state's time is the end of an earlier debt, in nanoseconds, and is kept.
-    fn set_state(&self, state: State) {
-        if self.rules.keeps_count() {
-            self.state.set(state);
-        }
-    }
-
-    fn change_rules(&mut self, rules: &Rules) {
-        let free_nanos = u64::try_from(self.state.get().time_units).unwrap_or(u64::MAX);
-        let free_tick = self.rules.tick_length.ticks(Duration::from_nanos(free_nanos));
-        self.state.set(self.read().portable(free_tick).state(rules));
-        self.rules = Rules { resume_tick: self.rules.resume_tick, ..*rules };
-    }
-}
-
-impl AsRef<Gains> for LockedBucket {
-    fn as_ref(&self) -> &Gains {
-        &self.gains
-    }
-}
-
-impl SharedBucket for LockedBucket {
-    fn transact<T>(
-        &self,
-        mut decide: impl FnMut(&Reading<'_>) -> Result<(Option<State>, T), Denied>,
-    ) -> Result<T, Denied> {
-        let (next, outcome) = decide(&self.read())?;
-        next.inspect(|next| self.set_state(*next));
-        Ok(outcome)
     }
 }

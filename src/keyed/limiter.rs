@@ -1,19 +1,20 @@
-use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Usage;
-use super::key_bucket::KeyBucket;
+use super::AsKey;
 use super::key_ledger::{KeyLedger, Timeline};
 use super::map::Map;
-use crate::arithmetic::{Rules, Version};
-use crate::clock::{Clock, DefaultClock, Ticks};
-use crate::error::Denied;
+use super::verbs::Key;
+use crate::account::{Account, Now, Usage};
+use crate::clock::{Clock, DefaultClock};
+use crate::error::{Denied, Reason};
+use crate::plan::Plan;
+#[cfg(feature = "async")]
+use crate::queue::WaitOptions;
 use crate::quota::{Quota, QuotaError};
 use crate::sync::{Mutex, RandomState, lock};
-use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 
 /// One quota for each key, such as a user or an address. Needs the `keyed` feature.
 ///
@@ -46,10 +47,9 @@ use crate::waiting::{QueuedBucket, Reservation, SharedBucket, Wakers};
 /// [`RateLimiter`]: crate::RateLimiter
 /// [`Reason::TooManyKeys`]: crate::Reason::TooManyKeys
 pub struct KeyedLimiter<K, C = DefaultClock, S = RandomState> {
-    map: Map<K, KeyLedger, C, S>,
-    quota: Mutex<Quota>,
-    /// Held through each change of quota. Reading the quota does not wait for it.
-    version: Mutex<Version>,
+    map: Map<K, KeyLedger<C>, S>,
+    /// What the shards were last given. The lock is held through each change of quota.
+    timeline: Mutex<Arc<Timeline>>,
 }
 
 impl<K: Hash + Eq> KeyedLimiter<K> {
@@ -68,9 +68,10 @@ impl<K: Hash + Eq, C: Clock> KeyedLimiter<K, C> {
     /// # Errors
     /// As for [`new`](KeyedLimiter::new).
     pub fn with_clock(quota: Quota, clock: C) -> Result<Self, QuotaError> {
-        let timeline = timeline(&clock, &quota, Version::default())?;
+        let now = Now { wall: clock.wall_time(), ..Now::at(clock.now()) };
+        let timeline = Timeline::new(Plan::lone(quota)?, None, now);
         let map = Map::new(|| KeyLedger::new(Arc::clone(&timeline)), clock, RandomState::default());
-        Ok(Self { map, quota: Mutex::new(quota), version: Mutex::new(Version::default()) })
+        Ok(Self { map, timeline: Mutex::new(timeline) })
     }
 }
 
@@ -87,7 +88,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// such a hasher's keys collide, which slows the limiter but changes no answer.
     #[must_use]
     pub fn with_hasher<T: BuildHasher>(self, hasher: T) -> KeyedLimiter<K, C, T> {
-        KeyedLimiter { map: self.map.with_hasher(hasher), quota: self.quota, version: self.version }
+        KeyedLimiter { map: self.map.with_hasher(hasher), timeline: self.timeline }
     }
 
     /// Forgets every key that is full now, and says how many that was. Ordinary calls do this a little
@@ -101,11 +102,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Errors
     /// It would need a wait, the quota can never grant it, or there is no place for a new key.
     #[inline]
-    pub fn try_acquire<Q>(&self, key: &Q) -> Result<(), Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
+    pub fn try_acquire<Q: AsKey<K> + ?Sized>(&self, key: &Q) -> Result<(), Denied> {
         self.try_acquire_n(key, 1)
     }
 
@@ -114,23 +111,15 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Errors
     /// As for [`try_acquire`](Self::try_acquire).
     #[inline]
-    pub fn try_acquire_n<Q>(&self, key: &Q, permits: u64) -> Result<(), Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        self.bucket(key).try_acquire(permits)
+    pub fn try_acquire_n<Q: AsKey<K> + ?Sized>(&self, key: &Q, permits: u64) -> Result<(), Denied> {
+        self.key(key).try_acquire(permits)
     }
 
     /// Blocks the thread until one of `key`'s permits is due, and returns the wait.
     ///
     /// # Errors
     /// As for [`acquire_within`](Self::acquire_within).
-    pub fn acquire<Q>(&self, key: &Q) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
+    pub fn acquire<Q: AsKey<K> + ?Sized>(&self, key: &Q) -> Result<Duration, Denied> {
         self.acquire_n(key, 1)
     }
 
@@ -138,11 +127,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for [`acquire_within`](Self::acquire_within).
-    pub fn acquire_n<Q>(&self, key: &Q, permits: u64) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
+    pub fn acquire_n<Q: AsKey<K> + ?Sized>(
+        &self,
+        key: &Q,
+        permits: u64,
+    ) -> Result<Duration, Denied> {
         self.acquire_within(key, permits, Duration::MAX)
     }
 
@@ -150,19 +139,18 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// returns the wait. No lock is held meanwhile.
     ///
     /// # Errors
-    /// At once: as for [`RateLimiter::reserve_within`](crate::RateLimiter::reserve_within), or
+    /// As for [`RateLimiter::acquire_within`](crate::RateLimiter::acquire_within), or
     /// there is no place for a new key.
-    pub fn acquire_within<Q>(
+    pub fn acquire_within<Q: AsKey<K> + ?Sized>(
         &self,
         key: &Q,
         permits: u64,
         max_wait: Duration,
-    ) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        Reservation::make_and_block(&self.bucket(key), permits, max_wait)
+    ) -> Result<Duration, Denied> {
+        let is_leaky = || {
+            lock(&self.timeline).plan.first_term().1.rules.overflow_reason() == Reason::QueueFull
+        };
+        self.key(key).block(permits, max_wait, is_leaky)
     }
 
     /// The whole permits stored for `key`. It takes none, and does not add the key. A new key
@@ -178,21 +166,13 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use]
-    pub fn available<Q>(&self, key: &Q) -> u64
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        self.bucket(key).available()
+    pub fn available<Q: AsKey<K> + ?Sized>(&self, key: &Q) -> u64 {
+        self.key(key).available()
     }
 
     /// Gives back permits that `key` took and did not use, as far as its burst can hold them.
-    pub fn refund<Q>(&self, key: &Q, permits: u64)
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        self.bucket(key).refund_permits(permits);
+    pub fn refund<Q: AsKey<K> + ?Sized>(&self, key: &Q, permits: u64) {
+        self.key(key).refund(permits);
     }
 
     /// [`RateLimiter::charge`](crate::RateLimiter::charge) for `key`: records work that is already
@@ -201,16 +181,12 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Errors
     /// The debt is beyond the horizon, the rate is zero, or there is no place for a new key.
     /// Nothing changes then.
-    pub fn charge<Q>(&self, key: &Q, permits: u64) -> Result<(), Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        self.bucket(key).add_charge(permits)
+    pub fn charge<Q: AsKey<K> + ?Sized>(&self, key: &Q, permits: u64) -> Result<(), Denied> {
+        self.key(key).charge(permits)
     }
 
     /// [`RateLimiter::pause_for`](crate::RateLimiter::pause_for) for `key` alone, as when one host
-    /// has sent `Retry-After`. The key is held until the pause is over.
+    /// has sent `Retry-After`. The key is held until a minute after the pause.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -223,24 +199,24 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// ```
     ///
     /// # Errors
-    /// The pause is over a century, or there is no place for a new key. Nothing changes then.
-    pub fn pause_for<Q>(&self, key: &Q, pause: Duration) -> Result<(), Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        let Some(pause_ticks) = self.map.clock.pause_ticks(pause)? else { return Ok(()) };
-        self.bucket(key).pause(pause_ticks)
+    /// There is no place for a new key.
+    pub fn pause_for<Q: AsKey<K> + ?Sized>(&self, key: &Q, pause: Duration) -> Result<(), Denied> {
+        self.map.change(key, self.map.hash(key), |key, now| key.account.pause_for(pause, now))
+    }
+
+    /// [`RateLimiter::resume`](crate::RateLimiter::resume) for `key`: ends its pause, and keeps what it has used.
+    pub fn resume<Q: AsKey<K> + ?Sized>(&self, key: &Q) {
+        let _adds_no_key =
+            self.map.change(key, self.map.hash(key), |key, now| key.account.resume(now));
     }
 
     /// Forgets what `key` has used, and any pause, so that it starts again as a new key. Its
     /// waiters keep their places, and are served from the full bucket.
-    pub fn reset<Q>(&self, key: &Q)
+    pub fn reset<Q: Hash + Eq + ?Sized>(&self, key: &Q)
     where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+        K: std::borrow::Borrow<Q>,
     {
-        self.bucket(key).reset();
+        self.map.reset(key);
     }
 
     /// Every key that is short of full, with what it has used, for [`restore`](Self::restore) to
@@ -250,43 +226,31 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     where
         K: Clone,
     {
-        // Held so that every key is under the same quota.
-        let _no_change = lock(&self.version);
-        let (quota, mut usage) = (self.quota(), Vec::new());
-        self.map.for_each(|key, ledger, entry, tick| {
-            let ((reading, paused_ticks), now) =
-                (ledger.read(*entry, tick), self.map.clock.timestamp_at(tick));
-            let pause = Usage::of_pause(self.map.clock.tick_length().between(0, paused_ticks), now);
-            let rows = Usage::of(quota, &reading, now).into_iter().chain(pause);
-            usage.extend(rows.map(|row| (key.clone(), row)));
-        });
-        usage
+        self.map.usage(|ledger, entry, now| ledger.open_at(*entry, now.steady, now))
     }
 
-    /// Makes `key` at least as short of full as `usage` says, less what it has earned since. Under
-    /// another quota the permits carry over, but leave no longer a wait than they did before.
+    /// Makes `key` have used at least what `usage` says, less what it has earned since. The permits carry
+    /// over from a quota of any period.
     ///
     /// # Errors
-    /// There is no place for a new key, or the debt is beyond the horizon.
-    pub fn restore<Q>(&self, key: &Q, usage: &Usage) -> Result<(), Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        let now = self.map.clock.now();
-        if let Some(pause) = usage.pause_left(now) {
-            return self.pause_for(key, pause);
-        }
-        let permits = self.quota().prepare().map_or(0, |quota| usage.permits_under(&quota, now));
-        self.bucket(key).restore(permits)
+    /// There is no place for a new key, or the row's time is not in nanoseconds.
+    pub fn restore<Q: AsKey<K> + ?Sized>(&self, key: &Q, usage: &Usage) -> Result<(), Denied> {
+        let (timeline, mut row) = (lock(&self.timeline), Account::default());
+        let own = Some(timeline.counted.first_term().1).filter(|own| own.quota == usage.quota());
+        row.restore(usage, &own.cloned().unwrap_or_else(|| usage.prepare()), self.map.now())?;
+        let counted = timeline.counted.clone();
+        drop(timeline);
+        self.map.change(key, self.map.hash(key), |key, now| {
+            key.account.restore_lone(row.clone(), &counted, now)
+        })
     }
 
     /// Changes every key's quota, by the rule of
     /// [`RateLimiter::set_quota`](crate::RateLimiter::set_quota).
     ///
     /// It takes time in proportion to the keys held, and locks one shard at a time. After a rate of
-    /// zero every key starts empty, whether it is held or not. No key's debt makes it fail: one
-    /// that is beyond the new horizon is kept whole.
+    /// zero, every key under a steady quota starts empty, whether it is held or not. No key's debt makes it
+    /// fail: one that is beyond the new horizon is kept whole.
     ///
     /// # Errors
     /// As for [`new`](KeyedLimiter::new). Nothing changes then.
@@ -306,35 +270,31 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
         &self,
         change: impl FnOnce(Quota) -> Result<Quota, QuotaError>,
     ) -> Result<(), QuotaError> {
-        let mut version = lock(&self.version);
-        let quota = change(self.quota())?;
-        let timeline = timeline(&self.map.clock, &quota, version.next())?;
-        let mut wakers = Wakers::default();
-        // First, so that whoever has met the new version in a shard then reads the new quota.
-        *lock(&self.quota) = quota;
-        self.map.rewrite(|ledger, entries, tick| {
-            ledger.change_rules(&timeline, entries, tick, &mut wakers)
+        let (mut current, mut queues) = (lock(&self.timeline), Vec::new());
+        let plan = Plan::lone(change(current.plan.quotas()[0])?)?;
+        *current = Timeline::new(plan, Some(&current.counted), self.map.now());
+        self.map.rewrite(|ledger, entries, now| {
+            ledger
+                .change_timeline(&current, entries, now, |key| queues.extend(key.waiting.clone()));
         });
-        *version = version.next();
-        drop(version);
-        wakers.wake();
+        drop(current);
+        queues.iter().for_each(|(queue, _)| queue.wake_first(1));
         Ok(())
     }
 
     #[inline]
-    pub(crate) fn bucket<'a, Q>(&'a self, key: &'a Q) -> KeyBucket<'a, K, C, S, Q>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        KeyBucket::new(&self.map, key)
+    pub(crate) fn key<'a, Q: AsKey<K> + ?Sized>(
+        &'a self,
+        key: &'a Q,
+    ) -> Key<'a, K, KeyLedger<C>, S, Q> {
+        Key::new(&self.map, key, &())
     }
 }
 
 impl<K, C, S> KeyedLimiter<K, C, S> {
     /// The quota that each key has.
     pub fn quota(&self) -> Quota {
-        *lock(&self.quota)
+        lock(&self.timeline).plan.quotas()[0]
     }
 
     /// The keys held now, with any that are full again and not yet forgotten.
@@ -350,15 +310,6 @@ impl<K, C, S> KeyedLimiter<K, C, S> {
     }
 }
 
-fn timeline<C: Clock>(
-    clock: &C,
-    quota: &Quota,
-    version: Version,
-) -> Result<Arc<Timeline>, QuotaError> {
-    let rules = Rules::for_keys(quota, clock.tick_length())?.with_origin(clock.origin_nanos());
-    Ok(Timeline::new(rules.changed_as(version), C::SLEEP_MOVES_TIME))
-}
-
 impl<K, C: Clock, S> fmt::Debug for KeyedLimiter<K, C, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KeyedLimiter")
@@ -367,5 +318,56 @@ impl<K, C: Clock, S> fmt::Debug for KeyedLimiter<K, C, S> {
             .field("max_keys", &self.map.max_keys)
             .field("clock", &self.map.clock)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(feature = "async")]
+impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
+    /// [`RateLimiter::acquire_async`](crate::RateLimiter::acquire_async) for `key`. Each key has a
+    /// queue of its own, and keeps its place under the cap while anyone waits. Needs the `async` feature.
+    ///
+    /// ```
+    /// # use tickbucket::{KeyedLimiter, Quota};
+    /// # pollster::block_on(async {
+    /// let hosts = KeyedLimiter::<String>::new(Quota::per_second(2))?;
+    /// hosts.acquire_async("example.org", 1).await?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// # }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for `RateLimiter::acquire_async`, or there is no place for a new key.
+    pub async fn acquire_async<Q: AsKey<K> + ?Sized>(
+        &self,
+        key: &Q,
+        permits: u64,
+    ) -> Result<Duration, Denied> {
+        self.key(key).acquire_async(permits, WaitOptions::new()).await
+    }
+
+    /// [`RateLimiter::acquire_async_within`](crate::RateLimiter::acquire_async_within) for `key`.
+    ///
+    /// # Errors
+    /// The wait would be longer than `max_wait`, or as for [`acquire_async`](Self::acquire_async).
+    pub async fn acquire_async_within<Q: AsKey<K> + ?Sized>(
+        &self,
+        key: &Q,
+        permits: u64,
+        max_wait: Duration,
+    ) -> Result<Duration, Denied> {
+        self.key(key).acquire_async(permits, WaitOptions::new().with_max_wait(max_wait)).await
+    }
+
+    /// [`RateLimiter::acquire_async_with`](crate::RateLimiter::acquire_async_with) for `key`.
+    ///
+    /// # Errors
+    /// As for [`acquire_async_within`](Self::acquire_async_within).
+    pub async fn acquire_async_with<Q: AsKey<K> + ?Sized>(
+        &self,
+        key: &Q,
+        permits: u64,
+        options: WaitOptions,
+    ) -> Result<Duration, Denied> {
+        self.key(key).acquire_async(permits, options).await
     }
 }

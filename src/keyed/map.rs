@@ -2,19 +2,20 @@
 //!
 //! A key is changed and removed only under its shard's lock, so no debit can be lost.
 
-use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 
+use super::AsKey;
 use super::flood::{Floods, KeyCopy};
 use super::hashing::hash_key;
-use super::shard::{Ledger, Shard};
-use crate::clock::{Clock, Ticks};
+use super::ledger::{Ledger, OpenKey, TryTime};
+use super::shard::Shard;
+use crate::account::Now;
+use crate::clock::{Clock, WallClock, WallTime};
 use crate::error::Denied;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, lock, lock_contended, try_lock};
-use crate::waiting::Wakers;
 
 const DEFAULT_MAX_KEYS: usize = 1 << 20;
 /// The bits of a hash that pick its shard are clear of the low bits and the top seven, which tables use.
@@ -23,43 +24,43 @@ const SHARD_HASH_SHIFT: u32 = 40;
 type LockableShard<K, L> = CachePadded<Mutex<Shard<K, L>>>;
 
 /// The atomics are all Relaxed: they are counts and hints, and the locks order the keys.
-pub(super) struct Map<K, L: Ledger, C, S> {
+pub(crate) struct Map<K, L: Ledger, S> {
     shards: Box<[LockableShard<K, L>; SHARDS]>,
-    /// Each shard's `earliest_tick`, kept apart from the locks because it is seldom written.
-    pub(super) earliest_ticks: Box<[AtomicU64; SHARDS]>,
+    /// Each shard's `earliest_time` in nanoseconds, kept apart from the locks because it is seldom written.
+    pub(super) earliest_times: Box<[AtomicU64; SHARDS]>,
     keys: CachePadded<AtomicU64>,
     pub(super) max_keys: usize,
-    pub(super) grace_ticks: u64,
     pub(super) floods: Floods<K, L>,
     hasher: S,
-    pub(super) clock: C,
+    pub(super) clock: L::Clock,
+    wall: WallClock,
 }
 
-/// A shard whose keys may come and go. Dropping this brings the map's `keys` and `earliest_ticks` up to
+/// A shard whose keys may come and go. Dropping this brings the map's `keys` and `earliest_times` up to
 /// date, so that no place under the cap is lost if a key's `Hash` or `Drop` panics meanwhile.
 pub(super) struct Changing<'a, K, L: Ledger> {
     pub(super) shard: &'a mut Shard<K, L>,
     /// How many of this shard's keys the map has counted.
     counted_keys: usize,
     keys: &'a AtomicU64,
-    earliest_tick: &'a AtomicU64,
+    earliest_time: &'a AtomicU64,
 }
 
-impl<K, L: Ledger, C, S> Map<K, L, C, S> {
+impl<K, L: Ledger, S> Map<K, L, S> {
     pub(super) fn len(&self) -> usize {
         self.keys.load(Relaxed) as usize
     }
 }
 
-impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
-    pub(super) fn new(ledger: impl Fn() -> L, clock: C, hasher: S) -> Self {
+impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
+    pub(super) fn new(ledger: impl Fn() -> L, clock: L::Clock, hasher: S) -> Self {
         let shard = |index| CachePadded::new(Mutex::new(Shard::new(ledger(), index)));
         Self {
             shards: Box::new(std::array::from_fn(shard)),
-            earliest_ticks: Box::new(std::array::from_fn(|_| u64::MAX.into())),
+            earliest_times: Box::new(std::array::from_fn(|_| u64::MAX.into())),
             keys: CachePadded::default(),
             max_keys: DEFAULT_MAX_KEYS,
-            grace_ticks: clock.tick_length().ticks(C::KEY_GRACE),
+            wall: WallClock::new(&clock),
             floods: Floods::new(),
             hasher,
             clock,
@@ -67,32 +68,38 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
     }
 
     /// The same keys, found by another hasher.
-    pub(super) fn with_hasher<T: BuildHasher>(self, hasher: T) -> Map<K, L, C, T> {
-        let (mut held, tick) = (Vec::with_capacity(self.len()), self.clock.ticks());
+    pub(super) fn with_hasher<T: BuildHasher>(self, hasher: T) -> Map<K, L, T> {
+        let (mut held, now) = (Vec::with_capacity(self.len()), self.now());
         for index in 0..SHARDS {
-            self.lock(index).rearrange(|table, ledger| {
-                for (key, mut entry) in std::mem::take(table) {
-                    held.push((key, ledger.open(Some(&mut entry), tick)));
+            self.lock(index).rearrange(now, |table, ledger| {
+                for (key, entry) in std::mem::take(table) {
+                    held.push((key, ledger.open(Some(&entry), now)));
+                    ledger.forget(&entry);
                 }
             });
         }
-        let Self { shards, earliest_ticks, keys, max_keys, grace_ticks, clock, .. } = self;
+        let Self { shards, earliest_times, keys, max_keys, clock, wall, .. } = self;
         let map = Map {
             shards,
-            earliest_ticks,
+            earliest_times,
             keys,
             max_keys,
-            grace_ticks,
             floods: Floods::new(),
             hasher,
             clock,
+            wall,
         };
         for (key, open) in held {
             let hash = map.hash(&key);
             let mut shard = map.lock(shard_index(hash));
-            map.changing(&mut shard, shard_index(hash))
-                .shard
-                .insert(hash, key, open, |key| map.hash(key));
+            let entry = shard.ledger.close(open, now);
+            map.changing(&mut shard, shard_index(hash)).shard.insert(
+                hash,
+                key,
+                entry,
+                now,
+                |key| map.hash(key),
+            );
         }
         map
     }
@@ -102,85 +109,112 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         hash_key(&self.hasher, key)
     }
 
-    /// The common case of [`Self::update`]: a try on a key that is held. If the key is flooding, `decide`
-    /// runs on a copy of the key first. `None`, from here or from `decide`, leaves the call to `update`.
+    pub(super) fn now(&self) -> Now {
+        let steady = self.clock.now();
+        let WallTime { now, latest } = self.wall.at(&self.clock, steady);
+        Now { steady, wall: latest, wall_lag: now.until(latest) }
+    }
+
+    /// The common case of [`Self::update`]: a try that `decide` can answer on the key's entry. If the key is
+    /// flooding, `decide` runs on a copy of the key first. `None` leaves the call to `update`.
     #[inline]
-    pub(super) fn check<Q>(
+    pub(super) fn check<Q: AsKey<K> + ?Sized, T>(
         &self,
         key: &Q,
         hash: u64,
-        mut decide: impl FnMut(&L::View, &mut L::Entry, u64) -> Option<Result<(), Denied>>,
-    ) -> Option<Result<(), Denied>>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
-    {
+        is_grant: impl Fn(&T) -> bool + Copy,
+        decide: impl Fn(&L::View, &mut L::Entry, TryTime<'_>) -> Option<T> + Copy,
+    ) -> Option<T> {
         let index = shard_index(hash);
         let mark = self.floods.mark_of(index, hash);
         if let Some(mark) = mark
-            && let Some(denied) = self.refuse_from_copy(key, index, mark, &mut decide)
+            && let refusal @ Some(_) = self.refuse_from_copy(key, index, mark, is_grant, decide)
         {
-            return Some(Err(denied));
+            return refusal;
         }
+
         let (mut shard, is_suspect) = match try_lock(&self.shards[index]) {
             Some(shard) => (shard, mark.is_some()),
             None => (lock_contended(&self.shards[index]), true),
         };
         shard.prefetch(hash);
         // The clock is read before the search, so that the CPU reads it while it waits for memory.
-        let tick = self.clock.ticks();
+        let time = TryTime { now: self.clock.now(), wall: &self.wall };
         let Shard { table, ledger, .. } = &mut *shard;
-        let (_, entry) = table.find_mut(hash, |(held, _)| held.borrow() == key)?;
-        let answer = decide(ledger.view(), entry, tick)?;
-        if answer.is_ok() {
+        let Some((_, entry)) = table.find_mut(hash, |(held, _)| key.names(held)) else {
+            return self.check_new_key(shard, key, hash, is_grant, decide);
+        };
+        let answer = decide(ledger.view(), entry, time)?;
+        if is_grant(&answer) {
             self.floods.unmark(index, hash);
         } else if is_suspect {
             self.copy_if_flooding(shard, key, hash);
             return Some(answer);
         }
-        self.count_call(shard, index, tick);
+        self.count_call(shard, index);
         Some(answer)
     }
 
     #[inline(never)]
-    fn refuse_from_copy<Q>(
+    fn check_new_key<Q: AsKey<K> + ?Sized, T>(
+        &self,
+        mut shard: MutexGuard<'_, Shard<K, L>>,
+        key: &Q,
+        hash: u64,
+        is_grant: impl Fn(&T) -> bool,
+        decide: impl Fn(&L::View, &mut L::Entry, TryTime<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let (mut entry, now) = (shard.ledger.new_entry()?, self.now());
+        let time = Some(TryTime { now: now.steady, wall: &self.wall })
+            .filter(|_| shard.forgotten_at <= now.steady)?;
+        let answer = decide(shard.ledger.view(), &mut entry, time)?;
+        if is_grant(&answer) && !self.insert(&mut shard, key, hash, entry, now) {
+            return None;
+        }
+        self.count_call(shard, shard_index(hash));
+        Some(answer)
+    }
+
+    #[inline(never)]
+    fn refuse_from_copy<Q: AsKey<K> + ?Sized, T>(
         &self,
         key: &Q,
         index: usize,
         mark: u64,
-        decide: &mut impl FnMut(&L::View, &mut L::Entry, u64) -> Option<Result<(), Denied>>,
-    ) -> Option<Denied>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
-    {
-        let (mut stripe, tick) = (self.floods.stripe(), self.clock.ticks());
+        is_grant: impl Fn(&T) -> bool,
+        decide: impl Fn(&L::View, &mut L::Entry, TryTime<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let (mut stripe, time) =
+            (self.floods.stripe(), TryTime { now: self.clock.now(), wall: &self.wall });
         let place = stripe.place(index);
-        let copy = place.as_mut().filter(|copy| copy.is_of(key, mark))?;
-        let Some(Err(denied)) = decide(&copy.view, &mut copy.entry, tick) else {
+        let copy = place.as_mut().filter(|copy| copy.mark == mark && key.names(&copy.key))?;
+        let Some(refusal) =
+            decide(&copy.view, &mut copy.entry, time).filter(|answer| !is_grant(answer))
+        else {
             // Only the key itself can grant. The copy has now been charged, and is of no more use.
             *place = None;
             return None;
         };
-        if let Some(due) = self.next_to_sweep(&mut stripe.sweep_cursor, tick) {
+        if let Some(due) = self.next_to_sweep(&mut stripe.sweep_cursor) {
             drop(stripe);
-            if self.sweep_in_passing(due, tick) {
+            if self.sweep_in_passing(due) {
                 self.floods.stripe().sweep_cursor.calls_until_sweep = 0;
             }
         }
-        Some(denied)
+        Some(refusal)
     }
 
     /// Gives this thread a copy of a key that has just been refused, if the key is flooding.
     #[cold]
-    fn copy_if_flooding<Q>(&self, mut shard: MutexGuard<'_, Shard<K, L>>, key: &Q, hash: u64)
-    where
-        K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
-    {
+    fn copy_if_flooding<Q: AsKey<K> + ?Sized>(
+        &self,
+        mut shard: MutexGuard<'_, Shard<K, L>>,
+        key: &Q,
+        hash: u64,
+    ) {
         let index = shard_index(hash);
         if let Some(mark) = self.floods.suspect(&mut shard.flood_watch, index, hash)
-            && let Some((_, entry)) = shard.table.find(hash, |(held, _)| held.borrow() == key)
+            && let Some((_, entry)) = shard.table.find(hash, |(held, _)| key.names(held))
         {
             let (view, entry) = (shard.ledger.view().clone(), L::copy(entry));
             drop(shard);
@@ -189,165 +223,175 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
         }
     }
 
+    /// Shows `look` the state of `key`, and changes nothing.
+    pub(super) fn look<Q: AsKey<K> + ?Sized, T>(
+        &self,
+        key: &Q,
+        hash: u64,
+        look: impl FnOnce(&OpenKey<L::Clock>, Now) -> T,
+    ) -> T {
+        let (shard, now) = (self.lock(shard_index(hash)), self.now());
+        let held = shard.table.find(hash, |(held, _)| key.names(held));
+        look(&shard.open(held.map(|(_, entry)| entry), now), now)
+    }
+
     /// Runs `work` on the state of `key`. A new key needs a place under the cap only if `work` has changed
     /// its state. If no place is free, this frees one and runs `work` again from the start, or fails.
     #[inline(never)]
-    pub(super) fn update<Q, T>(
+    pub(super) fn update<Q: AsKey<K> + ?Sized, T>(
         &self,
         key: &Q,
         hash: u64,
-        mut work: impl FnMut(&mut L::Open) -> T,
-    ) -> Result<T, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
-    {
+        mut work: impl FnMut(&mut OpenKey<L::Clock>, Now) -> T,
+    ) -> Result<T, Denied> {
         let index = shard_index(hash);
         loop {
-            let mut shard = self.lock(index);
-            // Read under the lock, so that no call on a key has an earlier time than the call before.
-            let tick = self.clock.ticks();
-            if let Some(outcome) = self.try_update(&mut shard, (key, hash), tick, &mut work) {
-                self.count_call(shard, index, tick);
+            // The clock is read under the lock, so that no call on a key has an earlier time than the last.
+            let (mut shard, now) = (self.lock(index), self.now());
+            if let Some(outcome) = self.try_update(&mut shard, (key, hash), now, &mut work) {
+                self.count_call(shard, index);
                 return Ok(outcome);
             }
             drop(shard);
-            self.free_a_place(index, tick)?;
+            self.free_a_place(index)?;
         }
     }
 
-    /// [`Self::update`], which then wakes the tasks that `work` chose.
-    pub(super) fn update_and_wake<Q, T>(
+    /// [`Self::update`], after which the key's waiters look at it again.
+    pub(super) fn change<Q: AsKey<K> + ?Sized>(
         &self,
         key: &Q,
         hash: u64,
-        mut work: impl FnMut(&mut L::Open, &mut Wakers) -> T,
-    ) -> Result<T, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        let mut wakers = Wakers::default();
-        let outcome = self.update(key, hash, |open| work(open, &mut wakers));
-        wakers.wake();
-        outcome
+        work: impl Fn(&mut OpenKey<L::Clock>, Now),
+    ) -> Result<(), Denied> {
+        let waiting = self.update(key, hash, |key, now| {
+            work(key, now);
+            key.waiting.clone()
+        })?;
+        waiting.inspect(|(queue, _)| queue.wake_first(1));
+        Ok(())
     }
 
     /// Fails as a try would, if `key` is new and the cap leaves no place for it.
-    pub(super) fn find_place<Q>(&self, key: &Q, hash: u64) -> Result<(), Denied>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
-    {
+    pub(super) fn find_place<Q: AsKey<K> + ?Sized>(
+        &self,
+        key: &Q,
+        hash: u64,
+    ) -> Result<(), Denied> {
         let index = shard_index(hash);
-        let is_held =
-            || self.lock(index).table.find(hash, |(held, _)| held.borrow() == key).is_some();
-        if self.len() < self.max_keys || is_held() {
-            Ok(())
-        } else {
-            self.free_a_place(index, self.clock.ticks())
-        }
+        let is_held = || self.lock(index).table.find(hash, |(held, _)| key.names(held)).is_some();
+        if self.len() < self.max_keys || is_held() { Ok(()) } else { self.free_a_place(index) }
     }
 
     /// `None` if the key needs a place and the map is at its cap.
-    fn try_update<Q, T>(
+    fn try_update<Q: AsKey<K> + ?Sized, T>(
         &self,
         shard: &mut Shard<K, L>,
         (key, hash): (&Q, u64),
-        tick: u64,
-        work: &mut impl FnMut(&mut L::Open) -> T,
-    ) -> Option<T>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
-    {
+        now: Now,
+        work: &mut impl FnMut(&mut OpenKey<L::Clock>, Now) -> T,
+    ) -> Option<T> {
         let index = shard_index(hash);
-        if shard.ledger.make_current(shard.table.iter_mut().map(|(_, entry)| entry), tick) {
-            self.changing(shard, index).shard.index_idle_times();
+        if shard.ledger.make_current(shard.table.iter_mut().map(|(_, entry)| entry), now) {
+            self.changing(shard, index).shard.rearrange(now, |_, _| ());
         }
-        let Ok(mut held) = shard.table.find_entry(hash, |(held, _)| held.borrow() == key) else {
-            let mut open = shard.ledger.open(None, tick);
-            let outcome = work(&mut open);
-            let is_placed =
-                shard.ledger.is_blank(&open) || self.insert(shard, hash, || key.to_owned(), open);
-            return is_placed.then_some(outcome);
+        let slot = shard.table.find_bucket_index(hash, |(held, _)| key.names(held));
+        let mut open = shard
+            .open(slot.and_then(|slot| shard.table.get_bucket(slot)).map(|(_, entry)| entry), now);
+        let outcome = work(&mut open, now);
+        let entry = shard.ledger.close(open, now);
+
+        let Some((slot, (_, held))) =
+            slot.and_then(|slot| Some((slot, shard.table.get_bucket_mut(slot)?)))
+        else {
+            let idle_at = shard.ledger.idle_at(&entry, now);
+            let is_blank = idle_at <= now.wall;
+            if is_blank {
+                // A grant that was dated back may be earned again already, and must not be dated there twice.
+                shard.forgotten_at = shard.forgotten_at.max(now.steady_at(idle_at));
+                shard.ledger.forget(&entry);
+            }
+            return (is_blank || self.insert(shard, key, hash, entry, now)).then_some(outcome);
         };
         self.floods.unmark(index, hash);
-        let mut open = shard.ledger.open(Some(&mut held.get_mut().1), tick);
-        let outcome = work(&mut open);
-        held.get_mut().1 = shard.ledger.close(open);
-        let slot = held.bucket_index();
-        if shard.record_idle_time(slot) {
-            self.earliest_ticks[index].store(shard.earliest_tick(), Relaxed);
+        shard.ledger.forget(&std::mem::replace(held, entry));
+        if shard.record_idle_time(slot, now) {
+            self.earliest_times[index].store(shard.earliest_time.as_nanos(), Relaxed);
         }
         Some(outcome)
     }
 
     /// Adds a key, unless the map is at its cap.
-    fn insert(
+    fn insert<Q: AsKey<K> + ?Sized>(
         &self,
         shard: &mut Shard<K, L>,
+        key: &Q,
         hash: u64,
-        key: impl FnOnce() -> K,
-        open: L::Open,
+        entry: L::Entry,
+        now: Now,
     ) -> bool {
         let one_more = |keys| (keys < self.max_keys as u64).then(|| keys + 1);
         if self.keys.fetch_update(Relaxed, Relaxed, one_more).is_err() {
+            shard.ledger.forget(&entry);
             return false;
         }
         let mut changing = self.changing(shard, shard_index(hash));
         changing.counted_keys += 1;
-        changing.shard.insert(hash, key(), open, |key| self.hash(key));
+        changing.shard.insert(hash, key.to_owned(), entry, now, |key| self.hash(key));
         true
     }
 
-    /// Runs `reset` on `key` if it is held. `reset` returns true if no waiter needs the key, which is then
-    /// forgotten.
-    pub(super) fn reset<Q>(
-        &self,
-        key: &Q,
-        hash: u64,
-        reset: impl FnOnce(&mut L::Open, &mut Wakers) -> bool,
-    ) where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
+    /// Makes `key` a new key. It is forgotten, unless it has waiters.
+    pub(super) fn reset<Q: Hash + Eq + ?Sized>(&self, key: &Q)
+    where
+        K: std::borrow::Borrow<Q>,
     {
-        let (mut shard, mut wakers) = (self.lock(shard_index(hash)), Wakers::default());
-        let (changing, tick) = (self.changing(&mut shard, shard_index(hash)), self.clock.ticks());
+        let hash = self.hash(key);
+        let (mut shard, now) = (self.lock(shard_index(hash)), self.now());
+        let changing = self.changing(&mut shard, shard_index(hash));
         let Shard { table, ledger, .. } = &mut *changing.shard;
-        if let Ok(mut held) = table.find_entry(hash, |(held, _)| held.borrow() == key) {
-            let mut open = ledger.open(Some(&mut held.get_mut().1), tick);
-            match reset(&mut open, &mut wakers) {
-                true => drop(held.remove()),
-                false => held.get_mut().1 = ledger.close(open),
-            }
-        }
+        let Ok(mut held) = table.find_entry(hash, |(held, _)| held.borrow() == key) else { return };
+
+        let fresh =
+            OpenKey { account: Default::default(), ..ledger.open(Some(&held.get().1), now) };
+        ledger.forget(&held.get().1);
+        let Some((queue, _)) = fresh.waiting.clone() else { return drop(held.remove()) };
+        held.get_mut().1 = ledger.close(fresh, now);
         drop(changing);
         drop(shard);
-        wakers.wake();
+        queue.wake_first(1);
     }
 
     /// Has `rewrite` change every entry and the ledger, one shard at a time.
     pub(super) fn rewrite(
         &self,
-        mut rewrite: impl FnMut(&mut L, &mut dyn Iterator<Item = &mut L::Entry>, u64),
+        mut rewrite: impl FnMut(&mut L, &mut dyn Iterator<Item = &mut L::Entry>, Now),
     ) {
         for index in 0..SHARDS {
-            let mut shard = self.lock(index);
-            let tick = self.clock.ticks();
-            self.changing(&mut shard, index).shard.rearrange(|table, ledger| {
-                rewrite(ledger, &mut table.iter_mut().map(|(_, entry)| entry), tick);
+            let (mut shard, now) = (self.lock(index), self.now());
+            self.changing(&mut shard, index).shard.rearrange(now, |table, ledger| {
+                rewrite(ledger, &mut table.iter_mut().map(|(_, entry)| entry), now);
             });
         }
     }
 
-    /// Shows `visit` every key, one shard at a time.
-    pub(super) fn for_each(&self, mut visit: impl FnMut(&K, &L, &L::Entry, u64)) {
+    /// The rows of every key, one shard at a time. `open` gives the key of an entry.
+    pub(super) fn usage(
+        &self,
+        open: impl Fn(&L, &L::Entry, Now) -> OpenKey<L::Clock>,
+    ) -> Vec<(K, crate::account::Usage)>
+    where
+        K: Clone,
+    {
+        let mut usage = Vec::new();
         for index in 0..SHARDS {
-            let shard = self.lock(index);
-            let tick = self.clock.ticks();
-            shard.table.iter().for_each(|(key, entry)| visit(key, &shard.ledger, entry, tick));
+            let (shard, now) = (self.lock(index), self.now());
+            for (key, entry) in &shard.table {
+                let rows = open(&shard.ledger, entry, now).account.usage(now);
+                usage.extend(rows.into_iter().map(|row| (key.clone(), row)));
+            }
         }
+        usage
     }
 
     pub(super) fn changing<'a>(
@@ -360,7 +404,7 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
             counted_keys: shard.table.len(),
             shard,
             keys: &self.keys,
-            earliest_tick: &self.earliest_ticks[index],
+            earliest_time: &self.earliest_times[index],
         }
     }
 
@@ -372,7 +416,7 @@ impl<K: Hash + Eq, L: Ledger, C: Clock, S: BuildHasher> Map<K, L, C, S> {
 
 impl<K, L: Ledger> Drop for Changing<'_, K, L> {
     fn drop(&mut self) {
-        self.earliest_tick.store(self.shard.earliest_tick(), Relaxed);
+        self.earliest_time.store(self.shard.earliest_time.as_nanos(), Relaxed);
         if self.counted_keys > self.shard.table.len() {
             self.keys.fetch_sub((self.counted_keys - self.shard.table.len()) as u64, Relaxed);
         }

@@ -1,214 +1,226 @@
-//! A plan limiter's entries: 32 bytes for a key with one or two buckets, and a box for any other.
+//! A plan limiter's entries: 48 bytes for a key that has only the counts of a plan of one or two quotas,
+//! and a box for any other.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::account::{Account, Provenance, QuotaBucket, READABLE_NANOS};
-use super::plan_queue::PlanQueues;
-use super::shard::{Ledger, NEVER};
-use crate::bucket::{Bucket, PreparedQuota};
+use super::ledger::{Ledger, OpenKey, TryTime};
+use crate::account::{Account, Count, Now, Tally};
+use crate::bucket::PreparedQuota;
+use crate::demand::Load;
 use crate::error::Denied;
-use crate::plan::{Balance, Balances, Plan};
+use crate::plan::{Balance, Balances, Plan, Receipt, Serials};
 use crate::units::Timestamp;
 
-const SMALL_BUCKETS: usize = 2;
+const SMALL_COUNTS: usize = 2;
 
-pub(super) enum PlanEntry {
-    /// A key that has only its plan's buckets. A plan of one quota leaves the second unused.
-    Small {
-        plan: Plan,
-        seen_at: Timestamp,
-        buckets: [Bucket; SMALL_BUCKETS],
-    },
-    Large(Box<PlanState>),
+pub(crate) enum PlanEntry<C> {
+    Small(SmallKey),
+    Large(Box<OpenKey<C>>),
 }
 
-/// All that is known of a key.
-#[derive(Default)]
-pub(super) struct PlanState {
-    pub(super) account: Account,
-    pub(super) queues: PlanQueues,
+/// Each count has the plan's own quota. A plan of one leaves the second unused.
+#[derive(Clone)]
+pub(crate) struct SmallKey {
+    plan: Plan,
+    tallies: [Tally; SMALL_COUNTS],
+    serials: [u32; SMALL_COUNTS],
 }
 
-/// A key, and the time of the call that has opened it.
-pub(super) struct OpenPlanKey {
-    pub(super) state: PlanState,
-    pub(super) now: Timestamp,
-}
+pub(crate) struct PlanLedger<C>(pub(super) PhantomData<C>);
 
-/// This ledger's ticks and idle times are both the nanoseconds of timestamps.
-#[derive(Default)]
-pub(super) struct PlanLedger {
-    /// When the last key to be forgotten became full. No new key is full before that.
-    forgotten_at: Timestamp,
-}
-
-impl PlanEntry {
-    /// Answers a try for a key that is on a clone of `plan` and has no waiters. `None` leaves the try
-    /// to the full path.
-    #[inline]
-    pub(super) fn check(
-        &mut self,
-        plan: &Plan,
-        cost: u64,
-        now: Timestamp,
-    ) -> Option<Result<(), Denied>> {
-        let (own_plan, seen_at, buckets) = match self {
-            Self::Small { plan, seen_at, buckets } => (plan, seen_at, buckets),
-            Self::Large(state) => return state.check(plan, cost, now),
-        };
-        if !own_plan.is_clone_of(plan)
-            || now.as_nanos().abs_diff(seen_at.as_nanos()) > READABLE_NANOS
+impl SmallKey {
+    fn of<C>(key: &OpenKey<C>) -> Option<Self> {
+        let (plan, counts) = (key.plan.as_ref()?, &key.account.counts);
+        if !key.has_only_counts()
+            || counts.len() != plan.quotas().len()
+            || counts.len() > SMALL_COUNTS
         {
             return None;
         }
-        let ([mut first, mut second], quotas) = (*buckets, plan.prepared());
-        let take = |bucket: &mut Bucket, quota: &PreparedQuota| {
-            bucket.try_acquire_n(quota, quota.quota.permits_for(cost), now)
+        let (mut tallies, mut serials) = <([Tally; SMALL_COUNTS], [u32; SMALL_COUNTS])>::default();
+        for (index, (id, quota)) in plan.terms().enumerate() {
+            let is_own = |count: &&Count| {
+                count.id == id && count.fraction == 0 && count.quota.quota == quota.quota
+            };
+            let count = counts.iter().find(is_own)?;
+            (tallies[index], serials[index]) = (count.tally, count.serial);
+        }
+        Some(Self { plan: plan.clone(), tallies, serials })
+    }
+
+    fn account(&self) -> Account {
+        let counts = self.plan.terms().zip(self.tallies).zip(self.serials);
+        let count = |(((id, quota), tally), serial)| Count {
+            id,
+            quota: Arc::clone(quota),
+            tally,
+            fraction: 0,
+            serial,
         };
-        let answers = (
-            take(&mut first, quotas.first()?),
-            quotas.get(1).map_or(Ok(()), |quota| take(&mut second, quota)),
-        );
-        Some(match answers {
-            (Ok(()), Ok(())) => {
-                (*buckets, *seen_at) = ([first, second], now.max(*seen_at));
+        Account { counts: counts.map(count).collect(), ..Account::default() }
+    }
+
+    #[inline(always)]
+    fn check(&mut self, plan: &Plan, cost: u64, time: TryTime<'_>) -> Option<Result<(), Denied>> {
+        let quotas = self.plan.is_clone_of(plan).then(|| plan.prepared())?;
+        let first = try_count(self.tallies[0], quotas.first()?, cost, time)?;
+        let second = match quotas.get(1) {
+            Some(quota) => try_count(self.tallies[1], quota, cost, time)?,
+            None => Ok((self.tallies[1], false)),
+        };
+        Some(match (first, second) {
+            (Ok((first, first_begins)), Ok((second, second_begins))) => {
+                self.tallies = [first, second];
+                self.serials[0] = self.serials[0].wrapping_add(first_begins.into());
+                self.serials[1] = self.serials[1].wrapping_add(second_begins.into());
                 Ok(())
             }
-            (Err(denied), Ok(())) => Err(denied.in_quota(0)),
-            (Ok(()), Err(denied)) => Err(denied.in_quota(1)),
+            (Err(denied), Ok(_)) => Err(denied.in_quota(0)),
+            (Ok(_), Err(denied)) => Err(denied.in_quota(1)),
             (Err(first), Err(second)) => Err(first.in_quota(0).longer(second.in_quota(1))),
         })
     }
 
-    /// The balances just after a [`Self::check`] at `now`.
+    /// The balances just after a [`Self::check`] that gave an answer.
     #[inline]
-    pub(super) fn balances(&self, now: Timestamp) -> Balances {
-        match self {
-            Self::Small { plan, buckets, .. } => (buckets.iter().zip(plan.prepared()))
-                .map(|(bucket, quota)| Balance::of(&bucket.read(quota, now)))
-                .collect(),
-            Self::Large(state) => state.account.balances(now),
-        }
-    }
-
-    pub(super) fn to_account(&self) -> Account {
-        match self {
-            Self::Small { plan, seen_at, buckets } => {
-                let held = |(quota, bucket): (&Arc<_>, &Bucket)| QuotaBucket {
-                    quota: Arc::clone(quota),
-                    bucket: *bucket,
-                };
-                Account {
-                    list: plan.prepared().iter().zip(buckets).map(held).collect(),
-                    provenance: Provenance::Plan(plan.clone()),
-                    seen_at: *seen_at,
-                    resume_at: Timestamp::default(),
-                }
+    fn balances(&self, now: Now) -> Balances {
+        let balance = |(tally, quota): (&Tally, &Arc<PreparedQuota>)| match &quota.rules.window {
+            Some(window) => tally.rolled_to(window, now.wall).window_balance(window, now.wall),
+            None => {
+                Balance::of(&quota.rules.read(tally.state(&quota.rules), now.steady.as_nanos()))
             }
-            Self::Large(state) => state.account.clone(),
-        }
+        };
+        self.tallies.iter().zip(self.plan.prepared()).map(balance).collect()
     }
 }
 
-impl PlanState {
-    #[inline(never)]
-    fn check(&mut self, plan: &Plan, cost: u64, now: Timestamp) -> Option<Result<(), Denied>> {
-        let is_plain =
-            self.account.plan()?.is_clone_of(plan) && self.queues.is_none() && !self.is_small();
-        is_plain.then(|| {
-            let now = self.account.advance_to(now);
-            self.account.take(cost, Duration::ZERO, now).map(drop)
-        })
-    }
-
-    fn is_small(&self) -> bool {
-        let count = self.account.planned_count();
-        (1..=SMALL_BUCKETS).contains(&count)
-            && self.account.list.len() == count
-            && !self.account.is_paused()
-            && self.queues.is_none()
+#[inline(always)]
+fn try_count(
+    tally: Tally,
+    quota: &PreparedQuota,
+    cost: u64,
+    time: TryTime<'_>,
+) -> Option<Result<(Tally, bool), Denied>> {
+    let permits = quota.rules.permits_for(cost);
+    match &quota.rules.window {
+        Some(window) => tally.try_window(window, permits, time.wall.quick(time.now)?),
+        None => tally.try_steady(&quota.rules, permits, time.now),
     }
 }
 
-impl Ledger for PlanLedger {
-    type Entry = PlanEntry;
-    type Open = OpenPlanKey;
+/// A try on a large key, with the serials of a grant. A grant that might leave the key small, or that moves
+/// it to another plan, is left to the full path.
+#[inline(never)]
+fn check_large<C>(
+    key: &mut OpenKey<C>,
+    plan: &Plan,
+    cost: u64,
+    time: TryTime<'_>,
+) -> Option<Result<Serials, Denied>> {
+    let now = Now {
+        wall: time.wall.quick(time.now).filter(|_| key.waiting.is_none())?,
+        ..Now::at(time.now)
+    };
+    if plan.quotas().len() > SMALL_COUNTS && key.plan.as_ref()?.is_clone_of(plan) {
+        return Some(key.account.take(plan, cost, Duration::ZERO, now));
+    }
+    key.account.forecast(plan, Load::default(), cost, now).ok()?.not_yet.map(Err)
+}
+
+impl<C> Ledger for PlanLedger<C> {
+    type Clock = C;
+    type Entry = PlanEntry<C>;
     type View = ();
+    type Terms = Plan;
 
     #[inline]
     fn view(&self) -> &() {
         &()
     }
 
+    fn plan_of(plan: &Plan) -> Option<&Plan> {
+        Some(plan)
+    }
+
+    #[inline(always)]
+    fn check(
+        (): &(),
+        entry: &mut PlanEntry<C>,
+        plan: &Plan,
+        cost: u64,
+        time: TryTime<'_>,
+    ) -> Option<Result<(), Denied>> {
+        match entry {
+            PlanEntry::Small(key) => key.check(plan, cost, time),
+            PlanEntry::Large(key) => {
+                check_large(key, plan, cost, time).map(|answer| answer.map(drop))
+            }
+        }
+    }
+
     #[inline]
-    fn any_word(entry: &PlanEntry) -> u64 {
+    fn spend(
+        (): &(),
+        entry: &mut PlanEntry<C>,
+        plan: &Plan,
+        (cost, _): (u64, u32),
+        time: TryTime<'_>,
+    ) -> Option<Receipt> {
+        let now = Now { wall: time.wall.quick(time.now)?, ..Now::at(time.now) };
+        let (answer, balances) = match entry {
+            PlanEntry::Small(key) => {
+                let answer = key.check(plan, cost, time)?;
+                let serial = |index| key.serials.get(index).copied().unwrap_or(0);
+                (answer.map(|()| std::array::from_fn(serial)), key.balances(now))
+            }
+            PlanEntry::Large(key) => {
+                (check_large(key, plan, cost, time)?, key.account.balances(plan, now))
+            }
+        };
+        Some(Receipt::of_plan(plan, cost, answer, balances))
+    }
+
+    #[inline]
+    fn any_word(entry: &PlanEntry<C>) -> u64 {
         matches!(entry, PlanEntry::Large(_)).into()
     }
 
-    fn copy(entry: &PlanEntry) -> PlanEntry {
+    fn copy(entry: &PlanEntry<C>) -> PlanEntry<C> {
         match entry {
-            PlanEntry::Small { plan, seen_at, buckets } => {
-                PlanEntry::Small { plan: plan.clone(), seen_at: *seen_at, buckets: *buckets }
-            }
-            PlanEntry::Large(_) => PlanEntry::Large(Box::new(PlanState {
-                account: entry.to_account(),
-                ..PlanState::default()
-            })),
+            PlanEntry::Small(key) => PlanEntry::Small(key.clone()),
+            PlanEntry::Large(key) => PlanEntry::Large(key.clone()),
         }
     }
 
-    fn open(&mut self, entry: Option<&mut PlanEntry>, now_nanos: u64) -> OpenPlanKey {
-        let with = |account| PlanState { account, ..PlanState::default() };
-        let mut state = match entry {
-            None => with(Account { seen_at: self.forgotten_at, ..Account::default() }),
-            Some(PlanEntry::Large(state)) => std::mem::take(&mut **state),
-            Some(small) => with(small.to_account()),
-        };
-        let now = state.account.advance_to(Timestamp::from_nanos(now_nanos));
-        OpenPlanKey { state, now }
+    fn new_entry(&self) -> Option<PlanEntry<C>> {
+        None
     }
 
-    fn close(&mut self, OpenPlanKey { state, .. }: OpenPlanKey) -> PlanEntry {
-        let (is_small, list, seen_at) =
-            (state.is_small(), &state.account.list, state.account.seen_at);
-        let buckets =
-            std::array::from_fn(|index| list.get(index).map_or(Bucket::full(), |held| held.bucket));
-        match state.account.provenance {
-            Provenance::Plan(plan) if is_small => PlanEntry::Small { plan, seen_at, buckets },
-            _ => PlanEntry::Large(Box::new(state)),
-        }
-    }
-
-    fn is_blank(&self, OpenPlanKey { state, .. }: &OpenPlanKey) -> bool {
-        state.queues.is_none() && state.account.idle_at() == state.account.seen_at
-    }
-
-    fn idle_time(&self, entry: &PlanEntry) -> u64 {
+    fn open(&self, entry: Option<&PlanEntry<C>>, _: Now) -> OpenKey<C> {
         match entry {
-            PlanEntry::Small { plan, seen_at, buckets } => {
-                let readings = buckets
-                    .iter()
-                    .zip(plan.prepared())
-                    .map(|(bucket, quota)| bucket.read(quota, *seen_at));
-                seen_at
-                    .after(readings.map(|reading| reading.until_full()).max().unwrap_or_default())
-                    .as_nanos()
+            Some(PlanEntry::Large(key)) => OpenKey::clone(key),
+            Some(PlanEntry::Small(key)) => {
+                OpenKey { account: key.account(), plan: Some(key.plan.clone()), waiting: None }
             }
-            PlanEntry::Large(state) if state.queues.is_none() => state.account.idle_at().as_nanos(),
-            PlanEntry::Large(_) => NEVER,
+            None => OpenKey { account: Account::default(), plan: None, waiting: None },
         }
     }
 
-    fn time_at(&self, now_nanos: u64) -> Option<u64> {
-        Some(now_nanos)
+    fn close(&mut self, key: OpenKey<C>, _: Now) -> PlanEntry<C> {
+        SmallKey::of(&key).map_or_else(|| PlanEntry::Large(Box::new(key)), PlanEntry::Small)
     }
 
-    fn first_tick_at(&self, nanos: u64) -> u64 {
-        nanos
-    }
-
-    fn forget(&mut self, _: &PlanEntry, idle_nanos: u64) {
-        self.forgotten_at = self.forgotten_at.max(Timestamp::from_nanos(idle_nanos));
+    fn idle_at(&self, entry: &PlanEntry<C>, now: Now) -> Timestamp {
+        match entry {
+            PlanEntry::Small(key) => {
+                let each = key.tallies.iter().zip(key.plan.prepared());
+                each.map(|(tally, quota)| tally.empty_at(&quota.rules, now))
+                    .max()
+                    .unwrap_or_default()
+            }
+            PlanEntry::Large(key) => key.idle_at(now),
+        }
     }
 }

@@ -1,137 +1,170 @@
-//! The async verbs of the two keyed limiters.
+//! One key as the limit behind its queue. A key has a queue only while anyone waits.
 
-use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{KeyedLimiter, PlanLimiter};
+use super::AsKey;
+use super::ledger::Ledger;
+use super::verbs::Key;
 use crate::clock::Clock;
+use crate::demand::{Attempt, Forecast, Load};
 use crate::error::Denied;
-use crate::plan::Plan;
-use crate::waiting::{WaitOptions, acquire};
+use crate::queue::{Limit, Place, Queue, WaitOptions, Waiter, block};
+#[cfg(feature = "async")]
+use crate::{
+    error::Reason,
+    plan::Receipt,
+    queue::{TaskWaiter, give_way, must_yield},
+};
 
-impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
-    /// [`RateLimiter::acquire_async`](crate::RateLimiter::acquire_async) for `key`. Each key has a
-    /// queue of its own, and keeps its place under the cap while anyone waits. Needs the `async` feature.
-    ///
-    /// ```
-    /// # use tickbucket::{KeyedLimiter, Quota};
-    /// # pollster::block_on(async {
-    /// let hosts = KeyedLimiter::<String>::new(Quota::per_second(2))?;
-    /// hosts.acquire_async("example.org", 1).await?;
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// # }).unwrap();
-    /// ```
-    ///
-    /// # Errors
-    /// As for `RateLimiter::acquire_async`, or there is no place for a new key.
-    pub async fn acquire_async<Q>(&self, key: &Q, permits: u64) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        acquire(&self.bucket(key), permits, WaitOptions::new()).await
-    }
+/// One waiter's hold on the key, which keeps its place under the cap meanwhile.
+struct Hold<'a, K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized>(
+    &'a Key<'a, K, L, S, Q>,
+);
 
-    /// [`RateLimiter::acquire_async_within`](crate::RateLimiter::acquire_async_within) for `key`.
-    ///
-    /// # Errors
-    /// The wait would be longer than `max_wait`, or as for [`acquire_async`](Self::acquire_async).
-    pub async fn acquire_async_within<Q>(
+type Places<'a, K, L, S, Q> = Vec<Place<<L as Ledger>::Clock, Hold<'a, K, L, S, Q>>>;
+
+impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized>
+    Key<'_, K, L, S, Q>
+{
+    pub(super) fn block(
         &self,
-        key: &Q,
-        permits: u64,
+        cost: u64,
         max_wait: Duration,
-    ) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        acquire(&self.bucket(key), permits, WaitOptions::new().with_max_wait(max_wait)).await
+        is_leaky: impl Fn() -> bool,
+    ) -> Result<Duration, Denied> {
+        if self.try_acquire(cost).is_ok() {
+            return Ok(Duration::ZERO);
+        }
+        let take = |attempt: Attempt| self.spend_in_full(cost, attempt).result;
+        let join = |max_wait| {
+            Ok(Waiter::new(self.join(cost)?, WaitOptions::new().with_max_wait(max_wait)))
+        };
+        block(&self.map.clock, max_wait, is_leaky(), take, join)
     }
 
-    /// [`RateLimiter::acquire_async_with`](crate::RateLimiter::acquire_async_with) for `key`.
-    ///
-    /// # Errors
-    /// As for [`acquire_async_within`](Self::acquire_async_within).
-    pub async fn acquire_async_with<Q>(
-        &self,
-        key: &Q,
-        permits: u64,
-        options: WaitOptions,
-    ) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        acquire(&self.bucket(key), permits, options).await
+    /// A place in the key's queue. The key's waiters follow this call's plan from now on.
+    fn join(&self, cost: u64) -> Result<Places<'_, K, L, S, Q>, Denied> {
+        let (queue, is_moved) = self.map.update(self.key, self.hash, |key, _| {
+            let plan = self.plan(key).clone();
+            let is_moved = key.plan.replace(plan.clone()) != Some(plan);
+            let (queue, waiters) =
+                key.waiting.get_or_insert_with(|| (Queue::new(self.map.clock.clone()), 0));
+            *waiters += 1;
+            (Arc::clone(queue), is_moved)
+        })?;
+        let hold = Hold(self);
+        if is_moved {
+            queue.wake_first(1);
+        }
+        Ok(vec![Place::new(queue, hold, cost)])
     }
 }
 
-impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
-    /// Waits until every quota of `plan` has `permits` for `key`, takes them from all at one moment, and
-    /// returns the wait. Needs the `async` feature.
-    ///
-    /// It waits as [`RateLimiter::acquire_async`](crate::RateLimiter::acquire_async) does. A key has a
-    /// queue for each plan, so a call after an upgrade does not stand behind those from before it.
-    ///
-    /// ```
-    /// # use tickbucket::{Plan, PlanLimiter};
-    /// # pollster::block_on(async {
-    /// let plan: Plan = "60/min counts calls; 40k/min".parse()?;
-    /// PlanLimiter::<String>::new().acquire_async("model-a", &plan, 800).await?;
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// # }).unwrap();
-    /// ```
-    ///
-    /// # Errors
-    /// As for `RateLimiter::acquire_async`, or there is no place for a new key.
-    pub async fn acquire_async<Q>(
-        &self,
-        key: &Q,
-        plan: &Plan,
-        permits: u64,
-    ) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        acquire(&self.key(key, plan), permits, WaitOptions::new()).await
-    }
-
-    /// [`RateLimiter::acquire_async_within`](crate::RateLimiter::acquire_async_within) for `key`.
-    ///
-    /// # Errors
-    /// The wait would be longer than `max_wait`, or as for [`acquire_async`](Self::acquire_async).
-    pub async fn acquire_async_within<Q>(
-        &self,
-        key: &Q,
-        plan: &Plan,
-        permits: u64,
-        max_wait: Duration,
-    ) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        acquire(&self.key(key, plan), permits, WaitOptions::new().with_max_wait(max_wait)).await
-    }
-
-    /// [`RateLimiter::acquire_async_with`](crate::RateLimiter::acquire_async_with) for `key`.
-    ///
-    /// # Errors
-    /// As for [`acquire_async_within`](Self::acquire_async_within).
-    pub async fn acquire_async_with<Q>(
-        &self,
-        key: &Q,
-        plan: &Plan,
-        permits: u64,
+#[cfg(feature = "async")]
+impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized>
+    Key<'_, K, L, S, Q>
+{
+    #[inline]
+    pub(super) async fn acquire_async(
+        self,
+        cost: u64,
         options: WaitOptions,
-    ) -> Result<Duration, Denied>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        acquire(&self.key(key, plan), permits, options).await
+    ) -> Result<Duration, Denied> {
+        if must_yield() {
+            give_way().await;
+        }
+        if cost == 0 || self.check(cost).is_some_and(|answer| answer.is_ok()) {
+            return Ok(Duration::ZERO);
+        }
+        let receipt = self.wait(cost, options).await;
+        receipt.result.map(|()| receipt.waited)
+    }
+
+    pub(crate) async fn spend_async(self, cost: u64, options: WaitOptions) -> Receipt {
+        if !options.max_wait().is_zero() && must_yield() {
+            give_way().await;
+        }
+        match self.spend_quickly(cost) {
+            Some(receipt) if receipt.result.is_ok() => receipt,
+            _ => self.wait(cost, options).await,
+        }
+    }
+
+    /// See [`Limiter::spend_now`](crate::Limiter::spend_now).
+    #[inline]
+    pub(crate) fn spend_now(&self, cost: u64, max_wait: Duration) -> Option<Receipt> {
+        if max_wait.is_zero() {
+            return Some(self.spend(cost));
+        }
+        self.spend_quickly(cost)
+            .or_else(|| self.spend_unqueued(cost))
+            .filter(|receipt| receipt.result.is_ok())
+    }
+
+    /// Charges `cost` at once if it would be due within `max_wait`.
+    pub(crate) fn rehearse(&self, cost: u64, max_wait: Duration) -> Receipt {
+        if cost == 0 {
+            return self.look();
+        }
+        let waited = std::cell::Cell::new(Duration::ZERO);
+        let receipt = self.pay_with(cost, true, |key, plan, now| {
+            let forecast = key.account.forecast(plan, Load::default(), cost, now)?;
+            let is_too_long =
+                |_: &Denied| forecast.wait() > max_wait || forecast.wait() == Duration::MAX;
+            forecast.not_yet.filter(is_too_long).or(forecast.no_room).map_or(Ok(()), Err)?;
+            waited.set(forecast.wait());
+            Ok(key.account.pay(plan, cost, 1, now.steady, now))
+        });
+        Receipt { waited: waited.get(), ..receipt }
+    }
+
+    /// A try, unless it would pass a waiter.
+    fn spend_unqueued(&self, cost: u64) -> Option<Receipt> {
+        let has_waiters =
+            cost > 0 && self.map.look(self.key, self.hash, |key, _| key.waiting.is_some());
+        (!has_waiters).then(|| self.spend_in_full(cost, Attempt::TRY))
+    }
+
+    async fn wait(&self, cost: u64, options: WaitOptions) -> Receipt {
+        let is_worth_waiting = |denied: Denied| {
+            denied.reason() == Reason::NotYet
+                && denied.retry_after().is_none_or(|wait| wait <= options.max_wait())
+        };
+        if let Some(receipt) =
+            self.spend_unqueued(cost).filter(|receipt| !receipt.result.is_err_and(is_worth_waiting))
+        {
+            return receipt;
+        }
+        let answer = async {
+            let waiter = TaskWaiter::new(self.join(cost)?, options);
+            waiter.wait(|attempt| self.spend_in_full(cost, attempt).into_grant()).await
+        };
+        Receipt::of_wait(answer.await, cost, || self.look())
+    }
+}
+
+impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized> Limit
+    for Hold<'_, K, L, S, Q>
+{
+    fn forecast(&self, ahead: Load, cost: u64) -> Result<Forecast, Denied> {
+        self.0.map.look(self.0.key, self.0.hash, |key, now| {
+            key.account.forecast(key.plan.as_ref().unwrap_or(self.0.plan(key)), ahead, cost, now)
+        })
+    }
+}
+
+impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized> Drop
+    for Hold<'_, K, L, S, Q>
+{
+    fn drop(&mut self) {
+        // The queue is dropped outside the shard's lock, since its alarm may hold a task.
+        let _last_waiters_queue = self.0.map.update(self.0.key, self.0.hash, |key, _| {
+            key.waiting.take_if(|(_, waiters)| {
+                *waiters -= 1;
+                *waiters == 0
+            })
+        });
     }
 }

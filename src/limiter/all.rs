@@ -1,13 +1,16 @@
 //! Several limits at once.
 
 use std::ptr;
+#[cfg(feature = "async")]
 use std::time::Duration;
 
 use super::RateLimiter;
-use crate::arithmetic::Debit;
+use crate::arithmetic::Reading;
 use crate::clock::Clock;
+use crate::demand::Attempt;
 use crate::error::Denied;
-use crate::waiting::roll_back;
+#[cfg(feature = "async")]
+use crate::queue::{TaskWaiter, WaitOptions, give_way, must_yield};
 
 /// Takes each cost from its limiter if none needs a wait, or else takes nothing.
 ///
@@ -25,66 +28,104 @@ use crate::waiting::roll_back;
 /// ```
 ///
 /// # Under a race
-/// The call looks at every limiter, and only then takes from each in turn. It is lock-free, and so
-/// not atomic across them. If another thread gets to one in between, the call gives back what it
-/// took from the others, and is refused. No limit is ever exceeded, but:
-///
-/// - other callers may be refused during the moment in which it held those permits;
-/// - a limiter that was also used in that moment gets them back less any that it might have
-///   lost meanwhile by being full;
-/// - if that limiter is a warm-up, is in debt, or had its quota changed or paused in that moment,
-///   they stay spent.
+/// The call looks at every limiter, and only then takes from each in turn. It is lock-free, and so not
+/// atomic across them. If another thread empties one in between, the call is refused, and undoes what it
+/// took from the others. Where one of those was used in that moment too, the permits stay spent, since
+/// giving them back could exceed the limit.
 ///
 /// # Errors
 /// The refusal with the longest `retry_after`, where `None` is the longest.
 pub fn try_acquire_all<C: Clock, const N: usize>(
     costs: [(&RateLimiter<C>, u64); N],
 ) -> Result<(), Denied> {
-    take_all(merge_repeats(costs)).map(Unreleased::release)
+    take_all(&merge_repeats(costs), Attempt::TRY)
 }
 
-/// Permits that have been taken and not yet handed to the caller. They are rolled back on drop.
-pub(super) struct Unreleased<'a, C: Clock, const N: usize>(
-    [(&'a RateLimiter<C>, Option<Debit>); N],
-);
-
-/// Takes each cost if none needs a wait.
-pub(super) fn take_all<C: Clock, const N: usize>(
+/// Waits until each limiter has its cost, takes them all at that moment, and returns the wait. Needs
+/// the `async` feature.
+///
+/// ```
+/// use tickbucket::{Quota, RateLimiter, acquire_all_async};
+///
+/// # pollster::block_on(async {
+/// let requests = RateLimiter::new(Quota::per_minute(60));
+/// let tokens = RateLimiter::new(Quota::per_minute(40_000));
+///
+/// acquire_all_async([(&requests, 1), (&tokens, 800)]).await?; // an estimate
+/// tokens.charge(150)?; // the reply says that it was 950
+/// # Ok::<(), tickbucket::Denied>(())
+/// # }).unwrap();
+/// ```
+///
+/// It is one waiter in each limiter's queue. While it waits for one limiter, later waiters on another may
+/// go first, if that limiter can spare the permits. So one user's empty bucket does not hold up a limit
+/// that all users share. The taking itself is [`try_acquire_all`]'s.
+///
+/// # Errors
+/// One of the limiters refuses, as for [`RateLimiter::acquire_async`]. Nothing is taken then.
+#[cfg(feature = "async")]
+pub async fn acquire_all_async<C: Clock, const N: usize>(
     costs: [(&RateLimiter<C>, u64); N],
-) -> Result<Unreleased<'_, C, N>, Denied> {
-    longest_refusal(&costs).map_or(Ok(()), Err)?;
+) -> Result<Duration, Denied> {
+    acquire_all_async_with(costs, WaitOptions::new()).await
+}
 
-    let mut taken = Unreleased(costs.map(|(limiter, _)| (limiter, None)));
-    for (index, (limiter, permits)) in costs.into_iter().enumerate() {
-        let gains_stamp = limiter.gains.stamp();
-        match limiter.reserve_within(permits, Duration::ZERO) {
-            Ok(made) => taken.0[index].1 = made.debit.map(|debit| Debit { gains_stamp, ..debit }),
-            Err(denied) => {
-                drop(taken);
-                return Err(longest_refusal(&costs).unwrap_or(denied));
+/// [`acquire_all_async`], with a priority, a tenant and a limit on the wait.
+///
+/// # Errors
+/// One of the limiters refuses, as for [`RateLimiter::acquire_async_with`]. Nothing is taken then.
+#[cfg(feature = "async")]
+pub async fn acquire_all_async_with<C: Clock, const N: usize>(
+    costs: [(&RateLimiter<C>, u64); N],
+    options: WaitOptions,
+) -> Result<Duration, Denied> {
+    if must_yield() {
+        give_way().await;
+    }
+    let costs = merge_repeats(costs);
+    let charged = costs.iter().filter(|(_, permits)| *permits > 0);
+    let has_waiters = charged.clone().any(|(limiter, _)| limiter.queue.waiters() > 0);
+    if !has_waiters && take_all(&costs, Attempt::TRY).is_ok() {
+        return Ok(Duration::ZERO);
+    }
+    let places = charged.map(|(limiter, permits)| limiter.place(*limiter, *permits)).collect();
+    let waiter = TaskWaiter::new(places, options);
+    waiter.wait(|attempt| take_all(&costs, attempt)).await.map(|((), wait)| wait)
+}
+
+fn take_all<C: Clock, const N: usize>(
+    costs: &[(&RateLimiter<C>, u64); N],
+    attempt: Attempt,
+) -> Result<(), Denied> {
+    let charged = || costs.iter().enumerate().filter(|(_, (_, permits))| *permits > 0);
+    let longest_refusal = || {
+        let refusal = |(_, (limiter, permits)): (usize, &(&RateLimiter<C>, u64))| {
+            limiter
+                .inspect(|reading| limiter.state.attempt_in_full(reading, *permits, attempt).err())
+        };
+        charged().filter_map(refusal).reduce(Denied::longer)
+    };
+    longest_refusal().map_or(Ok(()), Err)?;
+
+    let mut debits = [None; N];
+    for (index, (limiter, permits)) in charged() {
+        let debit = |reading: &Reading<'_>, after| reading.debit(after);
+        match limiter.take_and_look(*permits, attempt, debit) {
+            (Ok(()), debit) => debits[index] = Some(debit),
+            (Err(denied), _) => {
+                let taken = costs
+                    .iter()
+                    .zip(debits)
+                    .filter_map(|((limiter, _), debit)| Some((limiter, debit?)));
+                taken.for_each(|(limiter, debit)| _ = limiter.undo(&debit));
+                return Err(longest_refusal().unwrap_or(denied));
             }
         }
     }
-    Ok(taken)
+    Ok(())
 }
 
-impl<C: Clock, const N: usize> Unreleased<'_, C, N> {
-    pub(super) fn release(mut self) {
-        self.0.iter_mut().for_each(|(_, debit)| *debit = None);
-    }
-}
-
-impl<C: Clock, const N: usize> Drop for Unreleased<'_, C, N> {
-    fn drop(&mut self) {
-        for (limiter, debit) in self.0 {
-            if debit.is_some_and(|debit| roll_back(limiter, &debit)) {
-                limiter.serve_waiters();
-            }
-        }
-    }
-}
-
-pub(super) fn merge_repeats<C, const N: usize>(
+fn merge_repeats<C, const N: usize>(
     mut costs: [(&RateLimiter<C>, u64); N],
 ) -> [(&RateLimiter<C>, u64); N] {
     for later in 1..N {
@@ -94,14 +135,4 @@ pub(super) fn merge_repeats<C, const N: usize>(
         }
     }
     costs
-}
-
-fn longest_refusal<C: Clock>(costs: &[(&RateLimiter<C>, u64)]) -> Option<Denied> {
-    costs
-        .iter()
-        .filter(|(_, permits)| *permits > 0)
-        .filter_map(|(limiter, permits)| {
-            limiter.inspect(|reading| reading.take(*permits, Duration::ZERO).err())
-        })
-        .reduce(Denied::longer)
 }

@@ -1,19 +1,16 @@
 //! Changes of rules. They are made one at a time, under a lock, for which no check ever waits.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ops::DerefMut;
-use std::task::Waker;
 use std::time::Duration;
 
 use super::RateLimiter;
-use crate::arithmetic::Rules;
+use crate::arithmetic::{Converted, Reading, Rules, State, pause_end};
 use crate::atomic::RulesWriter;
 use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 use crate::quota::{CENTURY, Quota, QuotaError};
 use crate::sync::lock;
-use crate::waiting::Ticket;
 
 /// What the current rules were made from.
 pub(super) struct RulesSource {
@@ -21,15 +18,25 @@ pub(super) struct RulesSource {
     pub(super) writer: RulesWriter,
     /// The part of the burst that is set aside for handles.
     pub(super) lent_permits: u64,
-    /// When the waits promised before the last change end. A rate of zero has no state to hold it.
-    free_tick: u64,
-    /// The tasks to wake at the next change of quota, although they are in no queue.
-    pub(super) change_watchers: BTreeMap<Ticket, Waker>,
+    /// The end of the latest pause.
+    resume_tick: Option<u64>,
+    kept: Kept,
+}
+
+/// What the last change of quota left over, because the word could not hold it.
+#[derive(Clone, Copy, Default)]
+struct Kept {
+    /// Under `unlimited` or a rate of zero, the count of the last quota that had one. It goes on draining.
+    dormant: Option<(Rules, State)>,
+    /// See [`Converted`]. The excess belongs to the window that began at `window_units`.
+    held_tick: u64,
+    excess_permits: u64,
+    window_units: u128,
 }
 
 impl RulesSource {
     pub(super) fn new(quota: Quota, writer: RulesWriter) -> Self {
-        Self { quota, writer, lent_permits: 0, free_tick: 0, change_watchers: BTreeMap::new() }
+        Self { quota, writer, lent_permits: 0, resume_tick: None, kept: Kept::default() }
     }
 }
 
@@ -41,9 +48,12 @@ impl<C: Clock> RateLimiter<C> {
 
     /// Changes the quota, to any policy, while other threads go on checking.
     ///
-    /// Stored permits keep their share of the burst, and waits already promised stand, as does a
-    /// pause. From a burst of zero the new bucket is empty, or the warm-up cold. From unlimited it
-    /// is full, or warm. The new quota's initial permits play no part.
+    /// Between two steady quotas, stored permits keep their share of the burst. A token bucket's debt is
+    /// permits, which the new rate earns back, and the debt of a policy that pays later keeps its time. From
+    /// a burst of zero the new bucket is empty, or the warm-up cold. From unlimited it is full, or warm.
+    ///
+    /// To or from a fixed window, what was used stays used, even if `unlimited` or a rate of zero came
+    /// between. A pause stands, and the new quota's initial permits play no part.
     ///
     /// ```
     /// # use tickbucket::{ManualClock, Quota, RateLimiter};
@@ -55,15 +65,14 @@ impl<C: Clock> RateLimiter<C> {
     /// ```
     ///
     /// # Errors
-    /// The waits already promised are beyond the new quota's horizon. Nothing changes then.
+    /// The debt is beyond the new quota's horizon. Nothing changes then.
     pub fn set_quota(&self, quota: Quota) -> Result<(), QuotaError> {
         self.change_quota(|_| Ok(quota))
     }
 
     /// [`set_quota`](Self::set_quota) with only the rate changed. A burst that was given in permits
     /// stays, and any other follows the rate. An unlimited quota becomes a token bucket. A fixed window
-    /// keeps its period, and gets the nearest whole allowance. A quota from [`Quota::at_most`] becomes a
-    /// plain token bucket, whose burst comes on top: give `set_quota` another `at_most` to keep its cap.
+    /// or an `at_most` quota keeps its period, and gets the nearest whole allowance or cap.
     ///
     /// ```
     /// # use tickbucket::{Quota, RateLimiter};
@@ -79,14 +88,14 @@ impl<C: Clock> RateLimiter<C> {
         self.change_quota(|quota| quota.with_rate(per_second))
     }
 
-    /// Releases nothing new for `pause`, as when a server has said to back off.
+    /// Releases nothing for `pause`, as when a server has said to back off. `Duration::MAX`, or anything
+    /// over a century, holds until [`resume`](Self::resume). Waiters and blocked threads wait.
     ///
-    /// The limiter then comes back with at most one permit, not with a burst. A refund meanwhile
-    /// adds to that, and a change of quota keeps its share. A warm-up cools as if idle, and a fixed
-    /// window keeps what is left of its allowance.
+    /// A steady quota that refills within a minute then comes back with at most one permit, so that no burst
+    /// follows. A slower quota and a fixed window lose nothing, and a warm-up cools as if idle.
     ///
-    /// Reservations already made stand. Pauses overlap rather than add up, neither a
-    /// refund nor a change of quota shortens one, and a pause of zero does nothing.
+    /// Reservations already made stand. Pauses overlap rather than add up, neither a refund nor a change of
+    /// quota shortens one, and a pause of zero does nothing.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -99,62 +108,107 @@ impl<C: Clock> RateLimiter<C> {
     /// ```
     ///
     /// # Errors
-    /// [`Reason::BeyondHorizon`](crate::Reason::BeyondHorizon) for a pause of more than a century. Nothing changes then.
+    /// None on this limiter. The `Result` is for the limiters on which a pause can fail.
     pub fn pause_for(&self, pause: Duration) -> Result<(), Denied> {
-        let Some(pause_ticks) = self.state.clock.pause_ticks(pause)? else { return Ok(()) };
-        let mut rules_source = self.rules_source();
-        let (Ok(()), wakers) = self.lock_queue(|queue| {
-            queue.before_restart(self);
-            let paused =
-                self.state.replace_rules::<Infallible>(&mut rules_source.writer, |reading| {
-                    let (rules, state) =
-                        reading.paused_until(reading.tick.saturating_add(pause_ticks));
-                    Ok((rules.changed_as(rules.version.next()), state))
-                });
-            queue.follow(self);
-            paused
+        let length = |pause| self.state.clock.tick_length().ticks(pause);
+        self.change_pause(|old, tick| {
+            let end = pause_end(pause, |pause| tick.saturating_add(length(pause)));
+            (end > old.max(tick)).then_some(end)
         });
-        drop(rules_source);
-        wakers.wake();
         Ok(())
+    }
+
+    /// Ends a pause now, as if its time had run out. What was used stays used.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tickbucket::{Quota, RateLimiter};
+    /// let limiter = RateLimiter::new(Quota::per_day(1000));
+    /// limiter.try_acquire_n(400)?;
+    /// limiter.pause_for(Duration::MAX)?;
+    /// assert_eq!(limiter.available(), 0);
+    /// limiter.resume();
+    /// assert_eq!(limiter.available(), 600);
+    /// # Ok::<(), tickbucket::Denied>(())
+    /// ```
+    pub fn resume(&self) {
+        self.change_pause(|old, tick| (old > tick).then_some(tick));
+    }
+
+    /// Moves the end of the pause to what `new_end` makes of the old end and the time, if anything.
+    fn change_pause(&self, new_end: impl Fn(u64, u64) -> Option<u64>) {
+        let mut source = self.rules_source();
+        let RulesSource { quota, writer, resume_tick, kept, .. } = &mut *source;
+        let Some(end) = new_end(resume_tick.unwrap_or(0), self.state.clock.ticks()) else { return };
+        *resume_tick = Some(end);
+        let Ok(()) = self.state.replace_rules::<Infallible>(writer, |reading| {
+            let rules = held(*reading.rules, quota, Some(end), kept.held_tick);
+            Ok((rules.changed_as(rules.version.next()), reading.settled()))
+        });
+        drop(source);
+        self.queue.wake_first(1);
     }
 
     fn change_quota(
         &self,
         change: impl FnOnce(Quota) -> Result<Quota, QuotaError>,
     ) -> Result<(), QuotaError> {
-        let mut rules_source = self.rules_source();
-        let quota = change(rules_source.quota)?;
-        let (changed, wakers) = self.lock_queue(|queue| {
-            queue.before_change(self);
-            let changed = self.install(&mut rules_source, quota);
-            queue.follow(self);
-            changed
-        });
-        let watchers = std::mem::take(&mut rules_source.change_watchers);
-        drop(rules_source);
-        wakers.wake();
-        watchers.into_values().for_each(Waker::wake);
-        changed
+        let mut source = self.rules_source();
+        let quota = change(source.quota)?;
+        let fresh = rules_on(&self.state.clock, &quota, source.lent_permits);
+        let (old_kept, mut kept, resume_tick) = (source.kept, source.kept, source.resume_tick);
+
+        self.state.replace_rules(&mut source.writer, |reading| {
+            let rules = self.state.on_wall_time(fresh, reading.tick);
+            let state;
+            (state, kept) = self.convert(reading, &rules, old_kept).map_err(|owed| {
+                QuotaError::new(format_args!(
+                    "a debt of {owed:?} is beyond the horizon of the quota \"{quota}\""
+                ))
+            })?;
+            let held_tick = if rules.keeps_count() { kept.held_tick } else { 0 };
+            let rules =
+                held(rules, &quota, resume_tick.filter(|end| is_recent(*end, reading)), held_tick);
+            Ok::<_, QuotaError>((rules.changed_as(reading.rules.version.next()), state))
+        })?;
+
+        (source.quota, source.kept) = (quota, kept);
+        drop(source);
+        // A stream may be first, and waiting for a rate of zero to end. Those behind it must still fail.
+        self.queue.wake_first(if quota.is_closed() { usize::MAX } else { 1 });
+        Ok(())
     }
 
-    fn install(&self, rules_source: &mut RulesSource, quota: Quota) -> Result<(), QuotaError> {
-        let fresh = rules_on(&self.state.clock, &quota, rules_source.lent_permits);
-        let (earlier_free_tick, mut free_tick) = (rules_source.free_tick, 0);
-        let replaced = self.state.replace_rules(&mut rules_source.writer, |reading| {
-            let portable = reading.portable(earlier_free_tick);
-            free_tick = portable.free_tick;
-            let owed_ticks = free_tick - reading.tick;
-            portable.apply(&fresh.changed_as(reading.rules.version.next())).ok_or(owed_ticks)
-        });
-        replaced.map_err(|owed_ticks| {
-            let owed = self.state.clock.tick_length().duration(owed_ticks.into());
-            QuotaError::new(format_args!(
-                "a debt of {owed:?} is beyond the horizon of the quota \"{quota}\""
-            ))
-        })?;
-        (rules_source.quota, rules_source.free_tick) = (quota, free_tick);
-        Ok(())
+    /// The state under `rules`, or how long the debt lasts if they cannot hold it.
+    fn convert(
+        &self,
+        reading: &Reading<'_>,
+        rules: &Rules,
+        kept: Kept,
+    ) -> Result<(State, Kept), Duration> {
+        let (counted, state) = kept.dormant.unwrap_or((*reading.rules, reading.settled()));
+        if !rules.keeps_count() {
+            let dormant = Some((counted, state));
+            return Ok((State::at(rules.moment(reading.tick).units), Kept { dormant, ..kept }));
+        }
+
+        let counted = self.state.on_wall_time(counted, reading.tick);
+        let is_unlimited = reading.rules.max_request() == u64::MAX;
+        let held_tick = if is_unlimited { 0 } else { kept.held_tick };
+        let before = counted.read(state, reading.tick.max(held_tick));
+        let is_same_window = counted.moment(reading.tick).units == kept.window_units;
+        let converted = before.converted(
+            reading.rules,
+            rules,
+            if is_same_window { kept.excess_permits } else { 0 },
+        );
+
+        let Converted { state, fits, excess_permits, .. } = converted;
+        let held_tick =
+            converted.held_tick.max(if held_tick > reading.tick { held_tick } else { 0 });
+        let window_units = rules.moment(reading.tick).units;
+        let kept = Kept { dormant: None, held_tick, excess_permits, window_units };
+        fits.then_some((state, kept)).ok_or_else(|| before.forecast(0, 0).wait())
     }
 
     pub(super) fn rules_source(&self) -> impl DerefMut<Target = RulesSource> {
@@ -165,5 +219,18 @@ impl<C: Clock> RateLimiter<C> {
 /// The rules for `quota` on `clock`, while handles have `lent_permits` of its burst.
 pub(super) fn rules_on<C: Clock>(clock: &C, quota: &Quota, lent_permits: u64) -> Rules {
     Rules::new(quota, clock.tick_length(), C::DEFAULT_SLACK.min(CENTURY), lent_permits)
-        .with_origin(clock.origin_nanos())
+}
+
+/// `rules` with the pause that ends at `resume_tick`, and with nothing released before `held_tick`.
+fn held(rules: Rules, quota: &Quota, resume_tick: Option<u64>, held_tick: u64) -> Rules {
+    match resume_tick {
+        Some(resume_tick) => rules.paused_until(resume_tick.max(held_tick), quota),
+        None => Rules { resume_tick: held_tick, ..rules },
+    }
+}
+
+/// Whether a pause that ends at `resume_tick` can still change an answer. Forgetting one that cannot lets an
+/// unlimited check skip the clock again.
+fn is_recent(resume_tick: u64, reading: &Reading<'_>) -> bool {
+    reading.rules.tick_length.between(resume_tick, reading.tick) < crate::arithmetic::PAUSE_MEMORY
 }

@@ -159,6 +159,9 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
             return true;
         }
         let refill = limiter.update(|reading| {
+            if limiter.state.claim_refusal(reading).is_some() {
+                return (None, Refill::NotNow);
+            }
             if self.seat_permits == 0 {
                 let offered = offered_seat(reading, permits)
                     .and_then(|(seat, _)| take_stored(reading, permits, seat));
@@ -190,8 +193,7 @@ impl<'a, C: Clock> LocalLimiter<'a, C> {
         // A check must not wait. If a change is under way, the shared word will do for now.
         let Ok(mut rules_source) = limiter.rules_source.try_lock() else { return false };
         // A seat makes the largest request smaller, and a waiter may have asked for all of it.
-        let Ok(queue) = limiter.queue.try_lock() else { return false };
-        if queue.as_ref().is_some_and(|queue| queue.has_waiters()) {
+        if limiter.queue.waiters() > 0 {
             return false;
         }
         self.leave_seat(&mut rules_source);
@@ -244,12 +246,9 @@ impl<C: Clock> RateLimiter<C> {
                 Rules { algorithm, version: reading.rules.version.next(), ..*reading.rules };
             convert(reading, &rules).map(|state| (rules, state)).ok_or(())
         };
-        let RulesSource { writer, lent_permits: lent_before, .. } = rules_source;
-        let is_lent = self.gains.count(lent_before.saturating_sub(lent_permits), || {
-            self.state.replace_rules(writer, lend).is_ok()
-        });
+        let is_lent = self.state.replace_rules(&mut rules_source.writer, lend).is_ok();
         if is_lent {
-            *lent_before = lent_permits;
+            rules_source.lent_permits = lent_permits;
         }
         is_lent
     }
@@ -272,7 +271,7 @@ impl<C: Clock> Drop for LocalLimiter<'_, C> {
     fn drop(&mut self) {
         if self.seat_permits > 0 {
             self.leave_seat(&mut self.limiter.rules_source());
-            self.limiter.serve_waiters();
+            self.limiter.queue.wake_first(1);
         }
     }
 }

@@ -1,39 +1,34 @@
 //! The limiter, and its verbs.
 
 mod all;
-#[cfg(feature = "async")]
-mod all_async;
 mod change;
 mod instalment_limit;
 mod local;
-mod queueing;
-#[cfg(feature = "async")]
-mod reopening;
 mod reserving;
-#[cfg(feature = "async")]
 mod waiting;
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use crate::arithmetic::{Reading, State};
+use crate::arithmetic::{Reading, Rules, State};
 use crate::atomic::AtomicState;
 use crate::clock::{Clock, DefaultClock, Ticks};
+use crate::demand::Attempt;
 use crate::error::Denied;
+use crate::queue::Queue;
 use crate::quota::Quota;
-use crate::sync::{AtomicU64, Mutex};
-use crate::waiting::{BucketClaim, Gains, Queue, QueuedBucket, Reservation, SharedBucket};
+use crate::sync::Mutex;
+use crate::units::Timestamp;
 pub use all::try_acquire_all;
 #[cfg(feature = "async")]
-pub use all_async::acquire_all_async;
+pub use all::{acquire_all_async, acquire_all_async_with};
 use change::{RulesSource, rules_on};
 use instalment_limit::InstalmentLimit;
 pub use local::LocalLimiter;
-#[cfg(feature = "async")]
-pub(crate) use reopening::Reopening;
+pub use reserving::Reservation;
 
-/// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`](std::sync::Arc).
+/// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`].
 ///
 /// | To | Call |
 /// |---|---|
@@ -43,7 +38,7 @@ pub(crate) use reopening::Reopening;
 /// | wait in some other way | [`reserve`](Self::reserve), [`reserve_within`](Self::reserve_within), or `acquire_async` with the `async` feature |
 /// | pay for work that is done | [`charge`](Self::charge) |
 /// | give permits back | [`cancel`](Self::cancel), [`refund`](Self::refund) |
-/// | change the limit | [`set_rate`](Self::set_rate), [`set_quota`](Self::set_quota), [`pause_for`](Self::pause_for) |
+/// | change the limit | [`set_rate`](Self::set_rate), [`set_quota`](Self::set_quota), [`pause_for`](Self::pause_for), [`resume`](Self::resume) |
 /// | check from many cores at once | [`local`](Self::local) |
 ///
 /// A request for no permits always passes, and changes nothing. No argument causes a panic.
@@ -58,15 +53,11 @@ pub(crate) use reopening::Reopening;
 /// }
 /// ```
 pub struct RateLimiter<C = DefaultClock> {
-    state: AtomicState<C>,
-    /// Tells this limiter's reservations from those of others.
-    id: u64,
+    pub(crate) state: AtomicState<C>,
+    /// Tells this limiter's reservations and receipts from those of others.
+    pub(crate) id: u64,
     rules_source: Mutex<RulesSource>,
-    /// Made when it is first needed. Whoever also needs `rules_source` locks that first.
-    queue: Mutex<Option<Box<Queue<BucketClaim>>>>,
-    /// How many waiters the queue has. It is at least 1 while the lock is held.
-    waiter_count: AtomicU64,
-    gains: Gains,
+    pub(crate) queue: Arc<Queue<C>>,
     pub(crate) instalment_limit: InstalmentLimit,
 }
 
@@ -84,17 +75,15 @@ impl<C: Clock> RateLimiter<C> {
     pub fn with_clock(quota: Quota, clock: C) -> Self {
         static NEXT_ID: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
-        let rules = rules_on(&clock, &quota, 0);
-        let (state, writer) =
-            AtomicState::new(&rules, &rules.initial_state(&quota, clock.ticks()), clock);
+        let (rules, queue) = (rules_on(&clock, &quota, 0), Queue::new(clock.clone()));
+        let initial = |rules: &Rules, tick| rules.initial_state(&quota, tick);
+        let (state, writer) = AtomicState::new(rules, initial, clock, Arc::clone(&queue.claim));
         Self {
             state,
             // Relaxed: the ids need only differ.
             id: NEXT_ID.fetch_add(1, Relaxed),
             rules_source: Mutex::new(RulesSource::new(quota, writer)),
-            queue: Mutex::new(None),
-            waiter_count: AtomicU64::default(),
-            gains: Gains::default(),
+            queue,
             instalment_limit: InstalmentLimit::default(),
         }
     }
@@ -145,56 +134,11 @@ impl<C: Clock> RateLimiter<C> {
     pub fn try_acquire_up_to(&self, permits: u64) -> u64 {
         self.update(|reading| {
             let stored = reading.available().min(permits);
-            match reading.take(stored, Duration::ZERO) {
-                Ok(grant) if stored > 0 => (Some(grant.state), stored),
+            match self.state.attempt_in_full(reading, stored, Attempt::TRY) {
+                Ok(state) if stored > 0 => (Some(state), stored),
                 _ => (None, 0),
             }
         })
-    }
-
-    /// Blocks the thread until one permit is due, and returns the wait.
-    ///
-    /// ```
-    /// # use std::time::Duration;
-    /// # use tickbucket::{ManualClock, Quota, RateLimiter};
-    /// let limiter = RateLimiter::with_clock(Quota::smooth(2.0)?, ManualClock::new());
-    /// assert_eq!(limiter.acquire()?, Duration::ZERO);
-    /// assert_eq!(limiter.acquire()?, Duration::from_millis(500));
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    ///
-    /// # Errors
-    /// As for [`reserve`](Self::reserve), and at once.
-    pub fn acquire(&self) -> Result<Duration, Denied> {
-        self.acquire_n(1)
-    }
-
-    /// Blocks the thread until `permits` are due, and returns the wait.
-    ///
-    /// # Errors
-    /// As for [`reserve`](Self::reserve), and at once.
-    pub fn acquire_n(&self, permits: u64) -> Result<Duration, Denied> {
-        self.acquire_within(permits, Duration::MAX)
-    }
-
-    /// Blocks the thread until `permits` are due, if that is within `max_wait`, and returns the wait.
-    ///
-    /// ```
-    /// # use std::time::Duration;
-    /// # use tickbucket::{Quota, RateLimiter};
-    /// let limiter = RateLimiter::new(Quota::per_hour(1));
-    /// assert!(limiter.acquire_within(1, Duration::from_secs(1)).is_ok());
-    /// assert!(limiter.acquire_within(1, Duration::from_secs(1)).is_err()); // without waiting
-    /// ```
-    ///
-    /// # Errors
-    /// At once: as for [`reserve_within`](Self::reserve_within), or the clock cannot block, as none
-    /// of the real ones can in a browser or in Node.js.
-    pub fn acquire_within(&self, permits: u64, max_wait: Duration) -> Result<Duration, Denied> {
-        if self.try_acquire_n(permits).is_ok() {
-            return Ok(Duration::ZERO);
-        }
-        Reservation::make_and_block(self, permits, max_wait)
     }
 
     /// Gives back permits that were taken and not used, as far as the burst can hold them. In debt, it
@@ -211,7 +155,7 @@ impl<C: Clock> RateLimiter<C> {
     /// # Ok::<(), tickbucket::Denied>(())
     /// ```
     pub fn refund(&self, permits: u64) {
-        self.refund_permits(permits);
+        self.give_back(permits, 0, Timestamp::from_nanos(u64::MAX));
     }
 
     /// Records work that is already done, such as a cost that is known only from the reply. It never
@@ -231,7 +175,13 @@ impl<C: Clock> RateLimiter<C> {
     /// # Errors
     /// The debt is beyond the horizon, or the rate is zero. Nothing changes then.
     pub fn charge(&self, permits: u64) -> Result<(), Denied> {
-        self.add_charge(permits)
+        self.update(|reading| match permits == 0 || reading.rules.counts_calls {
+            true => (None, Ok(())),
+            false => {
+                let charged = reading.charge(permits);
+                (charged.ok(), charged.map(drop))
+            }
+        })
     }
 
     /// The whole permits stored now, without taking any; `u64::MAX` when unlimited.
@@ -248,6 +198,45 @@ impl<C: Clock> RateLimiter<C> {
     #[must_use]
     pub fn available(&self) -> u64 {
         self.inspect(|reading| reading.available())
+    }
+
+    /// Makes `attempt`, and shows `look` the bucket before it and the state after it.
+    #[inline]
+    pub(crate) fn take_and_look<T>(
+        &self,
+        permits: u64,
+        attempt: Attempt,
+        look: impl Fn(&Reading<'_>, State) -> T,
+    ) -> (Result<(), Denied>, T) {
+        self.update(|reading| {
+            let taken = (permits > 0)
+                .then(|| self.state.attempt_in_full(reading, permits, attempt))
+                .transpose();
+            let after = taken.ok().flatten();
+            (after, (taken.map(drop), look(reading, after.unwrap_or(reading.found))))
+        })
+    }
+
+    /// Gives back `permits`, or `calls` if the quota counts those, that were paid at the wall time `paid_at`.
+    /// A fixed window that began after that gets nothing.
+    pub(crate) fn give_back(&self, permits: u64, calls: u64, paid_at: Timestamp) {
+        if permits == 0 {
+            return;
+        }
+        self.update(|reading| {
+            let is_too_late = reading.rules.with_origin(0).window.is_some_and(|window| {
+                window.number_at(paid_at)
+                    < window.number_at(self.state.wall_at(reading.tick).latest)
+            });
+            let permits = if reading.rules.counts_calls { calls } else { permits };
+            ((!is_too_late).then(|| reading.refunded(permits)), ())
+        });
+        self.queue.wake_first(1);
+    }
+
+    /// The wall time at which a payment that is made now counts.
+    pub(crate) fn wall_time(&self) -> Timestamp {
+        self.state.wall_at(self.state.clock.ticks()).latest
     }
 
     #[inline]

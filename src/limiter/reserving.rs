@@ -1,11 +1,43 @@
 //! The limiter's verbs that promise permits for later.
 
+use std::cell::Cell;
+use std::fmt;
 use std::time::Duration;
 
 use super::RateLimiter;
+use crate::arithmetic::{Debit, Reading, Rules};
 use crate::clock::Clock;
 use crate::error::Denied;
-use crate::waiting::Reservation;
+
+/// Permits that are the holder's once [`delay`](Self::delay) has passed. That time stands, whatever
+/// happens to the limiter meanwhile.
+///
+/// Dropping it gives nothing back; [`RateLimiter::cancel`] may.
+#[must_use = "the permits are taken, and may be used only after `delay()`"]
+pub struct Reservation {
+    permits: u64,
+    delay: Duration,
+    limiter_id: u64,
+    /// `None` if nothing was charged.
+    debit: Option<Debit>,
+}
+
+impl Reservation {
+    /// How long to wait, counted from the moment of reserving.
+    #[must_use]
+    pub fn delay(&self) -> Duration {
+        self.delay
+    }
+}
+
+impl fmt::Debug for Reservation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reservation")
+            .field("permits", &self.permits)
+            .field("delay", &self.delay)
+            .finish_non_exhaustive()
+    }
+}
 
 impl<C: Clock> RateLimiter<C> {
     /// Takes `permits` now, and says how long to wait before using them. It never sleeps.
@@ -21,7 +53,7 @@ impl<C: Clock> RateLimiter<C> {
     ///
     /// # Errors
     /// The rate is zero, the request exceeds the burst, a leaky bucket's queue is full, or the
-    /// wait is beyond the horizon.
+    /// wait is beyond the horizon. Or the limiter is paused until `resume`, or an overdue waiter must go first.
     pub fn reserve(&self, permits: u64) -> Result<Reservation, Denied> {
         self.reserve_within(permits, Duration::MAX)
     }
@@ -31,7 +63,35 @@ impl<C: Clock> RateLimiter<C> {
     /// # Errors
     /// The delay would be longer, or as for [`reserve`](Self::reserve).
     pub fn reserve_within(&self, permits: u64, max_wait: Duration) -> Result<Reservation, Denied> {
-        Ok(Reservation::make(self, permits, max_wait)?.issued_by(self.id))
+        let made = |delay, debit| Reservation { permits, delay, limiter_id: self.id, debit };
+        if permits == 0 {
+            return Ok(made(Duration::ZERO, None));
+        }
+        let decide = |reading: &Reading<'_>| {
+            let taken = reading.take(permits, max_wait)?;
+            self.state.claim_refusal(reading).map_or(Ok(()), Err)?;
+            let debit = reading.rules.keeps_count().then(|| reading.debit(taken.state));
+            Ok((taken.state, made(taken.wait, debit)))
+        };
+        let unpaused = self.update(|reading| match decide(reading) {
+            Ok(_) if reading.is_paused() => (None, None),
+            Ok((state, reservation)) => (Some(state), Some(Ok(reservation))),
+            Err(denied) => (None, Some(Err(denied))),
+        });
+        unpaused.unwrap_or_else(|| {
+            // A reservation in a pause changes the rules too, and so can never be cancelled.
+            let mut last = None;
+            self.state.replace_rules(&mut self.rules_source().writer, |reading| {
+                let (state, reservation) = decide(reading)?;
+                let (rules, state) = match reading.is_paused() {
+                    true => reading.reserved_in_pause(permits)?,
+                    false => (*reading.rules, state),
+                };
+                last = Some(reservation);
+                Ok::<_, Denied>((Rules { version: rules.version.next(), ..rules }, state))
+            })?;
+            Ok(last.expect("the rules were replaced"))
+        })
     }
 
     /// Undoes a reservation whose permits were not used, and says whether it could.
@@ -50,6 +110,24 @@ impl<C: Clock> RateLimiter<C> {
     /// # Ok::<(), tickbucket::Denied>(())
     /// ```
     pub fn cancel(&self, reservation: Reservation) -> bool {
-        reservation.cancel(self, self.id)
+        reservation.debit.is_none_or(|debit| reservation.limiter_id == self.id && self.undo(&debit))
+    }
+
+    /// Undoes `debit` if nothing has changed the bucket since, and says whether it did.
+    pub(super) fn undo(&self, debit: &Debit) -> bool {
+        let was_last = Cell::new(false);
+        let is_undone = self.update(|reading| {
+            // After long idleness, the first pass of this very call catches the word's time up. That
+            // change is not another caller's, so it does not prevent the undo.
+            let caught_up = || reading.rules.read(debit.after, reading.tick).caught_up();
+            was_last.set(
+                reading.found == debit.after
+                    || (was_last.get() && reading.caught_up() == caught_up()),
+            );
+            let before = reading.undone(debit).filter(|_| was_last.get());
+            (before, before.is_some())
+        });
+        self.queue.wake_first(is_undone.into());
+        is_undone
     }
 }

@@ -13,9 +13,12 @@ use crate::arithmetic::Reading;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Balance {
     remaining: u64,
+    used: u64,
     debt: u64,
+    /// `u64::MAX` stands for `Duration::MAX` in each of these, and in the last for no window.
     next_after_nanos: u64,
     full_after_nanos: u64,
+    window_ends_after_nanos: u64,
 }
 
 /// A balance for each of a plan's quotas, or none where the numbers are not known.
@@ -30,8 +33,14 @@ pub(crate) enum Balances {
 }
 
 impl Balance {
-    pub(crate) const EMPTY: Self =
-        Self { remaining: 0, debt: 0, next_after_nanos: 0, full_after_nanos: 0 };
+    pub(crate) const EMPTY: Self = Self {
+        remaining: 0,
+        used: 0,
+        debt: 0,
+        next_after_nanos: 0,
+        full_after_nanos: 0,
+        window_ends_after_nanos: u64::MAX,
+    };
 
     #[inline]
     pub(crate) fn new(
@@ -40,19 +49,52 @@ impl Balance {
         next_after: Duration,
         full_after: Duration,
     ) -> Self {
-        let nanos = |wait: Duration| u64::try_from(wait.as_nanos()).unwrap_or(u64::MAX);
         let (next_after_nanos, full_after_nanos) = (nanos(next_after), nanos(full_after));
-        Self { remaining, debt, next_after_nanos, full_after_nanos }
+        Self { remaining, debt, next_after_nanos, full_after_nanos, ..Self::EMPTY }
+    }
+
+    #[inline]
+    pub(crate) fn with_used(self, used: u64) -> Self {
+        Self { used, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn with_window_end(self, after: Duration) -> Self {
+        Self { window_ends_after_nanos: nanos(after), ..self }
     }
 
     #[inline]
     pub(crate) fn of(reading: &Reading<'_>) -> Self {
-        Self::new(
-            reading.available(),
-            reading.debt_permits(),
-            reading.until_next_permit(),
-            reading.until_full(),
-        )
+        let remaining = reading.available();
+        let (next_after, full_after) = reading.until_next_and_full(remaining);
+        Self::new(remaining, reading.debt_permits(), next_after, full_after)
+            .with_used(reading.deficit_in(1))
+            .with_window_end(reading.until_window_ends().unwrap_or(Duration::MAX))
+    }
+
+    /// This balance, where the key is held to `other` as well. What is used and owed stays.
+    #[cfg(feature = "keyed")]
+    pub(crate) fn held_to(self, other: Self) -> Self {
+        let rank = |it: &Self| (it.remaining, std::cmp::Reverse(it.next_after_nanos));
+        let Self { remaining, next_after_nanos, .. } = std::cmp::min_by_key(self, other, rank);
+        let full_after_nanos = self.full_after_nanos.max(other.full_after_nanos);
+        Self { remaining, next_after_nanos, full_after_nanos, ..self }
+    }
+
+    /// The permits that the key has used and not yet earned back, rounded up. A pause does not hide them,
+    /// and they may be more than this plan allows: 3,000 used under `5000/month fixed` are still 3,000
+    /// under `1000/month fixed`.
+    #[inline]
+    #[must_use]
+    pub fn used(&self) -> u64 {
+        self.used
+    }
+
+    /// For a fixed window, how long it is until the present window ends, even if nothing was used in it.
+    #[inline]
+    #[must_use]
+    pub fn window_ends_after(&self) -> Option<Duration> {
+        Some(duration(self.window_ends_after_nanos)).filter(|after| *after < Duration::MAX)
     }
 
     /// The whole permits that are stored. It is 0 while the key is paused, and otherwise `u64::MAX`
@@ -71,54 +113,46 @@ impl Balance {
     }
 
     /// How long it is until there is one more permit, with any debt and any pause over. It is zero
-    /// if the quota is full, or has a rate of zero.
+    /// if the quota is full, or has a rate of zero, and `Duration::MAX` under a pause that holds until `resume`.
     #[inline]
     #[must_use]
     pub fn next_after(&self) -> Duration {
-        Duration::from_nanos(self.next_after_nanos)
+        duration(self.next_after_nanos)
     }
 
     /// How long it is until the quota is full again. For a fixed window that is when it resets.
     #[inline]
     #[must_use]
     pub fn full_after(&self) -> Duration {
-        Duration::from_nanos(self.full_after_nanos)
+        duration(self.full_after_nanos)
     }
+}
+
+#[inline]
+fn nanos(wait: Duration) -> u64 {
+    u64::try_from(wait.as_nanos()).unwrap_or(u64::MAX)
+}
+
+#[inline]
+fn duration(nanos: u64) -> Duration {
+    if nanos == u64::MAX { Duration::MAX } else { Duration::from_nanos(nanos) }
 }
 
 impl fmt::Debug for Balance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Balance")
             .field("remaining", &self.remaining)
+            .field("used", &self.used)
             .field("debt", &self.debt)
             .field("next_after", &self.next_after())
             .field("full_after", &self.full_after())
+            .field("window_ends_after", &self.window_ends_after())
             .finish()
     }
 }
 
 impl Balances {
     pub(crate) const UNKNOWN: Self = Self::Few { balances: [Balance::EMPTY; 2], count: 0 };
-
-    /// Lowers the balance at `index` to `other`, if `other` has less. `other` is the balance of a window
-    /// from an earlier plan that also limits this quota, and which is full again in `full_after`.
-    #[cfg(feature = "keyed")]
-    pub(crate) fn tighten(&mut self, index: usize, other: Balance, full_after: Duration) {
-        let place = match self {
-            Self::Few { balances, .. } => &mut balances[index],
-            Self::Many(balances) => &mut balances[index],
-        };
-        let own = *place;
-        let rank =
-            |balance: &Balance| (balance.remaining, std::cmp::Reverse(balance.next_after_nanos));
-        let least = std::cmp::min_by_key(own, other, rank);
-        *place = Balance::new(
-            least.remaining,
-            own.debt,
-            least.next_after(),
-            full_after.max(own.full_after()),
-        );
-    }
 }
 
 impl FromIterator<Balance> for Balances {

@@ -4,17 +4,24 @@
 mod balance;
 #[cfg(any(feature = "async", feature = "keyed"))]
 mod receipt;
+#[cfg(feature = "keyed")]
+mod terms;
 mod text;
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use crate::bucket::PreparedQuota;
-use crate::quota::{Quota, QuotaError};
+use crate::quota::{Policy, Quota, QuotaError};
+#[cfg(feature = "keyed")]
+pub(crate) use terms::{CountId, slot_order};
 #[cfg(any(feature = "async", feature = "keyed"))]
 pub use {balance::Balance, receipt::Receipt};
 #[cfg(any(feature = "async", feature = "keyed"))]
-pub(crate) use {balance::Balances, receipt::ReceiptPlan};
+pub(crate) use {
+    balance::Balances,
+    receipt::{ReceiptPlan, Serials},
+};
 
 pub(crate) const MAX_QUOTAS: usize = 8;
 
@@ -38,8 +45,14 @@ pub struct Plan(Arc<Quotas>);
 
 struct Quotas {
     written: Box<[Quota]>,
-    /// Each quota is in an `Arc` of its own, since a key may remember its bucket after it leaves the plan.
+    /// Each quota is in an `Arc` of its own, since a key's count may point to it after the key has left the plan.
+    #[cfg(feature = "keyed")]
     prepared: Box<[Arc<PreparedQuota>]>,
+    #[cfg(feature = "keyed")]
+    count_ids: Box<[CountId]>,
+    /// Whether it stands for the one quota of a limiter that takes no plans.
+    #[cfg(feature = "keyed")]
+    is_lone: bool,
 }
 
 impl Plan {
@@ -49,6 +62,10 @@ impl Plan {
     /// There are none or too many, or one of them is a warm-up or does not start full. The reason
     /// for the last two is that a limiter forgets a key that is full, and treats a new key as full.
     pub fn new(quotas: impl IntoIterator<Item = Quota>) -> Result<Self, QuotaError> {
+        Self::of(quotas, false)
+    }
+
+    fn of(quotas: impl IntoIterator<Item = Quota>, _is_lone: bool) -> Result<Self, QuotaError> {
         let written: Box<[Quota]> = quotas.into_iter().take(MAX_QUOTAS + 1).collect();
         if !(1..=MAX_QUOTAS).contains(&written.len()) {
             return Err(QuotaError::new(format_args!(
@@ -58,8 +75,17 @@ impl Plan {
         let prepare = |quota: &Quota| {
             quota.check_forgettable().and_then(|()| quota.prepare_for_plan()).map(Arc::new)
         };
-        let prepared = written.iter().map(prepare).collect::<Result<_, _>>()?;
-        Ok(Self(Arc::new(Quotas { written, prepared })))
+        let _prepared: Box<[Arc<PreparedQuota>]> =
+            written.iter().map(prepare).collect::<Result<_, _>>()?;
+        Ok(Self(Arc::new(Quotas {
+            written,
+            #[cfg(feature = "keyed")]
+            count_ids: terms::count_ids(&_prepared),
+            #[cfg(feature = "keyed")]
+            prepared: _prepared,
+            #[cfg(feature = "keyed")]
+            is_lone: _is_lone,
+        })))
     }
 
     /// The quotas, in the order in which they were given.
@@ -67,16 +93,30 @@ impl Plan {
         &self.0.written
     }
 
-    #[cfg_attr(not(feature = "keyed"), expect(dead_code, reason = "only limiters read them"))]
-    #[inline]
-    pub(crate) fn prepared(&self) -> &[Arc<PreparedQuota>] {
-        &self.0.prepared
-    }
-
     /// Whether `other` is a clone of this plan, which is quicker to tell than whether it is equal.
     #[inline]
     pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// A plan of one quota.
+///
+/// A key starts full and has no warm-up, so [`Plan::new`] refuses a quota that needs either. This cannot fail,
+/// and makes such a quota one that never grants more than it would have. `10/s initial 2` gets a burst of 2,
+/// and a warm-up stays at its cold rate.
+impl From<Quota> for Plan {
+    fn from(quota: Quota) -> Self {
+        let initial = quota.initial.unwrap_or(0).into();
+        let stricter = match quota.policy {
+            Policy::WarmUp { cold_factor, .. } => {
+                Quota::smooth(quota.rate() / cold_factor.0).map(|cold| cold.with_burst(0))
+            }
+            Policy::FixedWindow => Ok(quota.with_allowance(initial)),
+            _ => quota.try_with_burst(initial),
+        };
+        let plan = Self::new([quota]).or_else(|_| Self::new([stricter?]));
+        plan.unwrap_or_else(|_| Quota::per_second(0).into())
     }
 }
 

@@ -4,10 +4,14 @@ use std::time::Duration;
 
 #[cfg(feature = "keyed")]
 use super::Plan;
-use super::{Balance, Balances};
+use super::{Balance, Balances, MAX_QUOTAS};
 use crate::error::Denied;
 use crate::quota::Quota;
 use crate::units::Timestamp;
+
+/// The serial of the count that each quota of a plan was paid into, in the plan's order. A lone quota in
+/// this process has no serials, and keeps a number for its limiter and key in the first place.
+pub(crate) type Serials = [u32; MAX_QUOTAS];
 
 /// The answer to a `spend`, with the balances that it left. Needs the `keyed` or `async` feature.
 ///
@@ -31,8 +35,9 @@ pub struct Receipt {
     pub(crate) plan: ReceiptPlan,
     /// The cost that was asked for.
     pub(crate) permits: u64,
-    /// When the permits were paid, by the limiter's clock or the server's. It tells which fixed window paid.
+    /// The wall time of the payment. Where there are no serials, it tells which fixed window paid.
     pub(crate) paid_at: Timestamp,
+    pub(crate) serials: Serials,
     pub(crate) is_fallback: bool,
 }
 
@@ -41,13 +46,63 @@ pub struct Receipt {
 pub(crate) enum ReceiptPlan {
     Unknown,
     /// A copy, since threads would contend for the count of references of a plan that they shared.
-    #[cfg(feature = "async")]
     Lone(Quota),
     #[cfg(feature = "keyed")]
     Plan(Plan),
 }
 
 impl Receipt {
+    /// The receipt of a limiter in this process that has one quota. `owner` stands for the limiter and the key.
+    #[inline]
+    pub(crate) fn lone(
+        quota: Quota,
+        owner: u32,
+        permits: u64,
+        result: Result<(), Denied>,
+        (balance, paid_at): (Balance, Timestamp),
+    ) -> Self {
+        let (balances, plan) = (Balances::from_iter([balance]), ReceiptPlan::Lone(quota));
+        let mut receipt = Self { balances, plan, permits, paid_at, ..result.into() };
+        receipt.serials[0] = owner;
+        receipt
+    }
+
+    #[cfg(feature = "keyed")]
+    #[inline]
+    pub(crate) fn of_plan(
+        plan: &Plan,
+        permits: u64,
+        answer: Result<Serials, Denied>,
+        balances: Balances,
+    ) -> Self {
+        let (plan, serials) = (ReceiptPlan::Plan(plan.clone()), answer.unwrap_or_default());
+        Self { balances, plan, permits, serials, ..answer.map(drop).into() }
+    }
+
+    /// The receipt of a wait for `permits`. A refusal gets the balances of a `look`.
+    #[cfg(feature = "async")]
+    pub(crate) fn of_wait(
+        answer: Result<(Self, Duration), Denied>,
+        permits: u64,
+        look: impl FnOnce() -> Self,
+    ) -> Self {
+        match answer {
+            Ok((receipt, waited)) => Self { waited, ..receipt },
+            Err(denied) => Self { result: Err(denied), permits, ..look() },
+        }
+    }
+
+    #[cfg(feature = "async")]
+    pub(crate) fn into_grant(self) -> Result<Self, Denied> {
+        self.result.map(|()| self)
+    }
+
+    /// What this receipt has paid, if it is a grant of the lone quota of `owner`.
+    pub(crate) fn paid_by(&self, owner: u32) -> Option<u64> {
+        let is_own = matches!(self.plan, ReceiptPlan::Lone(_)) && self.serials[0] == owner;
+        (is_own && self.result.is_ok()).then_some(self.permits)
+    }
+
     /// Whether the permits were granted.
     ///
     /// # Errors
@@ -84,7 +139,6 @@ impl Receipt {
     pub fn quotas(&self) -> &[Quota] {
         match &self.plan {
             ReceiptPlan::Unknown => &[],
-            #[cfg(feature = "async")]
             ReceiptPlan::Lone(quota) => std::slice::from_ref(quota),
             #[cfg(feature = "keyed")]
             ReceiptPlan::Plan(plan) => plan.quotas(),
@@ -116,6 +170,7 @@ impl From<Result<(), Denied>> for Receipt {
             plan: ReceiptPlan::Unknown,
             permits: 0,
             paid_at: Timestamp::default(),
+            serials: Serials::default(),
             is_fallback: result.is_err_and(|denied| denied.is_fallback()),
         }
     }

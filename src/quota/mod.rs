@@ -336,7 +336,6 @@ impl Quota {
 
     /// This fixed window with the same boundaries and another allowance. Nothing is checked, so
     /// `permits` must be an allowance that some fixed window of this period has.
-    #[cfg(feature = "keyed")]
     pub(crate) fn with_allowance(self, permits: u64) -> Self {
         Self { permits: Real(permits as f64), initial: None, ..self }
     }

@@ -48,6 +48,7 @@ impl Reply {
             plan: ReceiptPlan::Plan(terms.plan.clone()),
             permits,
             paid_at: self.paid_at,
+            serials: Default::default(),
             is_fallback: self.is_fallback,
         };
         (receipt, self.outcome.unwrap_or_default())

@@ -1,4 +1,4 @@
-//! Quotas and plans in serde, as their text.
+//! Quotas and plans in serde, as their text, and rows of usage as their three values.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -25,3 +25,19 @@ macro_rules! as_text {
 
 as_text!(Quota);
 as_text!(Plan);
+
+/// Writes a tuple of the quota's text, the permits, and the time in nanoseconds.
+#[cfg(feature = "keyed")]
+impl Serialize for crate::Usage {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.quota(), self.permits(), self.at().as_nanos()).serialize(serializer)
+    }
+}
+
+#[cfg(feature = "keyed")]
+impl<'de> Deserialize<'de> for crate::Usage {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (quota, permits, at_nanos) = Deserialize::deserialize(deserializer)?;
+        Self::new(quota, permits, crate::Timestamp::from_nanos(at_nanos)).map_err(de::Error::custom)
+    }
+}

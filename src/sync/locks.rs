@@ -2,6 +2,7 @@
 pub(crate) use std::hash::RandomState;
 use std::sync::PoisonError;
 pub(crate) use std::sync::{Mutex, MutexGuard};
+pub(crate) use std::thread::{Thread, current as current_thread, park_timeout as park_for};
 
 /// The locks that a map of keys is spread over: enough that threads seldom meet, and that growing
 /// one of their tables is a short pause.
@@ -52,12 +53,18 @@ pub(crate) fn stripe_index() -> usize {
     INDEX.with(|index| index % STRIPES)
 }
 
-/// Counts one more async call on this thread, and returns the count, which wraps.
+#[cfg(feature = "async")]
+thread_local!(static ASYNC_CALLS: std::cell::Cell<u16> = const { std::cell::Cell::new(0) });
+
+/// How many async calls this thread has made. The count wraps.
 #[cfg(feature = "async")]
 #[inline]
-pub(crate) fn count_async_call() -> u16 {
-    thread_local!(static CALLS: std::cell::Cell<u16> = const { std::cell::Cell::new(0) });
-    let calls = CALLS.get().wrapping_add(1);
-    CALLS.set(calls);
-    calls
+pub(crate) fn async_calls() -> u16 {
+    ASYNC_CALLS.get()
+}
+
+#[cfg(feature = "async")]
+#[inline]
+pub(crate) fn set_async_calls(calls: u16) {
+    ASYNC_CALLS.set(calls);
 }

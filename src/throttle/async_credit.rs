@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use super::credit::{Credit, retry_after};
-use crate::clock::{Clock, Ticks};
+use super::credit::{Credit, pass_if_shrunk};
+use crate::clock::Clock;
 use crate::error::Denied;
-use crate::waiting::{QueuedLimit, WaitOptions, Waiter};
+use crate::queue::TaskWaiter;
 
 /// A cost that is paid in more instalments than this lets other tasks run in between.
 const INSTALMENTS_PER_POLL: u32 = 128;
@@ -32,30 +32,31 @@ impl<C: Clock> Credit<C> {
         Poll::Pending
     }
 
-    /// Takes one instalment, or joins the queue for it. Returns the credit's permits if the instalment
-    /// needed no wait. Otherwise it returns 0, so that the caller checks for a pause before it spends.
+    /// Takes one instalment, or waits for it in the queue. Returns the credit's permits.
     fn poll_instalment(
         &mut self,
         context: &mut Context<'_>,
         wanted: u64,
     ) -> Poll<Result<u64, Denied>> {
-        let Some(waiter) = &mut self.waiter else {
-            let (permits, tick) = (self.next_instalment(wanted), self.limiter.clock().ticks());
+        let Some((permits, waiter)) = &mut self.waiter else {
+            let (permits, paid_at) = (self.next_instalment(wanted), self.limiter.wall_time());
             if self.limiter.try_acquire_unqueued(permits) {
-                return Poll::Ready(Ok(self.add(permits, tick, false)));
+                return Poll::Ready(Ok(self.add(permits, paid_at, false)));
             }
-            let waiter =
-                Waiter::new(Arc::clone(&self.limiter), permits, WaitOptions::NEVER_TURNED_AWAY);
-            self.waiter = Some(Box::new(waiter));
+            let place = self.limiter.place(Arc::clone(&self.limiter), permits);
+            let mut waiter = TaskWaiter::new(vec![place], self.options);
+            waiter.waiter.always_has_room = true;
+            self.waiter = Some((permits, Box::new(waiter)));
             return Poll::Ready(Ok(0));
         };
-        let (answer, permits) = (ready!(waiter.poll(context)), waiter.permits);
+
+        let permits = *permits;
+        let answer =
+            ready!(waiter.poll_take(context, |attempt| self.limiter.take(permits, attempt)));
         self.waiter = None;
-        match answer {
-            // The call that queued may have been cancelled long ago, and a pause may have begun since.
-            Ok(turn) => _ = self.add(permits, turn.paid_tick, true),
-            Err(denied) => _ = retry_after(denied, permits)?,
-        }
-        Poll::Ready(Ok(0))
+        Poll::Ready(match answer {
+            Ok((paid_at, _)) => Ok(self.add(permits, paid_at, true)),
+            Err(denied) => pass_if_shrunk(denied, permits).map(|()| 0),
+        })
     }
 }

@@ -10,12 +10,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::clock::{Clock, Ticks, longer_sleep};
+use crate::clock::{Clock, Ticks};
 use crate::error::{Denied, Reason};
 use crate::limiter::RateLimiter;
 #[cfg(feature = "async")]
-use crate::waiting::Waiter;
-use crate::waiting::{QueuedBucket, QueuedLimit};
+use crate::queue::TaskWaiter;
+use crate::queue::WaitOptions;
+use crate::units::Timestamp;
 
 /// An instalment is at most the stored permits, or what the rate earns in this time. Short instalments
 /// keep a transfer smooth, and quick to follow a change of quota.
@@ -35,23 +36,28 @@ const KEPT_PERMITS_LIFE: Duration = Duration::from_secs(1);
 /// Permits that had to be waited for are kept for the next call. The rest is refunded on drop.
 pub(super) struct Credit<C: Clock> {
     pub(super) limiter: Arc<RateLimiter<C>>,
+    pub(super) options: WaitOptions,
     permits: u64,
-    /// A tick no later than the payment of the oldest of `permits`. A later fixed window gets no refund.
-    paid_tick: u64,
+    /// A wall time no later than the payment of the oldest of `permits`. A later fixed window gets no refund.
+    paid_at: Timestamp,
     was_waited_for: bool,
     /// When the permits that the last call left unused are lost.
     expiry_tick: Option<u64>,
-    /// The transfer's place in the limiter's queue, while an async call waits for an instalment.
+    /// The instalment that an async call is waiting for, and its waiter.
     #[cfg(feature = "async")]
-    pub(super) waiter: Option<Box<Waiter<Arc<RateLimiter<C>>>>>,
+    pub(super) waiter: Option<(u64, Box<TransferWaiter<C>>)>,
 }
+
+#[cfg(feature = "async")]
+type TransferWaiter<C> = TaskWaiter<C, Arc<RateLimiter<C>>>;
 
 impl<C: Clock> Credit<C> {
     pub(super) fn new(limiter: Arc<RateLimiter<C>>) -> Self {
         Self {
             limiter,
             permits: 0,
-            paid_tick: 0,
+            paid_at: Timestamp::default(),
+            options: WaitOptions::new(),
             was_waited_for: false,
             expiry_tick: None,
             #[cfg(feature = "async")]
@@ -81,26 +87,14 @@ impl<C: Clock> Credit<C> {
     /// Blocks until the credit holds `needed` permits. Returns how many it holds, up to `wanted`.
     pub(super) fn pay(&mut self, needed: u64, wanted: u64) -> Result<u64, Denied> {
         self.expire();
-        let (mut is_paid, mut extra) = (self.covers(needed), Duration::ZERO);
+        let mut is_paid = self.covers(needed);
         while !is_paid {
-            let (permits, clock) = (self.next_instalment(wanted), self.limiter.clock());
-            let tick = clock.ticks();
-            match self.limiter.acquire_n(permits) {
-                Ok(wait) => {
-                    let paid_tick = tick.saturating_add(clock.tick_length().ticks(wait));
-                    is_paid = self.add(permits, paid_tick, !wait.is_zero()) >= needed;
+            let permits = self.next_instalment(wanted);
+            match self.limiter.block(permits, self.options, true) {
+                Ok((paid_at, wait)) => {
+                    is_paid = self.add(permits, paid_at, !wait.is_zero()) >= needed
                 }
-                Err(denied) => {
-                    let wait = retry_after(denied, permits)?;
-                    clock.block(tick, wait.saturating_add(extra))?;
-                    // A coarse clock may not have moved during the sleep, so the next sleep is longer.
-                    extra = match wait.is_zero() || clock.ticks() != tick {
-                        true => Duration::ZERO,
-                        false => {
-                            longer_sleep(extra).ok_or(Denied::new(Reason::CannotWait, None))?
-                        }
-                    };
-                }
+                Err(denied) => pass_if_shrunk(denied, permits)?,
             }
         }
         Ok(self.usable(wanted))
@@ -112,7 +106,7 @@ impl<C: Clock> Credit<C> {
         if !self.was_waited_for || self.permits == 0 {
             self.give_back();
         } else if spent_permits > 0 || self.expiry_tick.is_none() {
-            let clock = self.limiter.clock();
+            let clock = &self.limiter.state.clock;
             self.expiry_tick =
                 Some(clock.ticks().saturating_add(clock.tick_length().ticks(KEPT_PERMITS_LIFE)));
         }
@@ -120,7 +114,7 @@ impl<C: Clock> Credit<C> {
 
     /// Drops the permits if they have been kept unused for too long.
     pub(super) fn expire(&mut self) {
-        if self.expiry_tick.take_if(|tick| *tick < self.limiter.clock().ticks()).is_some() {
+        if self.expiry_tick.take_if(|tick| *tick < self.limiter.state.clock.ticks()).is_some() {
             self.permits = 0;
         }
     }
@@ -129,7 +123,7 @@ impl<C: Clock> Credit<C> {
     pub(super) fn give_back(&mut self) {
         self.expire();
         (self.was_waited_for, self.expiry_tick) = (false, None);
-        self.limiter.return_permits(std::mem::take(&mut self.permits), self.paid_tick);
+        self.limiter.give_back(std::mem::take(&mut self.permits), 0, self.paid_at);
     }
 
     /// Whether `needed` permits can be spent now.
@@ -139,7 +133,7 @@ impl<C: Clock> Credit<C> {
 
     /// Whether the limiter is paused or has a rate of zero. Even permits that are paid for wait then.
     fn is_stopped(&self) -> bool {
-        self.limiter.inspect(|reading| reading.held_ticks() > 0 || reading.rules.max_request() == 0)
+        self.limiter.inspect(|reading| reading.is_paused() || reading.rules.max_request() == 0)
     }
 
     pub(super) fn usable(&self, wanted: u64) -> u64 {
@@ -147,8 +141,8 @@ impl<C: Clock> Credit<C> {
     }
 
     /// Adds an instalment, and returns the total.
-    pub(super) fn add(&mut self, permits: u64, paid_tick: u64, was_waited_for: bool) -> u64 {
-        self.paid_tick = if self.permits == 0 { paid_tick } else { self.paid_tick };
+    pub(super) fn add(&mut self, permits: u64, paid_at: Timestamp, was_waited_for: bool) -> u64 {
+        self.paid_at = if self.permits == 0 { paid_at } else { self.paid_at };
         self.was_waited_for |= was_waited_for;
         self.expiry_tick = None;
         self.permits = self.permits.saturating_add(permits);
@@ -158,7 +152,7 @@ impl<C: Clock> Credit<C> {
     /// The size of the next instalment, for a call that wants `wanted` permits in all. It is at least 1.
     pub(super) fn next_instalment(&self, wanted: u64) -> u64 {
         let (limiter, unpaid) = (&self.limiter, wanted.saturating_sub(self.permits));
-        let transfers = u32::try_from(limiter.waiter_count() + 1).unwrap_or(u32::MAX);
+        let transfers = u32::try_from(limiter.queue.waiters() + 1).unwrap_or(u32::MAX);
         limiter.inspect(|reading| {
             let most = reading.instalment(u64::MAX, LONGEST_INSTALMENT);
             // A cost that needs several instalments takes smaller ones in a crowd. Ten transfers each ask
@@ -186,11 +180,12 @@ impl<C: Clock> Drop for Credit<C> {
     }
 }
 
-/// When to ask again after an instalment of `permits` was refused. A leaky bucket's queue may have
-/// been full, or the burst may have shrunk since the instalment was sized.
-pub(super) fn retry_after(denied: Denied, permits: u64) -> Result<Duration, Denied> {
-    match denied.reason() {
-        Reason::ZeroRate | Reason::CannotWait => Err(denied),
-        _ => denied.retry_after().or((permits > 1).then_some(Duration::ZERO)).ok_or(denied),
-    }
+/// Lets a transfer ask again, for less, if the burst has shrunk since an instalment of `permits` was sized.
+pub(super) fn pass_if_shrunk(denied: Denied, permits: u64) -> Result<(), Denied> {
+    let is_too_large = denied.retry_after().is_none()
+        && matches!(
+            denied.reason(),
+            Reason::ExceedsBurst | Reason::QueueFull | Reason::BeyondHorizon
+        );
+    if is_too_large && permits > 1 { Ok(()) } else { Err(denied) }
 }

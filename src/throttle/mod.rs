@@ -86,6 +86,15 @@ impl<T, C: Clock> Throttled<T, C> {
         }
     }
 
+    /// Waits with a priority, a tenant, or a limit on each wait. A call that would wait for longer fails with
+    /// [`io::ErrorKind::QuotaExceeded`], and may be made again. Needs the `async` feature.
+    #[cfg(feature = "async")]
+    #[must_use]
+    pub fn with_options(mut self, options: crate::WaitOptions) -> Self {
+        (self.read_credit.options, self.write_credit.options) = (options, options);
+        self
+    }
+
     /// The inner reader or writer.
     pub fn get_ref(&self) -> &T {
         &self.inner

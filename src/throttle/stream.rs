@@ -9,8 +9,10 @@ use futures_core::Stream;
 
 use super::credit::Credit;
 use crate::clock::{Clock, DefaultClock};
+use crate::demand::{Forecast, Load};
 use crate::error::{Denied, Reason};
-use crate::limiter::{RateLimiter, Reopening};
+use crate::limiter::RateLimiter;
+use crate::queue::{Limit, TaskWaiter, WaitOptions};
 
 /// A stream that takes an item's permits before it yields the item. Needs the `async` feature.
 ///
@@ -38,8 +40,18 @@ pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {
 }
 
 enum AfterError<C: Clock> {
-    WaitForRate(Reopening<C>),
+    WaitForRate(TaskWaiter<C, Reopening<C>>),
     YieldOnce,
+}
+
+/// A limit that is due as soon as the limiter's rate is not zero.
+struct Reopening<C>(Arc<RateLimiter<C>>);
+
+impl<C: Clock> Limit for Reopening<C> {
+    fn forecast(&self, _: Load, _: u64) -> Result<Forecast, Denied> {
+        let not_yet = self.0.quota().is_closed().then(|| Reason::NotYet.into());
+        Ok(Forecast { not_yet, ..Forecast::default() })
+    }
 }
 
 type Cost<Item> = dyn FnMut(&Item) -> u64 + Send + Sync;
@@ -63,6 +75,13 @@ impl<S: Stream, C: Clock> ThrottledStream<S, C> {
     pub fn with_cost(self, cost: impl FnMut(&S::Item) -> u64 + Send + Sync + 'static) -> Self {
         Self { cost: Box::new(cost), ..self }
     }
+
+    /// Waits with a priority, a tenant, or a limit on each wait. If a wait would be longer, the stream yields
+    /// a [`Denied`] and keeps the item.
+    pub fn with_options(mut self, options: WaitOptions) -> Self {
+        self.credit.options = options;
+        self
+    }
 }
 
 impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
@@ -70,8 +89,8 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        match &this.after_error {
-            Some(AfterError::WaitForRate(reopening)) => ready!(reopening.poll(context)),
+        match &mut this.after_error {
+            Some(AfterError::WaitForRate(waiter)) => _ = ready!(waiter.poll_turn(context)),
             Some(AfterError::YieldOnce) => {
                 this.after_error = None;
                 context.waker().wake_by_ref();
@@ -94,7 +113,9 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
         ready!(this.credit.poll_pay(context, cost, cost)).inspect_err(|denied| {
             this.after_error = Some(match denied.reason() {
                 Reason::ZeroRate => {
-                    AfterError::WaitForRate(Reopening::new(Arc::clone(&this.credit.limiter)))
+                    let limiter = &this.credit.limiter;
+                    let place = limiter.place(Reopening(Arc::clone(limiter)), 1);
+                    AfterError::WaitForRate(TaskWaiter::new(vec![place], WaitOptions::new()))
                 }
                 _ => AfterError::YieldOnce,
             });

@@ -1,0 +1,123 @@
+//! The count of a quota that refills little by little.
+//!
+//! A steady count is what is used, when, and the rate of the last grant. It drains at the higher of that
+//! rate and the caller's, and a request passes if the count plus its cost fits the caller's burst. With 90
+//! used under `100/min`, a caller under `10/min` needs the count down to 9, which takes 48.6 s. Its grant
+//! then leaves the count draining at 10 a minute. So the count never passes the largest burst, and never
+//! drains faster than the highest rate.
+
+use std::sync::Arc;
+
+use super::count::{Count, Tally};
+use crate::arithmetic::{Quote, Reading, Rules, State};
+use crate::bucket::PreparedQuota;
+use crate::error::Denied;
+use crate::plan::CountId;
+use crate::units::{Timestamp, WaitInUnits};
+
+/// A count as one caller sees it.
+pub(super) struct Steady<'a> {
+    pub(super) id: CountId,
+    pub(super) caller: &'a Arc<PreparedQuota>,
+    count: Option<&'a Count>,
+    /// The quota with the higher rate.
+    drain: &'a Arc<PreparedQuota>,
+    /// The caller's burst and policy, at the rate and in the units of `drain`.
+    pub(super) rules: Rules,
+    pub(super) state: State,
+    fraction: u64,
+}
+
+impl<'a> Steady<'a> {
+    /// Without a `count`, the key has used nothing as of `rested_at`.
+    pub(super) fn new(
+        id: CountId,
+        caller: &'a Arc<PreparedQuota>,
+        count: Option<&'a Count>,
+        rested_at: Timestamp,
+    ) -> Self {
+        let state = Tally { at: rested_at, amount: 0 }.state(&caller.rules);
+        let own =
+            Self { id, caller, count, drain: caller, rules: caller.rules, state, fraction: 0 };
+        let Some(Count { quota, tally, fraction, .. }) = count else { return own };
+
+        let (state, fraction) = (tally.state(&quota.rules), *fraction);
+        if quota.quota.rate() > caller.quota.rate()
+            && let Some(rules) = caller.rules.at_rate_of(&quota.rules)
+        {
+            return Self { drain: quota, rules, state, fraction, ..own };
+        }
+        let (state, fraction) =
+            quota.rules.restate(state, fraction, &own.rules, tally.at.as_nanos());
+        Self { state, fraction, ..own }
+    }
+
+    /// The count after a payment of `permits` as of `at`. `least_units` is what a pause has left used
+    /// by then, in the caller's units.
+    ///
+    /// The count takes the caller's rate, unless it is above the caller's burst. Otherwise one charge
+    /// after a downgrade would leave the whole count to be earned back at the lower rate.
+    pub(super) fn pay(
+        &self,
+        permits: u64,
+        at: Timestamp,
+        least_units: impl Fn(u64) -> u64,
+    ) -> Count {
+        let tick = self.count.map_or(at, |count| at.max(count.tally.at)).as_nanos();
+        let seen = self.rules.read(self.state, tick);
+        let quota = if seen.is_in_debt() { self.drain } else { self.caller };
+        let (state, fraction) = self.rules.restate(self.state, self.fraction, &quota.rules, tick);
+
+        let used_units = quota.rules.read(state, tick).deficit_in(quota.rules.permit_units());
+        let least_units = if seen.is_in_debt() { 0 } else { least_units(tick) };
+        let cost_units = permits.saturating_mul(quota.rules.permit_units());
+        let amount = used_units.max(least_units).saturating_add(cost_units);
+        let tally = Tally { at: Timestamp::from_nanos(tick), amount };
+        match self.count {
+            Some(count) if seen.deficit_units() > 0 => Count {
+                id: self.id,
+                quota: Arc::clone(quota),
+                tally,
+                fraction,
+                serial: count.serial,
+            },
+            before => Count::begin(self.id, quota, tally, before),
+        }
+    }
+}
+
+impl Count {
+    /// A steady count at its own rate.
+    pub(crate) fn read(&self, at: Timestamp) -> Reading<'_> {
+        self.quota.rules.read(self.tally.state(&self.quota.rules), at.as_nanos())
+    }
+}
+
+impl Tally {
+    #[inline]
+    pub(crate) fn state(self, rules: &Rules) -> State {
+        State::at(rules.scale.at(self.at.as_nanos()).units + u128::from(self.amount))
+    }
+
+    /// A try on a steady count that has the caller's own quota, in 64 bits. Returns the new tally, and
+    /// whether it begins a new count. `None` leaves the try to the account.
+    #[inline(always)]
+    pub(crate) fn try_steady(
+        self,
+        rules: &Rules,
+        permits: u64,
+        now: Timestamp,
+    ) -> Option<Result<(Self, bool), Denied>> {
+        let (costs, scale) = (rules.bucket_for(permits)?, rules.scale);
+        let moment = scale.at(now.as_nanos());
+        let earned_units = moment.units.checked_sub(scale.at(self.at.as_nanos()).units)?;
+        let used_units = self.amount.saturating_sub(earned_units.try_into().unwrap_or(u64::MAX));
+
+        let Quote { wait_units: units, deficit_units } = costs.decide(used_units, permits);
+        if units > 0 {
+            let (passed, tick_length) = (moment.fraction, rules.tick_length);
+            return Some(Err(Denied::not_yet(WaitInUnits { units, passed, scale, tick_length })));
+        }
+        Some(Ok((Self { at: now, amount: deficit_units }, used_units == 0)))
+    }
+}
