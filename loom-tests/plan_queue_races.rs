@@ -6,7 +6,7 @@ use crate::keyed::PlanLimiter;
 use crate::plan::Plan;
 use crate::queue_races::Task;
 use crate::race::{LoomClock, explore, spawn};
-use crate::waiting::WaitOptions;
+use crate::queue::WaitOptions;
 
 /// One key, which has spent its burst of 2.
 #[derive(Clone)]

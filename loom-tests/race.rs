@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use crate::clock::{Clock, Sleep};
 use crate::error::Denied;
-use crate::limiter::{LocalLimiter, RateLimiter};
+use crate::limiter::{LocalLimiter, RateLimiter, Reservation};
 use crate::quota::Quota;
 use crate::sync::SPURIOUS_FAILURES;
 use crate::units::Timestamp;
-use crate::waiting::Reservation;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Call {

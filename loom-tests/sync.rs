@@ -2,9 +2,11 @@
 
 use std::cell::Cell;
 use std::hash::{BuildHasherDefault, DefaultHasher};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::sync::atomic::Ordering::{self, Relaxed};
 
+use loom::sync::Condvar;
 pub use loom::sync::atomic::fence;
 pub use loom::sync::{Mutex, MutexGuard};
 
@@ -28,8 +30,37 @@ pub fn stripe_index() -> usize {
 }
 
 /// A count that went on from one run of a model to the next would make some runs yield.
-pub fn count_async_call() -> u16 {
-    1
+pub fn async_calls() -> u16 {
+    0
+}
+
+pub fn set_async_calls(_: u16) {}
+
+/// What a thread parks on. Loom's own `unpark` also wakes a thread that is waiting for a lock.
+#[derive(Clone, Default)]
+pub struct Thread(Arc<(Mutex<bool>, Condvar)>);
+
+loom::thread_local!(static THREAD: Thread = Thread::default());
+
+pub fn current_thread() -> Thread {
+    THREAD.with(Thread::clone)
+}
+
+/// The timeout never ends, so a lost wake-up is a deadlock, which loom reports.
+pub fn park_for(_: Duration) {
+    let (is_unparked, changed) = &*current_thread().0;
+    let mut is_unparked = lock(is_unparked);
+    while !std::mem::take(&mut *is_unparked) {
+        is_unparked = changed.wait(is_unparked).unwrap();
+    }
+}
+
+impl Thread {
+    pub fn unpark(&self) {
+        let (is_unparked, changed) = &*self.0;
+        *lock(is_unparked) = true;
+        changed.notify_one();
+    }
 }
 
 pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
