@@ -9,7 +9,7 @@ use super::bill::BoxFuture;
 use super::settings::Epilogue;
 
 /// Applies an epilogue to a response. It is a pointer since only some responses are HTTP's.
-pub(super) type Finish<T> = fn(&mut Epilogue, &mut T);
+pub(super) type Finish<T> = fn(Epilogue, &mut T);
 
 pin_project! {
     /// The future of a [`RateLimit`](super::RateLimit) or a [`Wait`](super::Wait). `F` is the inner
@@ -24,7 +24,9 @@ pin_project! {
 pin_project! {
     #[project = Projection]
     pub(super) enum Stage<F, T, E> {
-        Called { #[pin] inner: F, finish: Option<(Finish<T>, Epilogue)> },
+        Called { #[pin] inner: F },
+        // Called, and with something to do to the response.
+        Finishing { #[pin] inner: F, finish: Finish<T>, epilogue: Option<Epilogue> },
         Refused { output: Option<Result<T, E>> },
         Waiting { rest: BoxFuture<'static, Result<T, E>> },
     }
@@ -38,11 +40,10 @@ impl<F: Future<Output = Result<T, Inner>>, T, Inner: Into<E>, E> Future
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, E>> {
         match self.project().stage.project() {
-            Projection::Called { inner, finish } => {
+            Projection::Called { inner } => inner.poll(context).map_err(Into::into),
+            Projection::Finishing { inner, finish, epilogue } => {
                 let mut response = ready!(inner.poll(context)).map_err(Into::into)?;
-                if let Some((finish, epilogue)) = finish {
-                    finish(epilogue, &mut response);
-                }
+                finish(epilogue.take().expect("it has ended"), &mut response);
                 Poll::Ready(Ok(response))
             }
             Projection::Refused { output } => Poll::Ready(output.take().expect("it has ended")),

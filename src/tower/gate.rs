@@ -61,9 +61,11 @@ impl<Request> Gate<Request> {
             let (key, is_peer_missed) = needing_peer(|| pick_key(request));
             let mut rule = |result: &Result<(), Denied>, receipt: &dyn Deref<Target = Receipt>| {
                 let (key, denied) = (L::shown_key(&key), result.as_ref().err());
-                let passes =
-                    conclude(&Ruling { key, cost, denied, waited: Duration::ZERO, receipt });
-                denied.filter(|_| !passes).map_or(Start::Passed(None), |it| Start::Refused(*it))
+                let ruling = Ruling { key, cost, denied, waited: Duration::ZERO, receipt };
+                match (conclude(&ruling), denied) {
+                    (false, Some(denied)) => Start::Refused(*denied),
+                    _ => Start::Passed(None),
+                }
             };
             if is_peer_missed {
                 let result = Err(Reason::NoPeerAddress.into());
@@ -80,12 +82,11 @@ impl<Request> Gate<Request> {
                 return rule(result, &look);
             }
             let Some(receipt) = limiter.spend_now(&key, cost, options.max_wait()) else {
-                return Start::Pending(Bill::new((Arc::clone(&limiter), key), cost, options));
+                return Start::Pending(Bill::new((limiter.clone(), key), cost, options));
             };
             let mut start = rule(&receipt.result(), &&receipt);
-            if let (Start::Passed(bill), true) = (&mut start, gate.may_refund) {
-                bill.insert(Bill::new((Arc::clone(&limiter), key), cost, options)).receipt =
-                    receipt;
+            if let (true, Start::Passed(bill)) = (gate.may_refund, &mut start) {
+                bill.insert(Bill::new((limiter.clone(), key), cost, options)).receipt = receipt;
             }
             start
         });

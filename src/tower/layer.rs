@@ -11,6 +11,7 @@ use http::{HeaderMap, Response, response};
 use super::address::ClientAddress;
 use super::decision::Decision;
 use super::gate::Gate;
+use super::headers::LimitHeaders;
 use super::settings::LayerSettings;
 use crate::{Denied, Global, KeyedLimiter, Limiter, Quota, QuotaError, SetupError, WaitOptions};
 
@@ -205,7 +206,12 @@ impl<R> RateLimitLayer<R> {
         mut self,
         write: impl Fn(&Decision<'_>, &mut HeaderMap) + Send + Sync + 'static,
     ) -> Self {
-        self.settings_mut().write_headers = Some(Arc::new(write));
+        // The map is made here, where the compiler can leave it out for a function that writes nothing.
+        self.settings_mut().write_headers = Some(Arc::new(move |decision| {
+            let mut headers = HeaderMap::new();
+            write(decision, &mut headers);
+            (!headers.is_empty()).then(|| LimitHeaders::Own(Box::new(headers)))
+        }));
         self
     }
 

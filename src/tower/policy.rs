@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 
-use super::structured::{field, push_item, push_parameter, quoted, whole_seconds};
-use crate::{Balance, Denied, Quota};
+use super::headers::LimitHeaders;
+use super::structured::{digits, field, push_item, push_parameter, quoted, whole_seconds};
+use crate::{Balance, Denied, Quota, Receipt};
 
 /// If a thread has more policies than this in use at once, their fields are written again and again. That
 /// costs time, and changes no answer.
@@ -20,42 +21,47 @@ thread_local! {
     static KEPT: RefCell<Vec<HeaderPolicy>> = const { RefCell::new(Vec::new()) };
 }
 
-pub(super) struct HeaderPolicy {
-    layer_name: Arc<str>,
+struct HeaderPolicy {
+    /// The layer's.
+    name: Arc<str>,
     quotas: Box<[Quota]>,
     /// Each quota's name, in quotes. An unlimited quota is left out of the headers, and has no name.
     item_names: Box<[Option<String>]>,
     /// The value of `RateLimit-Policy`. `None` if every quota is unlimited. Each response gets a clone, so
     /// threads that shared one value would contend for its count of references.
-    pub(super) field: Option<HeaderValue>,
+    field: Option<HeaderValue>,
     /// Where `RateLimit` is written, which saves each response an allocation.
     buffer: Vec<u8>,
 }
 
-impl HeaderPolicy {
-    /// Shows `read` the policy of a layer's `quotas`, unless the thread is ending.
-    #[inline]
-    pub(super) fn with(layer_name: &Arc<str>, quotas: &[Quota], read: impl FnOnce(&mut Self)) {
-        let is_wanted =
-            |kept: &Self| Arc::ptr_eq(&kept.layer_name, layer_name) && *kept.quotas == *quotas;
-        let _thread_is_ending = KEPT.try_with(|kept| {
-            let mut kept = kept.borrow_mut();
-            let index = kept.iter().position(is_wanted).unwrap_or_else(|| {
-                kept.truncate(MAX_KEPT_POLICIES - 1);
-                kept.insert(0, Self::new(layer_name, quotas));
-                0
-            });
-            read(&mut kept[index]);
-        });
+/// The headers for `receipt`. `None` if there is no limit to tell of, for a refusal that is not the client's
+/// fault, or if the thread is ending.
+pub(super) fn headers_for(
+    name: &Arc<str>,
+    denied: Option<&Denied>,
+    receipt: &Receipt,
+) -> Option<LimitHeaders> {
+    if denied.is_some_and(|denied| denied.reason().is_fault()) {
+        return None;
     }
+    let is_wanted =
+        |kept: &HeaderPolicy| Arc::ptr_eq(&kept.name, name) && *kept.quotas == *receipt.quotas();
+    let write = |kept: &mut Vec<HeaderPolicy>| {
+        let index = kept.iter().position(is_wanted).unwrap_or_else(|| {
+            kept.truncate(MAX_KEPT_POLICIES - 1);
+            kept.insert(0, HeaderPolicy::new(name, receipt.quotas()));
+            0
+        });
+        let balances = kept[index].describe(receipt.balances(), denied);
+        Some(LimitHeaders::Standard(kept[index].field.clone()?, balances))
+    };
+    KEPT.try_with(|kept| write(&mut kept.borrow_mut())).ok()?
+}
 
+impl HeaderPolicy {
     /// The value of `RateLimit`. `None` if there are no balances.
     #[inline]
-    pub(super) fn describe(
-        &mut self,
-        balances: &[Balance],
-        denied: Option<&Denied>,
-    ) -> Option<HeaderValue> {
+    fn describe(&mut self, balances: &[Balance], denied: Option<&Denied>) -> Option<HeaderValue> {
         self.buffer.clear();
         for (index, (name, balance)) in self.item_names.iter().zip(balances).enumerate() {
             let Some(name) = name else { continue };
@@ -68,12 +74,14 @@ impl HeaderPolicy {
                 _ => (balance.remaining(), Some(balance.next_after())),
             };
             push_item(&mut self.buffer, name.as_bytes());
+            let (left, seconds) =
+                (digits(left), until_more.map(|wait| digits(whole_seconds(wait))));
             // The draft's `r` and `t` are called `a` and `w` from its version 12. Both pairs are sent,
             // since a client skips parameters that it does not know.
             for [left_letter, seconds_letter] in [*b"rt", *b"aw"] {
                 push_parameter(&mut self.buffer, left_letter, left);
-                if let Some(wait) = until_more {
-                    push_parameter(&mut self.buffer, seconds_letter, whole_seconds(wait));
+                if let Some(seconds) = seconds {
+                    push_parameter(&mut self.buffer, seconds_letter, seconds);
                 }
             }
         }
@@ -81,11 +89,11 @@ impl HeaderPolicy {
     }
 
     #[cold]
-    fn new(layer_name: &Arc<str>, quotas: &[Quota]) -> Self {
+    fn new(name: &Arc<str>, quotas: &[Quota]) -> Self {
         let item_name = |(number, quota): (usize, &Quota)| match quotas.len() {
             _ if quota.rate().is_infinite() => None,
-            1 => Some(quoted(layer_name)),
-            _ => Some(quoted(&format!("{layer_name}-{number}"))),
+            1 => Some(quoted(name)),
+            _ => Some(quoted(&format!("{name}-{number}"))),
         };
         let item_names: Box<[_]> = (1..).zip(quotas).map(item_name).collect();
         let mut buffer = Vec::new();
@@ -93,13 +101,13 @@ impl HeaderPolicy {
             let Some(name) = name else { continue };
             let (permits, window_seconds) = whole_rate(quota);
             push_item(&mut buffer, name.as_bytes());
-            push_parameter(&mut buffer, b'q', permits);
+            push_parameter(&mut buffer, b'q', digits(permits));
             if let Some(window_seconds) = window_seconds {
-                push_parameter(&mut buffer, b'w', window_seconds);
+                push_parameter(&mut buffer, b'w', digits(window_seconds));
             }
         }
         let field = field(&buffer);
-        Self { layer_name: layer_name.clone(), quotas: quotas.into(), item_names, field, buffer }
+        Self { name: name.clone(), quotas: quotas.into(), item_names, field, buffer }
     }
 }
 

@@ -42,9 +42,11 @@ pub(super) fn standard<B: Default>(request: &Parts, denied: &Denied) -> Response
 pub(super) fn complete<B: 'static>(
     mut response: Response<B>,
     denied: &Denied,
-    headers: &mut LimitHeaders,
+    headers: Option<LimitHeaders>,
 ) -> Response<B> {
-    headers.move_to(&mut response);
+    if let Some(headers) = headers {
+        headers.add_to(&mut response);
+    }
     if let Some(wait) = wait_to_tell(denied) {
         response.headers_mut().entry(RETRY_AFTER).or_insert(whole_seconds(wait).into());
     }

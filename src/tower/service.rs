@@ -20,7 +20,7 @@ use super::settings::Epilogue;
 use crate::Denied;
 
 /// Makes the output for a refused request.
-type Refuse<R, T, E> = fn(&R, &Parts, &Denied, &mut LimitHeaders) -> Result<T, E>;
+type Refuse<R, T, E> = fn(&R, &Parts, &Denied, Option<LimitHeaders>) -> Result<T, E>;
 
 /// The service that a [`RateLimitLayer`] makes.
 pub struct RateLimit<S, R = ()> {
@@ -47,33 +47,36 @@ impl<S: Clone + Send + 'static, R: Send + Sync + 'static> RateLimit<S, R> {
     where
         S: Service<Request<In>, Response = T, Error: Into<E>, Future: Send>,
     {
-        let ((request, body), mut epilogue) = (request.into_parts(), Epilogue::default());
-        let stage = match self.layer.settings.start(&request, &mut epilogue.headers) {
+        let ((request, body), mut headers) = (request.into_parts(), None);
+        let stage = match self.layer.settings.start(&request, &mut headers) {
+            Start::Passed(None) if headers.is_none() => {
+                Stage::Called { inner: self.inner.call(Request::from_parts(request, body)) }
+            }
             Start::Passed(bill) => {
-                epilogue.refund = bill.map(|bill| (Arc::clone(&self.layer.settings), bill));
+                let refund = bill.map(|bill| (Arc::clone(&self.layer.settings), bill));
                 let inner = self.inner.call(Request::from_parts(request, body));
-                Stage::Called { inner, finish: epilogue.has_work().then_some((finish, epilogue)) }
+                Stage::Finishing { inner, finish, epilogue: Some(Epilogue { headers, refund }) }
             }
             Start::Refused(denied) => {
                 // The service's readiness may be a place under a concurrency limit, which an idle
                 // connection would otherwise hold on to.
                 drop(take_ready(&mut self.inner));
-                let output = refuse(&self.layer.refusal, &request, &denied, &mut epilogue.headers);
+                let output = refuse(&self.layer.refusal, &request, &denied, headers);
                 Stage::Refused { output: Some(output) }
             }
             Start::Pending(mut bill) => {
                 let (mut inner, layer) = (take_ready(&mut self.inner), Arc::clone(&self.layer));
                 let rest = Box::pin(async move {
-                    let (settings, mut epilogue) = (&layer.settings, Epilogue::default());
+                    let (settings, mut headers) = (&layer.settings, None);
                     bill.admit(&mut inner, settings.is_dry_run).await.map_err(Into::into)?;
-                    let outcome = settings.conclude_bill(&request, &bill, &mut epilogue.headers);
+                    let outcome = settings.conclude_bill(&request, &bill, &mut headers);
                     if let Err(denied) = outcome {
-                        return refuse(&layer.refusal, &request, &denied, &mut epilogue.headers);
+                        return refuse(&layer.refusal, &request, &denied, headers);
                     }
-                    epilogue.refund = settings.gate.may_refund.then(|| (settings.clone(), bill));
+                    let refund = settings.gate.may_refund.then(|| (settings.clone(), bill));
                     let response = inner.call(Request::from_parts(request, body));
                     let mut response = response.await.map_err(Into::into)?;
-                    finish(&mut epilogue, &mut response);
+                    finish(Epilogue { headers, refund }, &mut response);
                     Ok(response)
                 });
                 Stage::Waiting { rest }

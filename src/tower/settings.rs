@@ -10,10 +10,11 @@ use super::bill::Bill;
 use super::decision::Decision;
 use super::gate::{FunctionOf, Gate, Ruling, Start};
 use super::grpc;
-use super::headers::{LimitHeaders, WriteHeaders};
+use super::headers::LimitHeaders;
+use super::policy::headers_for;
 use crate::Denied;
 
-type Observer = dyn Fn(&Decision<'_>) + Send + Sync;
+type OfDecision<Out> = Arc<dyn Fn(&Decision<'_>) -> Out + Send + Sync>;
 
 #[derive(Clone)]
 pub(super) struct LayerSettings {
@@ -21,16 +22,15 @@ pub(super) struct LayerSettings {
     pub(super) name: Arc<str>,
     pub(super) is_exempt: Option<FunctionOf<Parts, bool>>,
     pub(super) is_refunded: Option<FunctionOf<response::Parts, bool>>,
-    pub(super) observer: Option<Arc<Observer>>,
+    pub(super) observer: Option<OfDecision<()>>,
     /// `None` sends the standard headers.
-    pub(super) write_headers: Option<Arc<WriteHeaders>>,
+    pub(super) write_headers: Option<OfDecision<Option<LimitHeaders>>>,
     pub(super) is_dry_run: bool,
 }
 
 /// What is left to do once the inner service has responded.
-#[derive(Default)]
 pub(super) struct Epilogue {
-    pub(super) headers: LimitHeaders,
+    pub(super) headers: Option<LimitHeaders>,
     pub(super) refund: Option<(Arc<LayerSettings>, Box<Bill>)>,
 }
 
@@ -38,7 +38,7 @@ impl LayerSettings {
     /// Decides a request if that needs no future. `headers` are filled in and not returned, since they
     /// are too large to return cheaply.
     #[inline]
-    pub(super) fn start(&self, request: &Parts, headers: &mut LimitHeaders) -> Start {
+    pub(super) fn start(&self, request: &Parts, headers: &mut Option<LimitHeaders>) -> Start {
         if self.is_exempt.as_ref().is_some_and(|is_exempt| is_exempt(request)) {
             return Start::Passed(None);
         }
@@ -50,7 +50,7 @@ impl LayerSettings {
         &self,
         request: &Parts,
         bill: &Bill,
-        headers: &mut LimitHeaders,
+        headers: &mut Option<LimitHeaders>,
     ) -> Result<(), Denied> {
         let (key, result, receipt) = (bill.payer.key(), bill.receipt.result(), &&bill.receipt);
         let (cost, waited, denied) = (bill.cost, bill.waited, result.as_ref().err());
@@ -60,15 +60,20 @@ impl LayerSettings {
 
     /// Writes the headers, calls the observer, and says whether the request passes.
     #[inline(always)]
-    fn conclude(&self, request: &Parts, ruling: &Ruling, headers: &mut LimitHeaders) -> bool {
+    fn conclude(
+        &self,
+        request: &Parts,
+        ruling: &Ruling,
+        headers: &mut Option<LimitHeaders>,
+    ) -> bool {
         let decision =
             Decision { request, policy: &self.name, ruling, is_dry_run: self.is_dry_run };
         match &self.write_headers {
             // Clients would slow down to obey a dry run's headers, and the run would then not show what the
             // limit does to the real traffic.
             _ if self.is_dry_run || self.gate.is_outgoing => {}
-            Some(write) => headers.set_own(&**write, &decision),
-            None => headers.set_standard(&self.name, ruling.denied, ruling.receipt),
+            Some(write) => *headers = write(&decision),
+            None => *headers = headers_for(&self.name, ruling.denied, ruling.receipt),
         }
         if let Some(observer) = &self.observer {
             observer(&decision);
@@ -90,22 +95,19 @@ impl LayerSettings {
 }
 
 impl Epilogue {
-    #[inline]
-    pub(super) fn has_work(&self) -> bool {
-        self.headers.policy.is_some() || self.headers.own.is_some() || self.refund.is_some()
-    }
-
     /// Makes any refund, and adds the headers. The standard headers show a refund that needed no trip.
-    pub(super) fn finish<B>(&mut self, response: &mut Response<B>) {
-        if let Some((settings, bill)) = self.refund.take()
+    pub(super) fn finish<B>(mut self, response: &mut Response<B>) {
+        if let Some((settings, bill)) = self.refund
             && bill.receipt.result().is_ok()
             && settings.is_refunded(response)
             && let Some(receipt) = bill.refund()
             && !settings.is_dry_run
             && settings.write_headers.is_none()
         {
-            self.headers.set_standard(&settings.name, None, &receipt);
+            self.headers = headers_for(&settings.name, None, &receipt);
         }
-        self.headers.move_to(response);
+        if let Some(headers) = self.headers {
+            headers.add_to(response);
+        }
     }
 }

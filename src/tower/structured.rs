@@ -6,22 +6,25 @@ use http::HeaderValue;
 
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
-/// Appends a parameter such as `;r=5`. It does without `write!`, which would cost more than the
-/// limiter's check does.
+/// A number as text, with a byte for each of up to 15 digits. The first digit is in the lowest byte, and
+/// unused bytes are zero. This does without `write!`, which would cost more than the limiter's check does.
 #[inline]
-pub(super) fn push_parameter(list: &mut Vec<u8>, letter: u8, value: u64) {
-    // A byte for each of up to 15 digits. The first digit is in the lowest byte.
-    let (mut digits, mut length, mut rest) = (0_u128, 0, value.min(MAX_INTEGER));
-    while length == 0 || rest > 0 {
+pub(super) fn digits(value: u64) -> u128 {
+    let (mut digits, mut rest) = (0, value.min(MAX_INTEGER));
+    while digits == 0 || rest > 0 {
         digits = digits << 8 | u128::from(b'0' + (rest % 10) as u8);
-        length += 1;
         rest /= 10;
     }
+    digits
+}
+
+/// Appends a parameter such as `;r=5`, given its value's [`digits`].
+#[inline]
+pub(super) fn push_parameter(list: &mut Vec<u8>, letter: u8, digits: u128) {
     list.extend_from_slice(&[b';', letter, b'=']);
-    let end = list.len() + length;
     // All 16 bytes are copied and then cut back, since a copy of fixed length needs no `memcpy` call.
     list.extend_from_slice(&digits.to_le_bytes());
-    list.truncate(end);
+    list.truncate(list.len() - digits.leading_zeros() as usize / 8);
 }
 
 /// Appends an item, to which parameters may then be added.

@@ -102,7 +102,7 @@ where
     fn call(&mut self, request: Request) -> Self::Future {
         let mut inner = take_ready(&mut self.inner);
         let stage = match self.layer.gate.start(&request, &mut |it| it.denied.is_none()) {
-            Start::Passed(_) => Stage::Called { inner: inner.call(request), finish: None },
+            Start::Passed(_) => Stage::Called { inner: inner.call(request) },
             Start::Refused(denied) => Stage::Refused { output: Some(Err(denied.into())) },
             Start::Pending(mut bill) => {
                 let rest = Box::pin(async move {

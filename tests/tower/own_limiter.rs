@@ -166,3 +166,16 @@ async fn a_request_that_does_not_wait_asks_for_no_future() {
     send(&layer().outgoing().layer(handler()), to("/")).await;
     send(&WaitLayer::global(limiter()).layer(handler()), to("/")).await;
 }
+
+#[test]
+fn a_refusal_that_it_makes_equals_only_one_that_holds_the_same() {
+    let made = Denied::from(Reason::NotYet).with_retry_after(SECOND);
+    let lone = RateLimiter::with_clock(quota("1/s"), ManualClock::new());
+    assert_eq!(lone.try_acquire().and(lone.try_acquire()), Err(made));
+
+    let (plans, plan) = (PlanLimiter::with_clock(ManualClock::new()), plan("9/s; 1/s"));
+    let of_plan = plans.try_acquire(&7, &plan).and(plans.try_acquire(&7, &plan)).unwrap_err();
+    assert_ne!(of_plan, made);
+    assert_eq!(of_plan.with_retry_after(SECOND), of_plan);
+    assert!(format!("{of_plan:?}").ends_with("quota_index: Some(1), is_fallback: false }"));
+}
