@@ -8,7 +8,7 @@ mod server;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use mock_time::MockTime;
 use server::Server;
 use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
@@ -69,6 +69,18 @@ async fn waits<K>(limiter: &impl Limiter<K>, key: &K) {
     assert_eq!(gist(&limiter.spend_async(key, 1, PATIENT).await), (None, 30, 0));
 }
 
+async fn bans<K>(limiter: &impl Limiter<K>, key: &K) {
+    assert_eq!(gist(&limiter.spend_async(key, 4, AT_ONCE).await), (None, 0, 6));
+    limiter.pause_for_async(key, Duration::MAX).await.unwrap();
+    assert_eq!(gist(&limiter.spend_async(key, 1, AT_ONCE).await), (Some(Reason::NotYet), 0, 0));
+    let lift = async {
+        sleep(SECOND * 60).await;
+        limiter.resume_async(key).await.unwrap();
+    };
+    let (held, ()) = join(limiter.spend_async(key, 1, PATIENT), lift).await;
+    assert_eq!(gist(&held), (None, 60, 0));
+}
+
 async fn rehearses<K: Sync>(limiter: &impl Limiter<K>, key: &K) {
     let (start, mut waits) = (Instant::now(), Vec::new());
     for cost in [10, 2, 2, 2] {
@@ -115,6 +127,7 @@ async fn paces(layer: WaitLayer<u64>) {
 async fn check<K: Clone + Send + Sync + 'static, L: Limiter<K>>(new: impl Fn() -> L, key: K) {
     bills(&new(), &key).await;
     waits(&Arc::new(new()), &key).await;
+    bans(&new(), &key).await;
     rehearses(&new(), &key).await;
     let same_key = key.clone();
     guards(RateLimitLayer::keyed(new(), move |_| same_key.clone())).await;

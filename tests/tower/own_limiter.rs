@@ -49,6 +49,10 @@ impl Limiter<Global> for Purse {
     async fn pause_for_async(&self, _: &Global, _: Duration) -> Result<(), Denied> {
         unreachable!("a layer pauses nothing")
     }
+
+    async fn resume_async(&self, _: &Global) -> Result<(), Denied> {
+        unreachable!("a layer pauses nothing")
+    }
 }
 
 #[tokio::test]
@@ -146,6 +150,10 @@ impl Limiter<Global> for Immediate {
     async fn pause_for_async(&self, _: &Global, _: Duration) -> Result<(), Denied> {
         unreachable!("a layer pauses nothing")
     }
+
+    async fn resume_async(&self, _: &Global) -> Result<(), Denied> {
+        unreachable!("a layer pauses nothing")
+    }
 }
 
 #[tokio::test]
@@ -165,6 +173,15 @@ async fn a_request_that_does_not_wait_asks_for_no_future() {
     }
     send(&layer().outgoing().layer(handler()), to("/")).await;
     send(&WaitLayer::global(limiter()).layer(handler()), to("/")).await;
+}
+
+#[test]
+fn a_local_limiter_grants_a_new_key_with_no_future() {
+    let (keyed, plans) = (KeyedLimiter::new(quota("1/h")).unwrap(), PlanLimiter::new());
+    for is_granted in [true, false] {
+        assert_eq!(keyed.spend_now(&7, 1, SECOND).is_some(), is_granted);
+        assert_eq!(plans.spend_now(&(7, plan("1/h")), 1, SECOND).is_some(), is_granted);
+    }
 }
 
 #[test]

@@ -39,12 +39,12 @@ async fn millis_to_serve(service: &Handler, uri: &str) -> u128 {
 }
 
 #[tokio::test(start_paused = true)]
-async fn dropping_a_request_that_was_granted_long_ago_mints_nothing() {
+async fn dropping_a_request_that_was_passed_long_ago_mints_nothing() {
     let (service, _) = waiting("10/s", FOR_EVER);
     assert_eq!(millis_to_serve(&service, "/?10").await, 0);
     let mut kept = Box::pin(send(&service, to("/?10")));
     assert!(kept.as_mut().now_or_never().is_none());
-    assert_eq!(millis_to_serve(&service, "/?1").await, 1100);
+    assert_eq!(millis_to_serve(&service, "/?1").await, 1002);
     sleep(Duration::from_millis(58_900)).await;
     assert_eq!(millis_to_serve(&service, "/?10").await, 0);
     drop(kept);
@@ -96,7 +96,7 @@ async fn a_rate_above_the_timers_is_kept_with_a_burst_of_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_wait_past_the_windows_that_are_spoken_for_is_refused_at_once_and_so_in_a_dry_run() {
+async fn a_wait_past_the_windows_that_are_spoken_for_is_refused_and_so_in_a_dry_run() {
     let (text, max_wait) = ("5/s fixed", Duration::from_secs(2));
     for (is_dry_run, is_planned) in [(false, false), (false, true), (true, false), (true, true)] {
         let (clock, plan) = (TokioClock::new(), plan(text));
@@ -116,7 +116,16 @@ async fn a_wait_past_the_windows_that_are_spoken_for_is_refused_at_once_and_so_i
                 }
             });
         let service = layer.with_max_wait(max_wait).with_dry_run(is_dry_run).layer(handler());
-        join_all(["/?5", "/?2", "/?5", "/?3"].map(|uri| send(&service, to(uri)))).await;
-        assert_eq!(Vec::from_iter(refused.try_iter()), [(3, Duration::ZERO)]);
+        let sent = ["/?5", "/?2", "/?5", "/?3", "/?4"].map(|uri| send(&service, to(uri)));
+        join_all(sent).await;
+        // The two windows have too little for the last request, which is plain at once. They would have
+        // enough for the one before it, but for the 3 that the first window cannot give to a request of 5.
+        // A dry run under a plan is a plain charge, which knows nothing of those 3.
+        let expected: &[_] = match (is_dry_run, is_planned) {
+            (false, _) => &[(4, Duration::ZERO), (3, max_wait)],
+            (true, false) => &[(3, Duration::ZERO), (4, Duration::ZERO)],
+            (true, true) => &[(4, Duration::ZERO)],
+        };
+        assert_eq!(Vec::from_iter(refused.try_iter()), expected, "on a plan: {is_planned}");
     }
 }

@@ -91,8 +91,8 @@ async fn a_waiter_that_is_no_longer_polled_holds_nobody_up() {
         served_at(&service, "/").await;
         let mut neglected = pin!(send(&service, to("/")));
         assert!((&mut neglected).now_or_never().is_none());
-        assert!((200..=300).contains(&served_at(&service, "/").await));
-        assert_eq!(neglected.now_or_never().unwrap().status(), 200);
+        assert_eq!(served_at(&service, "/").await, 102);
+        assert!((200..=202).contains(&neglected.await.into_body()));
     }
 }
 
@@ -121,12 +121,12 @@ async fn a_dropped_waiter_costs_nobody_anything() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_plan_gives_back_a_grant_that_nobody_collects() {
+async fn nothing_is_taken_for_a_request_that_is_not_polled() {
     let service = timed(layer_on(true, "2/s"));
     served_at(&service, "/?2").await;
     let mut neglected = Box::pin(send(&service, to("/")));
     assert!((&mut neglected).now_or_never().is_none());
-    assert_eq!(served_at(&service, "/").await, 1000);
+    assert_eq!(served_at(&service, "/").await, 502);
     drop(neglected);
     assert_eq!(served_at(&service, "/").await, 1000);
 }
@@ -163,14 +163,14 @@ async fn waiters_on_a_plan_keep_to_all_of_its_quotas() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_request_on_a_new_plan_does_not_stand_behind_those_on_the_old() {
+async fn a_keys_waiters_follow_the_plan_of_its_latest_request() {
     let (free, paid) = (plan("1/min"), plan("9/min"));
     let layer = RateLimitLayer::keyed(PlanLimiter::with_clock(TokioClock::new()), move |request| {
         ((), if request.uri == "/paid" { paid.clone() } else { free.clone() })
     });
     let service = timed(layer.with_max_wait(HOUR));
     let served_ms = join_all(["/", "/", "/paid"].map(|uri| served_at(&service, uri))).await;
-    assert_eq!(served_ms, [0, 60_000, 0]);
+    assert_eq!(served_ms, [0, 0, 0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -240,5 +240,16 @@ async fn a_request_of_a_higher_priority_goes_first() {
         }));
         let sent = ["/a", "/a", "/a", "/a?1"].map(|uri| served_at(&service, uri));
         assert_eq!(join_all(sent).await, [0, 2000, 3000, 1000]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_take_turns() {
+    for is_plan in [false, true] {
+        let service = timed(layer_on(is_plan, "1/s").with_wait_options(|request| {
+            WaitOptions::new().with_tenant(request.uri.query().is_some().into())
+        }));
+        let sent = ["/a", "/a", "/a", "/a", "/a?1", "/a?1"].map(|uri| served_at(&service, uri));
+        assert_eq!(join_all(sent).await, [0, 1000, 3000, 5000, 2000, 4000]);
     }
 }
