@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::arithmetic::Rules;
 use crate::bucket::PreparedQuota;
 use crate::plan::CountId;
 use crate::units::Timestamp;
@@ -81,17 +82,44 @@ impl Count {
         Self { id, quota: Arc::clone(quota), tally, fraction: 0, serial }
     }
 
-    pub(super) fn is_window(&self) -> bool {
-        self.quota.rules.window.is_some()
+    /// The permits that are used, rounded up. A steady count drains at its own rate.
+    pub(crate) fn used(&self, now: Now) -> u64 {
+        match self.id.is_window {
+            true => self.rolled_to(now.wall).amount,
+            false => self.read(now.steady).deficit_in(1),
+        }
     }
+
+    /// Whether this is the count that a caller under `quota` pays into, if that quota has `id`.
+    pub(super) fn is_own(&self, id: CountId, quota: &PreparedQuota) -> bool {
+        self.id == id && self.has_calendar_of(quota)
+    }
+}
+
+impl Tally {
+    /// The wall time from which the count is empty.
+    pub(crate) fn empty_at(self, rules: &Rules, now: Now) -> Timestamp {
+        let drained_at = || self.at.after(rules.wait(self.at.as_nanos(), self.amount).duration());
+        rules.window.map_or_else(|| now.wall_at(drained_at()), |window| self.falls_to(&window, 0))
+    }
+}
+
+/// A row of usage may hold any number, so a sum of counts stops at the largest.
+pub(super) fn total(permits: impl Iterator<Item = u64>) -> u64 {
+    permits.fold(0, u64::saturating_add)
+}
+
+pub(super) fn earlier(time: Timestamp, by: Duration) -> Timestamp {
+    Timestamp::from_nanos(time.as_nanos().saturating_sub(by.as_nanos() as u64))
 }
 
 /// `time` on a clock that reads `to` when the clock of `time` reads `from`.
 fn shifted(time: Timestamp, from: Timestamp, to: Timestamp) -> Timestamp {
     let (nanos, by_nanos) = (time.as_nanos(), to.as_nanos().wrapping_sub(from.as_nanos()) as i64);
-    Timestamp::from_nanos(if nanos == u64::MAX {
-        nanos
-    } else {
-        nanos.saturating_add_signed(by_nanos)
-    })
+    let is_last = nanos == u64::MAX;
+    if is_last { time } else { Timestamp::from_nanos(nanos.saturating_add_signed(by_nanos)) }
+}
+
+pub(super) fn just_before(time: Timestamp) -> Timestamp {
+    earlier(time, Duration::from_nanos(1))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::count::{Count, Now, Tally};
+use super::count::{Count, Now, Tally, earlier, total};
 use super::steady::Steady;
 use super::window::Windows;
 use crate::arithmetic::{PAUSE_MEMORY, Rules, State, Window, pause_end};
@@ -43,36 +43,28 @@ impl Account {
         cost: u64,
         now: Now,
     ) -> Result<Forecast, Denied> {
-        let pause = self.pause_left(now);
-        let paused =
-            Denied::new(Reason::NotYet, Some(pause).filter(|pause| *pause < Duration::MAX));
-        let mut all = Forecast::default();
+        let paused = not_yet(self.pause_left(now)).map(|denied| plan.blame(denied, 0));
+        let mut all = Forecast { not_yet: paused, ..Forecast::default() };
 
         for (index, (id, quota)) in plan.terms().enumerate() {
-            let blame = |denied: Denied| plan.blame(denied, index);
-            let mut add = |one: Forecast| {
-                let longer = |a: Option<Denied>, b: Option<Denied>| {
-                    a.into_iter().chain(b.map(blame)).reduce(Denied::longer)
-                };
-                all.not_yet = longer(all.not_yet, one.not_yet);
-                all.no_room = longer(all.no_room, one.no_room);
-                all.window_wait = all.window_wait.max(one.window_wait);
-            };
+            let blame = |denied| plan.blame(denied, index);
             let permits = quota.rules.permits_for(cost);
-            let ahead_permits =
-                if quota.meter.counts_calls { ahead.calls.into() } else { ahead.permits };
+            let ahead = if quota.meter.counts_calls { ahead.calls.into() } else { ahead.permits };
             quota.rules.admit(permits).map_err(blame)?;
 
-            add(Forecast { not_yet: (!pause.is_zero()).then_some(paused), ..Forecast::default() });
             match self.view(id, quota, now) {
                 View::Steady(steady) => {
                     for (rules, state) in self.limits_of(&steady) {
-                        add(rules
-                            .read(state, now.steady.as_nanos())
-                            .forecast(ahead_permits, permits));
+                        let one = rules.read(state, now.steady.as_nanos()).forecast(ahead, permits);
+                        all.not_yet = longer(all.not_yet, one.not_yet.map(blame));
+                        all.no_room = longer(all.no_room, one.no_room.map(blame));
                     }
                 }
-                View::Windows(windows) => add(windows.forecast(ahead_permits, permits)),
+                View::Windows(windows) => {
+                    let wait = windows.wait(ahead, permits);
+                    all.not_yet = longer(all.not_yet, not_yet(wait).map(blame));
+                    all.window_wait = all.window_wait.max(wait);
+                }
                 View::Uncounted => {}
             }
         }
@@ -101,18 +93,17 @@ impl Account {
 
     /// Records work that is done against every quota of `plan` that counts cost, or against none.
     pub(crate) fn charge(&mut self, plan: &Plan, cost: u64, now: Now) -> Result<(), Denied> {
-        let of_cost = plan.terms().enumerate().filter(|(_, (_, quota))| !quota.meter.counts_calls);
-        let refusals = of_cost.filter_map(|(index, (id, quota))| {
+        let mut refusal = None;
+        for (index, (id, quota)) in plan.terms().enumerate() {
             let admitted = match self.view(id, quota, now) {
-                View::Steady(it) => {
-                    it.rules.read(it.state, now.steady.as_nanos()).charge(cost).map(drop)
-                }
+                _ if quota.meter.counts_calls => continue,
+                View::Steady(steady) => steady.admit_charge(cost, now.steady),
                 View::Windows(windows) => windows.admit_charge(cost),
                 View::Uncounted => quota.rules.admit(cost),
             };
-            admitted.err().map(|denied| plan.blame(denied, index))
-        });
-        refusals.reduce(Denied::longer).map_or(Ok(()), Err)?;
+            refusal = longer(refusal, admitted.err().map(|denied| plan.blame(denied, index)));
+        }
+        refusal.map_or(Ok(()), Err)?;
         self.pay(plan, cost, 0, now.steady, now);
         Ok(())
     }
@@ -131,11 +122,12 @@ impl Account {
             let permits = if quota.meter.counts_calls { calls } else { cost };
             let paid = match self.view(id, quota, now) {
                 View::Steady(steady) if permits > 0 => {
-                    let floor = self.floor_of(quota);
-                    let least_units = |tick| {
-                        floor.map_or(0, |rules| rules.read(State::at(0), tick).deficit_units())
-                    };
-                    steady.pay(permits, paid_at.max(self.rested_at), least_units)
+                    steady.pay(permits, paid_at.max(self.rested_at), self.floor_of(quota))
+                }
+                View::Windows(windows) if permits > 0 && windows.are_too_many() => {
+                    let merged = windows.merge_and_pay(permits);
+                    self.counts.retain(|count| count.id != id);
+                    merged
                 }
                 View::Windows(windows) if permits > 0 => windows.pay(permits),
                 _ => continue,
@@ -157,7 +149,7 @@ impl Account {
         now: Now,
     ) {
         self.subtract(plan, cost, calls, now, |index, count| {
-            count.serial == serials[index] && (!count.is_window() || now.wall < count.tally.at)
+            count.serial == serials[index] && (!count.id.is_window || now.wall < count.tally.at)
         });
     }
 
@@ -171,21 +163,14 @@ impl Account {
         now: Now,
         chosen: impl Fn(usize, &Count) -> bool,
     ) {
-        for (index, (id, quota)) in
-            plan.terms().enumerate().filter(|(_, (_, it))| it.rules.keeps_count())
-        {
-            let mut permits = if quota.meter.counts_calls { calls } else { cost };
+        for (index, (id, quota)) in plan.terms().enumerate() {
+            let permits = if quota.meter.counts_calls { calls } else { cost };
+            let mut left = if quota.rules.keeps_count() { permits } else { 0 };
             for is_own in [true, false] {
-                let is_next =
-                    |count: &&mut Count| count.id == id && count.has_calendar_of(quota) == is_own;
-                for count in
-                    self.counts.iter_mut().filter(is_next).filter(|count| chosen(index, count))
-                {
-                    // A permit is one unit of a window. Units that a steady count has since drained may go too.
-                    let units = permits.saturating_mul(count.quota.rules.permit_units());
-                    let units = units.min(count.rolled_to(now.wall).amount);
-                    count.tally.amount -= units;
-                    permits = permits.saturating_sub(units);
+                for count in &mut self.counts {
+                    if count.id == id && count.is_own(id, quota) == is_own && chosen(index, count) {
+                        left -= count.subtract(left, now);
+                    }
                 }
             }
         }
@@ -193,26 +178,20 @@ impl Account {
 
     /// What is left of each quota of `plan`.
     pub(crate) fn balances(&self, plan: &Plan, now: Now) -> Balances {
-        let balance = |(id, quota): (CountId, &Arc<PreparedQuota>)| match self.view(id, quota, now)
-        {
+        let read =
+            |(rules, state): (Rules, _)| Balance::of(&rules.read(state, now.steady.as_nanos()));
+        let balance = |(id, quota)| match self.view(id, quota, now) {
             View::Steady(steady) => {
-                let of = |(rules, state): (Rules, State)| {
-                    Balance::of(&rules.read(state, now.steady.as_nanos()))
-                };
-                self.limits_of(&steady).map(of).reduce(Balance::held_to).unwrap_or(Balance::EMPTY)
+                self.limits_of(&steady).map(read).reduce(Balance::held_to).unwrap_or(Balance::EMPTY)
             }
             View::Windows(windows) => windows.balance(self.pause_left(now)),
             View::Uncounted => {
-                let rules = self.floor_of(quota).unwrap_or(quota.rules);
-                let alike =
-                    self.counts.iter().filter(|count| count.id == id && quota.quota.is_closed());
-                let balance = Balance::of(&rules.read(State::at(0), now.steady.as_nanos()))
-                    .with_used(alike.map(|count| count.used(now)).sum());
-                Window::of(&quota.quota).map_or(balance, |window| {
-                    balance.with_window_end(
-                        now.until_wall(window.start_of(window.number_at(now.wall) + 1)),
-                    )
-                })
+                // A rate of zero has a period, so it shows what is used in that period.
+                let alike = self.counts.iter().filter(|it| it.id == id && quota.quota.is_closed());
+                let end = Window::of(&quota.quota).map(|it| Tally::empty_window(&it, now.wall).at);
+                read((self.floor_of(quota).unwrap_or(quota.rules), State::at(0)))
+                    .with_used(total(alike.map(|count| count.used(now))))
+                    .with_window_end(end.map_or(Duration::MAX, |end| now.until_wall(end)))
             }
         };
         plan.terms().map(balance).collect()
@@ -241,30 +220,27 @@ impl Account {
     /// The wall time from which the key answers as a new key does, and so can be forgotten.
     pub(crate) fn idle_at(&self, now: Now) -> Timestamp {
         let pause = self.resume_at.map(|resume_at| now.wall_at(resume_at.after(PAUSE_MEMORY)));
-        self.counts.iter().map(|count| count.empty_at(now)).chain(pause).max().unwrap_or_default()
+        let counts = self.counts.iter().map(|count| count.tally.empty_at(&count.quota.rules, now));
+        counts.chain(pause).max().unwrap_or_default()
     }
 
     /// Drops what can no longer change an answer. A waiter's grant may be dated back, so a count is kept
     /// until it has been empty for that long.
     pub(crate) fn forget_the_past(&mut self, now: Now) {
-        let then = earlier(now.steady, MAX_DATING);
+        let dated = Now { steady: earlier(now.steady, MAX_DATING), ..now };
         self.resume_at.take_if(|resume_at| resume_at.after(PAUSE_MEMORY) <= now.steady);
-        self.counts.retain(|count| match count.is_window() {
-            true => count.rolled_to(now.wall).amount > 0,
-            false => count.read(then).deficit_units() > 0,
-        });
-        if self.counts.len() > MAX_COUNTS {
+        self.counts.retain(|count| count.used(dated) > 0);
+        while self.counts.len() > MAX_COUNTS {
             // The counts that were paid last are at the end, and stay.
-            let older = self.counts[..MAX_COUNTS - MAX_QUOTAS].iter().enumerate();
-            let soonest = older.min_by_key(|(_, count)| count.empty_at(now));
+            let older = self.counts[..self.counts.len() - MAX_QUOTAS].iter().enumerate();
+            let soonest = older.min_by_key(|(_, it)| it.tally.empty_at(&it.quota.rules, now));
             self.counts.remove(soonest.map_or(0, |(index, _)| index));
-            self.forget_the_past(now);
         }
     }
 
     /// Puts `count` last, in place of the count with its id and calendar.
-    pub(crate) fn put(&mut self, count: Count) {
-        self.counts.retain(|old| old.id != count.id || !old.has_calendar_of(&count.quota));
+    pub(super) fn put(&mut self, count: Count) {
+        self.counts.retain(|old| !old.is_own(count.id, &count.quota));
         self.counts.reserve_exact(1);
         self.counts.push(count);
     }
@@ -290,38 +266,29 @@ impl Account {
         [(Rules { resume_tick, ..steady.rules }, steady.state)].into_iter().chain(floor)
     }
 
+    /// The rules under which an unused bucket reads as what the key's pause has left.
     fn floor_of(&self, quota: &PreparedQuota) -> Option<Rules> {
         Some(quota.rules.paused_until(self.resume_at?.as_nanos(), &quota.quota))
     }
 }
 
 impl Count {
-    /// The permits that are used, rounded up. A steady count drains at its own rate.
-    pub(crate) fn used(&self, now: Now) -> u64 {
-        if self.is_window() {
-            self.rolled_to(now.wall).amount
-        } else {
-            self.read(now.steady).deficit_in(1)
-        }
-    }
-
-    fn empty_at(&self, now: Now) -> Timestamp {
-        self.tally.empty_at(&self.quota.rules, now)
+    /// Takes up to `permits` off, and returns the whole permits that came off. A steady count keeps its date,
+    /// so what it has earned back since then may come off too.
+    fn subtract(&mut self, permits: u64, now: Now) -> u64 {
+        let permit_units = self.quota.rules.permit_units();
+        let units = permits.saturating_mul(permit_units).min(self.rolled_to(now.wall).amount);
+        self.tally.amount -= units;
+        units / permit_units
     }
 }
 
-impl Tally {
-    /// The wall time from which the count is empty.
-    pub(crate) fn empty_at(self, rules: &Rules, now: Now) -> Timestamp {
-        match &rules.window {
-            Some(window) => self.falls_to(window, 0),
-            None => {
-                now.wall_at(self.at.after(rules.wait(self.at.as_nanos(), self.amount).duration()))
-            }
-        }
-    }
+/// The refusal of a request that has to wait, if it does. `Duration::MAX` is a wait with no known end.
+fn not_yet(wait: Duration) -> Option<Denied> {
+    (!wait.is_zero()).then(|| Denied::new(Reason::NotYet, (wait < Duration::MAX).then_some(wait)))
 }
 
-fn earlier(time: Timestamp, by: Duration) -> Timestamp {
-    Timestamp::from_nanos(time.as_nanos().saturating_sub(by.as_nanos() as u64))
+/// The refusal with the longer wait. On a tie it is the first.
+fn longer(first: Option<Denied>, second: Option<Denied>) -> Option<Denied> {
+    first.into_iter().chain(second).reduce(Denied::longer)
 }

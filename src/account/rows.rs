@@ -5,13 +5,14 @@
 //! other part in a key's answers. An unmarked row is a key's only count of its period, or else is from
 //! release 0.1, which wrote the same use into the row of each alike quota.
 
+use std::cmp::{Reverse, max_by};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Usage;
-use super::count::{Count, Now, Tally};
+use super::count::{Count, Now, Tally, just_before, total};
 use super::ledger::Account;
-use crate::arithmetic::pause_end;
+use crate::arithmetic::{PAUSE_MEMORY, Rules, pause_end};
 use crate::bucket::PreparedQuota;
 use crate::error::{Denied, Reason};
 use crate::plan::{CountId, MAX_QUOTAS, Plan, slot_order};
@@ -25,39 +26,34 @@ const MAX_SKEW: Duration = Duration::from_secs(3600);
 const LEAST_UNIX_NANOS: u64 = 1_000_000_000_000_000_000;
 
 impl Account {
-    /// A row for each count that is not empty, and one for a pause. A steady count's row is dated at its last
-    /// payment, since a caller with a higher rate drains it from then.
+    /// A row for each count that is not empty, and one for a pause.
     pub(crate) fn usage(mut self, now: Now) -> Vec<Usage> {
         self.forget_the_past(now);
         self.counts.retain(|count| count.used(now) > 0);
-        let row = |count: &Count| {
-            let is_alike = |other: &&Count| CountId { slot: count.id.slot, ..other.id } == count.id;
-            let mut quota = count.quota.quota;
-            if count.id.slot > 0
-                || self.counts.iter().filter(is_alike).count() > 1
-                || marked_slot(&quota).is_some()
-            {
-                quota = quota.with_slack(Duration::from_nanos(u64::from(count.id.slot) + 1));
-            }
-            let Tally { at, amount } = count.tally;
-            match count.quota.rules.window {
-                Some(window) => {
-                    let start = window.start_of(count.tally.window_number(&window));
-                    Usage { quota, permits: amount, at: now.wall.min(just_before(at)).max(start) }
-                }
-                None => Usage { quota, permits: count.read(at).deficit_in(1), at: now.wall_at(at) },
-            }
-        };
-
         let pause = self.resume_at.map(|resume_at| {
             let at = now.steady.min(just_before(resume_at));
-            Usage {
-                quota: pause_mark(),
-                permits: resume_at.as_nanos() - at.as_nanos(),
-                at: now.wall_at(at),
-            }
+            let permits = resume_at.as_nanos() - at.as_nanos();
+            Usage { quota: pause_mark(), permits, at: now.wall_at(at) }
         });
-        self.counts.iter().map(row).chain(pause).collect()
+        self.counts.iter().map(|count| self.row(count, now)).chain(pause).collect()
+    }
+
+    /// A steady count's row is dated at its last payment, since a caller with a higher rate drains it from
+    /// then. A window's is dated now, or else at the nearest moment that is in the window.
+    fn row(&self, count: &Count, now: Now) -> Usage {
+        let Count { id, tally: Tally { at, amount }, .. } = *count;
+        let alike = self.counts.iter().filter(|it| CountId { slot: id.slot, ..it.id } == id);
+        let mut quota = count.quota.quota;
+        if id.slot > 0 || alike.count() > 1 || marked_slot(&quota).is_some() {
+            quota = quota.with_slack(Duration::from_nanos(u64::from(id.slot) + 1));
+        }
+        match count.quota.rules.window {
+            Some(window) => {
+                let start = window.start_of(count.tally.window_number(&window));
+                Usage { quota, permits: amount, at: now.wall.min(just_before(at)).max(start) }
+            }
+            None => Usage { quota, permits: count.read(at).deficit_in(1), at: now.wall_at(at) },
+        }
     }
 
     /// Makes the key have used at least what `usage` says. `quota` is the row's own, prepared.
@@ -68,26 +64,11 @@ impl Account {
         now: Now,
     ) -> Result<(), Denied> {
         usage.check_time(now)?;
-        let skewed_at = if usage.at <= now.wall.after(MAX_SKEW) { usage.at } else { now.wall };
         if usage.quota == pause_mark() {
-            let after = |pause| now.steady_at(skewed_at.after(pause)).as_nanos();
-            let end = pause_end(Duration::from_nanos(usage.permits), after);
-            self.resume_at = self.resume_at.max(Some(Timestamp::from_nanos(end)));
+            self.resume_at = self.resume_at.max(usage.pause_end(now));
         } else if quota.rules.keeps_count() && usage.permits > 0 {
-            let amount = usage.permits.saturating_mul(quota.rules.permit_units());
-            let mut tally = match quota.rules.window {
-                Some(window) => Tally { amount, ..Tally::empty_window(&window, skewed_at) },
-                None => Tally { amount, at: now.steady_at(usage.at.min(now.wall)) },
-            };
-            if quota.rules.window.is_none() {
-                // A row from before this clock's zero is dated at that zero, less what it had earned by then.
-                let early_nanos =
-                    now.wall_at(tally.at).as_nanos().saturating_sub(usage.at.as_nanos());
-                tally.amount -= quota.rules.scale.at(early_nanos).units.min(amount.into()) as u64;
-            }
-            let slot = marked_slot(&usage.quota);
-            let row = Count::begin(CountId::of(quota, slot.unwrap_or(0)), quota, tally, None);
-            if slot.is_some() { self.raise_to(row, now) } else { self.restore_unmarked(row, now) }
+            let id = CountId::of(quota, marked_slot(&usage.quota).unwrap_or(0));
+            self.add_row(Count::begin(id, quota, usage.tally(&quota.rules, now), None), now);
         }
         self.forget_the_past(now);
         Ok(())
@@ -99,67 +80,60 @@ impl Account {
         row.counts.retain(|count| !count.id.meter.counts_calls);
         row.counts.iter_mut().for_each(|count| count.id.slot = 0);
         row.take_over(lone, now);
-        self.resume_at = self.resume_at.max(row.resume_at);
-        for count in row.counts {
-            if marked_slot(&count.quota.quota).is_some() {
-                self.raise_to(count, now)
-            } else {
-                self.restore_unmarked(count, now)
-            }
-        }
+        row.counts.into_iter().for_each(|count| self.add_row(count, now));
         self.counts.retain(|count| count.id.slot == 0);
+        self.resume_at = self.resume_at.max(row.resume_at);
+        self.forget_the_past(now);
+    }
+
+    fn add_row(&mut self, mut row: Count, now: Now) {
+        if marked_slot(&row.quota.quota).is_none() {
+            self.fill_next_slot(&row, now);
+            self.split_among_windows(&mut row);
+        }
+        self.raise_to(row, now);
     }
 
     /// Two unmarked rows of one period may be two quotas of one plan, or one use that was counted twice.
     /// Nothing tells which. So the first slot gets the larger use, and the next slot gets the row of the
     /// quota that would have had it. A plan with one such quota never looks at that slot.
-    pub(crate) fn restore_unmarked(&mut self, mut row: Count, now: Now) {
-        let others =
-            self.counts.iter().filter(|old| old.id == row.id && old.quota.quota != row.quota.quota);
-        let other = others.cloned().next().filter(|_| usize::from(row.id.slot) + 1 < MAX_QUOTAS);
-        if let Some(other) = other {
-            let later = std::cmp::max_by(other, row.clone(), |a, b| {
-                slot_order(&a.quota.quota, &b.quota.quota)
-            });
-            self.restore_unmarked(
-                Count { id: CountId { slot: row.id.slot + 1, ..row.id }, ..later },
-                now,
-            );
+    fn fill_next_slot(&mut self, row: &Count, now: Now) {
+        let is_other = |old: &&Count| old.id == row.id && old.quota.quota != row.quota.quota;
+        let id = CountId { slot: row.id.slot + 1, ..row.id };
+        if let Some(other) = self.counts.iter().find(is_other)
+            && usize::from(id.slot) < MAX_QUOTAS
+        {
+            let next = max_by(other, row, |a, b| slot_order(&a.quota.quota, &b.quota.quota));
+            self.add_row(Count { id, ..next.clone() }, now);
         }
+    }
 
-        if row.is_window() {
-            // The row includes the use of the key's other windows. What ends later is counted there, and
-            // what ends sooner moves here.
-            let (id, end) = (row.id, row.tally.at);
-            let in_later = |old: &&Count| {
-                old.id == id && old.tally.at >= end && !old.has_calendar_of(&row.quota)
-            };
-            let later: u64 = self.counts.iter().filter(in_later).map(|old| old.tally.amount).sum();
-            row.tally.amount = row.tally.amount.saturating_sub(later);
+    /// An unmarked window's row includes the use of the key's other windows. What they hold until later is
+    /// taken off the row. What they hold until sooner is taken off them, as far as the row adds it anew.
+    fn split_among_windows(&mut self, row: &mut Count) {
+        let (id, end) = (row.id, row.tally.at);
+        let is_other = |old: &Count| old.id == id && !old.has_calendar_of(&row.quota);
+        let later = self.counts.iter().filter(|old| is_other(old) && old.tally.at >= end);
+        row.tally.amount = row.tally.amount.saturating_sub(total(later.map(|it| it.tally.amount)));
 
-            let own =
-                self.counts.iter().find(|old| old.id == id && old.has_calendar_of(&row.quota));
-            let mut moved = row.tally.amount.saturating_sub(own.map_or(0, |own| own.tally.amount));
-            self.counts.sort_by_key(|old| std::cmp::Reverse(old.tally.at));
-            for old in self.counts.iter_mut().filter(|old| old.id == id && old.tally.at < end) {
-                let permits =
-                    if old.has_calendar_of(&row.quota) { 0 } else { moved.min(old.tally.amount) };
-                (old.tally.amount, moved) = (old.tally.amount - permits, moved - permits);
-            }
+        let own = self.counts.iter().find(|old| old.is_own(id, &row.quota));
+        let mut added = row.tally.amount.saturating_sub(own.map_or(0, |own| own.tally.amount));
+        let sooner = self.counts.iter_mut().filter(|old| is_other(old) && old.tally.at < end);
+        let mut sooner: Vec<&mut Tally> = sooner.map(|old| &mut old.tally).collect();
+        sooner.sort_by_key(|tally| Reverse(tally.at));
+        for tally in sooner {
+            let moved = added.min(tally.amount);
+            (tally.amount, added) = (tally.amount - moved, added - moved);
         }
-        self.raise_to(row, now);
     }
 
     /// Keeps the fuller of `new` and the key's count in its place.
-    pub(crate) fn raise_to(&mut self, new: Count, now: Now) {
-        let is_same = |old: &&Count| old.id == new.id && old.has_calendar_of(&new.quota);
-        let Some(old) = self.counts.iter().find(is_same).filter(|old| old.used(now) > 0).cloned()
-        else {
-            return self.put(new);
-        };
+    fn raise_to(&mut self, new: Count, now: Now) {
+        let is_same = |old: &&Count| old.is_own(new.id, &new.quota) && old.used(now) > 0;
+        let Some(old) = self.counts.iter().find(is_same).cloned() else { return self.put(new) };
 
         let (serial, mut both) = (old.serial, [old, new]);
-        let merged = if both[0].is_window() {
+        let merged = if both[0].id.is_window {
             // Both are read in the later of their windows. Within one window, the larger allowance stands.
             let last = just_before(both[0].tally.at.max(both[1].tally.at));
             let amount = both[0].rolled_to(last).amount.max(both[1].rolled_to(last).amount);
@@ -193,6 +167,29 @@ impl Usage {
             now.wall.as_nanos() >= LEAST_UNIX_NANOS && self.at.as_nanos() < LEAST_UNIX_NANOS / 100;
         if is_too_early { Err(Reason::NotUnixNanoseconds.into()) } else { Ok(()) }
     }
+
+    /// The row's time, unless that is too far ahead to be the time of another machine's clock.
+    fn believed_at(&self, now: Now) -> Timestamp {
+        if self.at <= now.wall.after(MAX_SKEW) { self.at } else { now.wall }
+    }
+
+    /// For the row of a pause, the steady time of its end. `None` if it is too long ago to matter.
+    fn pause_end(&self, now: Now) -> Option<Timestamp> {
+        let after = |pause| self.believed_at(now).after(pause).as_nanos();
+        let end = Timestamp::from_nanos(pause_end(Duration::from_nanos(self.permits), after));
+        (end.after(PAUSE_MEMORY) > now.wall).then(|| now.steady_at(end))
+    }
+
+    fn tally(&self, rules: &Rules, now: Now) -> Tally {
+        let amount = self.permits.saturating_mul(rules.permit_units());
+        if let Some(window) = rules.window {
+            return Tally { amount, ..Tally::empty_window(&window, self.believed_at(now)) };
+        }
+        // A row from before the steady clock's zero is dated at that zero, less what it had earned by then.
+        let at = now.steady_at(self.at.min(now.wall));
+        let earned_units = rules.scale.at(self.at.until(now.wall_at(at)).as_nanos() as u64).units;
+        Tally { at, amount: u128::from(amount).saturating_sub(earned_units) as u64 }
+    }
 }
 
 fn marked_slot(quota: &Quota) -> Option<u8> {
@@ -203,8 +200,4 @@ fn marked_slot(quota: &Quota) -> Option<u8> {
 /// The quota of a row that is a pause. No key uses anything under a rate of zero, so no other row has it.
 fn pause_mark() -> Quota {
     Quota::new(0, Duration::from_nanos(1)).expect("a rate of zero is in range")
-}
-
-fn just_before(time: Timestamp) -> Timestamp {
-    Timestamp::from_nanos(time.as_nanos().saturating_sub(1))
 }

@@ -17,7 +17,7 @@ use crate::units::{Timestamp, WaitInUnits};
 
 /// A count as one caller sees it.
 pub(super) struct Steady<'a> {
-    pub(super) id: CountId,
+    id: CountId,
     pub(super) caller: &'a Arc<PreparedQuota>,
     count: Option<&'a Count>,
     /// The quota with the higher rate.
@@ -52,43 +52,37 @@ impl<'a> Steady<'a> {
         Self { state, fraction, ..own }
     }
 
-    /// The count after a payment of `permits` as of `at`. `least_units` is what a pause has left used
-    /// by then, in the caller's units.
+    /// Refuses a charge that would leave more debt than can be held. The count may come out with either rate.
+    pub(super) fn admit_charge(&self, permits: u64, now: Timestamp) -> Result<(), Denied> {
+        self.caller.rules.read(State::at(0), now.as_nanos()).charge(permits)?;
+        self.rules.read(self.state, now.as_nanos()).charge(permits).map(drop)
+    }
+
+    /// The count after a payment of `permits` as of `at`. It is first raised to what a pause has left used,
+    /// which is how an unused bucket reads under the rules `floor`.
     ///
     /// The count takes the caller's rate, unless it is above the caller's burst. Otherwise one charge
     /// after a downgrade would leave the whole count to be earned back at the lower rate.
-    pub(super) fn pay(
-        &self,
-        permits: u64,
-        at: Timestamp,
-        least_units: impl Fn(u64) -> u64,
-    ) -> Count {
-        let tick = self.count.map_or(at, |count| at.max(count.tally.at)).as_nanos();
-        let seen = self.rules.read(self.state, tick);
-        let quota = if seen.is_in_debt() { self.drain } else { self.caller };
+    pub(super) fn pay(&self, permits: u64, at: Timestamp, floor: Option<Rules>) -> Count {
+        let at = self.count.map_or(at, |count| at.max(count.tally.at));
+        let (tick, seen) = (at.as_nanos(), self.rules.read(self.state, at.as_nanos()));
+        let (quota, floor) =
+            if seen.is_in_debt() { (self.drain, None) } else { (self.caller, floor) };
         let (state, fraction) = self.rules.restate(self.state, self.fraction, &quota.rules, tick);
 
-        let used_units = quota.rules.read(state, tick).deficit_in(quota.rules.permit_units());
-        let least_units = if seen.is_in_debt() { 0 } else { least_units(tick) };
-        let cost_units = permits.saturating_mul(quota.rules.permit_units());
-        let amount = used_units.max(least_units).saturating_add(cost_units);
-        let tally = Tally { at: Timestamp::from_nanos(tick), amount };
-        match self.count {
-            Some(count) if seen.deficit_units() > 0 => Count {
-                id: self.id,
-                quota: Arc::clone(quota),
-                tally,
-                fraction,
-                serial: count.serial,
-            },
-            before => Count::begin(self.id, quota, tally, before),
-        }
+        let permit_units = quota.rules.permit_units();
+        let least_units = floor.map_or(0, |rules| rules.read(State::at(0), tick).deficit_units());
+        let used_units = quota.rules.read(state, tick).deficit_in(permit_units).max(least_units);
+        let amount = used_units.saturating_add(permits.saturating_mul(permit_units));
+        let new = Count::begin(self.id, quota, Tally { at, amount }, self.count);
+        let continued = self.count.filter(|_| seen.deficit_units() > 0);
+        Count { fraction, serial: continued.map_or(new.serial, |count| count.serial), ..new }
     }
 }
 
 impl Count {
     /// A steady count at its own rate.
-    pub(crate) fn read(&self, at: Timestamp) -> Reading<'_> {
+    pub(super) fn read(&self, at: Timestamp) -> Reading<'_> {
         self.quota.rules.read(self.tally.state(&self.quota.rules), at.as_nanos())
     }
 }
@@ -112,6 +106,8 @@ impl Tally {
         let moment = scale.at(now.as_nanos());
         let earned_units = moment.units.checked_sub(scale.at(self.at.as_nanos()).units)?;
         let used_units = self.amount.saturating_sub(earned_units.try_into().unwrap_or(u64::MAX));
+        // A row of usage may hold a debt so large that the sums in `decide` would wrap.
+        i64::try_from(used_units).ok()?;
 
         let Quote { wait_units: units, deficit_units } = costs.decide(used_units, permits);
         if units > 0 {

@@ -11,13 +11,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::count::{Count, Now, Tally};
+use super::count::{Count, Now, Tally, just_before, total};
 use crate::arithmetic::Window;
 use crate::bucket::PreparedQuota;
-use crate::demand::Forecast;
 use crate::error::{Denied, Reason};
 use crate::plan::{Balance, CountId};
+use crate::quota::Quota;
 use crate::units::Timestamp;
+
+/// The most windows of one period that a key has at once.
+const MAX_CALENDARS: usize = 8;
 
 /// A key's windows of one period, as one caller sees them.
 pub(super) struct Windows<'a> {
@@ -30,22 +33,19 @@ pub(super) struct Windows<'a> {
 }
 
 impl Windows<'_> {
-    /// When `permits` fit in the caller's allowance, after `ahead_permits` more have been taken.
-    pub(super) fn forecast(&self, ahead_permits: u128, permits: u64) -> Forecast {
+    /// How long it is until `permits` fit in the caller's allowance, after `ahead_permits` more are taken.
+    /// They must be no more than that allowance.
+    pub(super) fn wait(&self, ahead_permits: u128, permits: u64) -> Duration {
         let allowance = self.window.allowance;
         let needed = u64::try_from(ahead_permits).unwrap_or(u64::MAX).saturating_add(permits);
-        let mut due = self.falls_to(allowance.checked_sub(needed).unwrap_or(allowance - permits));
-        if needed > allowance {
-            let own = self.own_tally();
-            due = due.max(
-                Tally { amount: own.amount.min(allowance).saturating_add(needed), ..own }
-                    .falls_to(&self.window, allowance),
-            );
+        if needed <= allowance {
+            return self.now.until_wall(self.falls_to(allowance - needed));
         }
-
-        let wait = self.now.until_wall(due);
-        let not_yet = (!wait.is_zero()).then(|| Denied::new(Reason::NotYet, Some(wait)));
-        Forecast { not_yet, window_wait: wait, ..Forecast::default() }
+        // Those ahead fill whole windows of the caller's calendar, as a debt would.
+        let own = self.own_tally();
+        let queued = Tally { amount: own.amount.min(allowance).saturating_add(needed), ..own };
+        let due = queued.falls_to(&self.window, allowance).max(self.falls_to(allowance - permits));
+        self.now.until_wall(due)
     }
 
     /// The balance of a key that is paused for `pause` more.
@@ -53,53 +53,63 @@ impl Windows<'_> {
         let (allowance, used) = (self.window.allowance, self.used_at(self.now.wall));
         let remaining = if pause.is_zero() { allowance.saturating_sub(used) } else { 0 };
         let until_used_is = |most| self.now.until_wall(self.falls_to(most)).max(pause);
-        let owed: u64 = self.alike().map(|count| count.owed(self.now.wall)).sum();
         let next_after = until_used_is(allowance.saturating_sub(remaining + 1));
-        Balance::new(
-            remaining,
-            owed.min(used.saturating_sub(allowance)),
-            next_after,
-            until_used_is(0),
-        )
-        .with_used(used)
-        .with_window_end(self.now.until_wall(self.own_tally().at))
+        let owed = total(self.alike().map(|count| count.owed(self.now)));
+        let debt = owed.min(used.saturating_sub(allowance));
+        Balance::new(remaining, debt, next_after, until_used_is(0))
+            .with_used(used)
+            .with_window_end(self.now.until_wall(self.own_tally().at))
     }
 
     /// Refuses a charge that would leave more owed than a century of windows can pay.
     pub(super) fn admit_charge(&self, permits: u64) -> Result<(), Denied> {
-        let Count { quota, tally, .. } = self.pay(0);
-        let most = quota.rules.most_owed_permits().checked_sub(permits);
-        let wait = most.map(|most| self.now.until_wall(tally.falls_to(&self.window, most)));
-        if wait == Some(Duration::ZERO) {
-            Ok(())
-        } else {
-            Err(Denied::new(Reason::BeyondHorizon, wait))
+        let rules = &self.quota_after_payment().rules;
+        let most = rules.most_owed_permits().checked_sub(permits);
+        let due =
+            most.map(|most| self.own_tally().falls_to(&rules.window.unwrap_or(self.window), most));
+        match due.map(|due| self.now.until_wall(due)) {
+            Some(Duration::ZERO) => Ok(()),
+            wait => Err(Denied::new(Reason::BeyondHorizon, wait)),
         }
     }
 
     /// The count of the caller's calendar, after a payment of `permits`.
     pub(super) fn pay(&self, permits: u64) -> Count {
-        let (own, before) = (self.own(), self.own_tally());
-        let tally = Tally { amount: before.amount.saturating_add(permits), ..before };
-        let Some(own) = own.filter(|_| before.amount > 0) else {
-            return Count::begin(self.id, self.caller, tally, own);
-        };
-
-        let (is_same_window, allowance) = (own.tally.at == before.at, self.window.allowance);
-        // A debt that one of the caller's windows could not pay stays with the allowance that ran it up.
-        let keeps_allowance =
-            own.allowance() > allowance && (is_same_window || before.amount > allowance);
-        let paid = Count::begin(
-            self.id,
-            if keeps_allowance { &own.quota } else { self.caller },
-            tally,
-            Some(own),
-        );
-        Count { serial: if is_same_window { own.serial } else { paid.serial }, ..paid }
+        let present = self.own_tally();
+        let tally = Tally { amount: present.amount.saturating_add(permits), ..present };
+        let new = Count::begin(self.id, self.quota_after_payment(), tally, self.own());
+        let continued = self.own().filter(|own| own.tally.at == present.at && present.amount > 0);
+        Count { serial: continued.map_or(new.serial, |own| own.serial), ..new }
     }
 
-    pub(super) fn used_at(&self, wall: Timestamp) -> u64 {
-        self.alike().map(|count| count.rolled_to(wall).amount).fold(0, u64::saturating_add)
+    /// Whether the key has so many other calendars that a payment must merge them. Were the surplus dropped
+    /// instead, a key that brings a new billing date with each call would have no limit.
+    pub(super) fn are_too_many(&self) -> bool {
+        let others = self.alike().filter(|count| !count.has_calendar_of(self.caller));
+        others.filter(|count| count.used(self.now) > 0).count() >= MAX_CALENDARS
+    }
+
+    /// One count in place of all: the caller's window, with all their use and the largest of their allowances.
+    pub(super) fn merge_and_pay(&self, permits: u64) -> Count {
+        let live = self.alike().filter(|count| count.used(self.now) > 0);
+        let quota = widened(self.caller, live.map(Count::allowance).max().unwrap_or(0));
+        let amount = self.used_at(self.now.wall).saturating_add(permits);
+        Count::begin(self.id, &quota, Tally { amount, ..self.own_tally() }, None)
+    }
+
+    /// A larger allowance than the caller's stays for the rest of the window in which it paid. After that it
+    /// stays only with a debt that one of the caller's windows could not pay.
+    fn quota_after_payment(&self) -> &Arc<PreparedQuota> {
+        let (present, allowance) = (self.own_tally(), self.window.allowance);
+        let stays = |own: &&Count| {
+            let least = if own.tally.at == present.at { 0 } else { allowance };
+            own.allowance() > allowance && present.amount > least
+        };
+        self.own().filter(stays).map_or(self.caller, |own| &own.quota)
+    }
+
+    fn used_at(&self, wall: Timestamp) -> u64 {
+        total(self.alike().map(|count| count.rolled_to(wall).amount))
     }
 
     fn alike(&self) -> impl Iterator<Item = &Count> {
@@ -118,8 +128,11 @@ impl Windows<'_> {
 
     /// The wall time from which the sum is at most `most`. It may be in the past.
     fn falls_to(&self, most: u64) -> Timestamp {
+        let alone = |count: &Count, most| {
+            count.quota.rules.window.map(|it| count.tally.falls_to(&it, most))
+        };
         let each_falls_to =
-            |most| self.alike().map(|count| count.falls_to(most)).max().unwrap_or_default();
+            |most| self.alike().filter_map(|it| alone(it, most)).max().unwrap_or_default();
         let mut early = each_falls_to(most).max(self.now.wall).as_nanos();
         let fits = |nanos| self.used_at(Timestamp::from_nanos(nanos)) <= most;
         if self.alike().nth(1).is_none() || fits(early) {
@@ -134,6 +147,14 @@ impl Windows<'_> {
         }
         Timestamp::from_nanos(late)
     }
+}
+
+/// The fixed window `quota`, with `allowance` if that is larger and in range.
+pub(super) fn widened(quota: &Arc<PreparedQuota>, allowance: u64) -> Arc<PreparedQuota> {
+    let is_wider = allowance as f64 > quota.quota.burst();
+    let is_in_range = Quota::fixed_window(allowance, quota.quota.period).is_ok();
+    let wider = (is_wider && is_in_range).then(|| quota.quota.with_allowance(allowance));
+    wider.and_then(|it| it.prepare_for_plan().ok()).map_or_else(|| Arc::clone(quota), Arc::new)
 }
 
 impl Count {
@@ -162,13 +183,12 @@ impl Count {
         })
     }
 
-    pub(super) fn owed(&self, wall: Timestamp) -> u64 {
-        self.rolled_to(wall).amount.saturating_sub(self.allowance())
-    }
-
-    /// The wall time from which this window, or a later one, has at most `most` used.
-    pub(super) fn falls_to(&self, most: u64) -> Timestamp {
-        self.quota.rules.window.map_or(self.tally.at, |window| self.tally.falls_to(&window, most))
+    /// The permits that are used beyond the count's own allowance or burst.
+    pub(super) fn owed(&self, now: Now) -> u64 {
+        match self.id.is_window {
+            true => self.used(now).saturating_sub(self.allowance()),
+            false => self.read(now.steady).debt_permits(),
+        }
     }
 }
 
@@ -179,7 +199,7 @@ impl Tally {
 
     /// The number of the window that ends at `at`.
     pub(crate) fn window_number(self, window: &Window) -> u64 {
-        window.number_at(Timestamp::from_nanos(self.at.as_nanos().saturating_sub(1)))
+        window.number_at(just_before(self.at))
     }
 
     /// A try on the key's only window, which has the caller's own quota. Returns the new tally, and
@@ -206,7 +226,7 @@ impl Tally {
     pub(crate) fn window_balance(self, window: &Window, wall: Timestamp) -> Balance {
         let ends_after = wall.until(self.at);
         let full_after = if self.amount > 0 { ends_after } else { Duration::ZERO };
-        Balance::new(window.allowance - self.amount, 0, full_after, full_after)
+        Balance::new(window.allowance.saturating_sub(self.amount), 0, full_after, full_after)
             .with_used(self.amount)
             .with_window_end(ends_after)
     }
@@ -223,6 +243,7 @@ impl Tally {
         Self { amount, ..Self::empty_window(window, wall) }
     }
 
+    /// The wall time from which this window, or a later one, has at most `most` used.
     pub(crate) fn falls_to(self, window: &Window, most: u64) -> Timestamp {
         match self.amount.saturating_sub(most).div_ceil(window.allowance) {
             0 => Timestamp::default(),

@@ -103,19 +103,22 @@ impl Plan {
 /// A plan of one quota.
 ///
 /// A key starts full and has no warm-up, so [`Plan::new`] refuses a quota that needs either. This cannot fail,
-/// and makes such a quota one that never grants more than it would have. `10/s initial 2` gets a burst of 2,
-/// and a warm-up stays at its cold rate.
+/// and makes such a quota stricter instead. `10/s initial 2` gets a burst of 2, `10/s initial 0` a burst of 1,
+/// and `100/day fixed initial 5` an allowance of 5. A warm-up stays at its cold rate.
 impl From<Quota> for Plan {
     fn from(quota: Quota) -> Self {
-        let initial = quota.initial.unwrap_or(0).into();
-        let stricter = match quota.policy {
+        let initial = quota.initial.unwrap_or(0);
+        let stricter = || match quota.policy {
             Policy::WarmUp { cold_factor, .. } => {
-                Quota::smooth(quota.rate() / cold_factor.0).map(|cold| cold.with_burst(0))
+                let cold = Quota::smooth(quota.rate() / cold_factor.0)?.with_burst(0);
+                Ok(if quota.counts_calls { cold.counting_calls() } else { cold })
             }
-            Policy::FixedWindow => Ok(quota.with_allowance(initial)),
-            _ => quota.try_with_burst(initial),
+            Policy::FixedWindow => Ok(quota.with_allowance(initial.into())),
+            Policy::PayFirst => Ok(quota.with_burst(initial.max(1)).with_initial(initial.max(1))),
+            _ => Ok(quota.with_burst(initial)),
         };
-        let plan = Self::new([quota]).or_else(|_| Self::new([stricter?]));
+        let plan = Self::new([quota]).or_else(|_| Self::new([stricter()?]));
+        // A cold rate may be too low for any quota.
         plan.unwrap_or_else(|_| Quota::per_second(0).into())
     }
 }
