@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::keyed::PlanLimiter;
 use crate::plan::Plan;
+use crate::queue::WaitOptions;
 use crate::queue_races::Task;
 use crate::race::{LoomClock, explore, spawn};
-use crate::queue::WaitOptions;
 
 /// One key, which has spent its burst of 2.
 #[derive(Clone)]

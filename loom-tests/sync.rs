@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::hash::{BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::Ordering::{self, Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::sync::atomic::Ordering::{self, Relaxed};
 
 use loom::sync::Condvar;
 pub use loom::sync::atomic::fence;

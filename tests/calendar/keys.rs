@@ -1,12 +1,29 @@
 //! Keys under a calendar: forgetting them, saving their usage, moving their dates, and billing them.
 
-use tickbucket::{Balance, KeyedLimiter, Plan, PlanLimiter, Usage};
+use tickbucket::{Balance, KeyedLimiter, Plan, PlanLimiter, Reason, Timestamp, Usage};
 
 use super::*;
 
+pub type Plans = PlanLimiter<u8, ManualClock>;
+
+pub fn plan(text: &str) -> Plan {
+    text.parse().unwrap()
+}
+
+pub fn plans_at(unix_time: Duration) -> (Plans, ManualClock) {
+    let clock = clock_at(unix_time);
+    (PlanLimiter::with_clock(clock.clone()), clock)
+}
+
 /// The usage as it comes back from storage, where its quota is text.
-fn stored(usage: &Usage) -> Usage {
+pub fn stored(usage: &Usage) -> Usage {
     Usage::new(quota(&usage.quota().to_string()), usage.permits(), usage.at()).unwrap()
+}
+
+pub fn restarted(old: &Plans, clock: &ManualClock) -> Plans {
+    let new = PlanLimiter::with_clock(clock.clone());
+    old.usage().iter().for_each(|(key, usage)| new.restore(key, &stored(usage)).unwrap());
+    new
 }
 
 #[test]
@@ -44,24 +61,6 @@ fn restored_usage_lasts_until_the_billing_date() {
     assert_eq!((new_keyed.available(&7), new_plans.available(&7, &plan)), (6, 6));
 }
 
-fn plans_at(unix_time: Duration) -> (PlanLimiter<u8, ManualClock>, ManualClock) {
-    let clock = clock_at(unix_time);
-    (PlanLimiter::with_clock(clock.clone()), clock)
-}
-
-fn plan(text: &str) -> Plan {
-    text.parse().unwrap()
-}
-
-fn restarted(
-    old: &PlanLimiter<u8, ManualClock>,
-    clock: &ManualClock,
-) -> PlanLimiter<u8, ManualClock> {
-    let new = PlanLimiter::with_clock(clock.clone());
-    old.usage().iter().for_each(|(key, usage)| new.restore(key, &stored(usage)).unwrap());
-    new
-}
-
 #[test]
 fn a_move_to_another_zone_or_date_hands_out_no_second_allowance_even_through_a_restart() {
     // At noon UTC on 31 January, each new window ends before the old one does, at midnight.
@@ -82,12 +81,12 @@ fn a_move_to_another_zone_or_date_hands_out_no_second_allowance_even_through_a_r
                 limiter = restarted(&limiter, &clock);
             }
             clock.set(noon + new_boundary);
-            assert_eq!(limiter.available(&7, &plan(new)), 3, "{case:?}");
-            limiter.try_acquire_n(&7, &plan(new), 3).unwrap();
+            assert_eq!(limiter.available(&7, &plan(new)), 4, "{case:?}");
+            limiter.try_acquire_n(&7, &plan(new), 4).unwrap();
             let wait = retry_after(limiter.try_acquire(&7, &plan(new)));
             assert_eq!(wait, HOUR * 12 - new_boundary, "{case:?}");
             clock.advance(wait);
-            assert_eq!(limiter.available(&7, &plan(new)), 7, "{case:?}");
+            assert_eq!(limiter.available(&7, &plan(new)), 6, "{case:?}");
         }
     }
 }
@@ -143,4 +142,76 @@ fn a_receipt_from_last_month_gives_nothing_back_and_charges_this_month() {
     assert_eq!(limiter.available(&7, &monthly), 5);
     limiter.settle(&7, settled, 6).unwrap();
     assert_eq!(limiter.available(&7, &monthly), 3);
+}
+
+#[test]
+fn the_old_window_gives_its_use_back_when_it_ends_whenever_the_key_calls() {
+    let moved = plan("5000/month fixed from 2027-01-11");
+    for (day, left) in [(10, 5000), (12, 4999), (31, 4999)] {
+        let (limiter, clock) = plans_at(NEW_YEAR + DAY * 4);
+        limiter.try_acquire_n(&7, &plan("5000/month fixed"), 4000).unwrap();
+        clock.set(NEW_YEAR + DAY * (day - 1));
+        limiter.try_acquire(&7, &moved).unwrap();
+        clock.set(NEW_YEAR + DAY * 31);
+        assert_eq!(limiter.available(&7, &moved), left, "a call on day {day}");
+    }
+}
+
+#[test]
+fn one_permit_of_overage_costs_one_permit_after_a_downgrade() {
+    let ((limiter, clock), small) = (plans_at(NEW_YEAR), plan("1000/month fixed"));
+    let receipt = limiter.spend(&7, &plan("1M/month fixed"), 1_000_000);
+    limiter.settle(&7, receipt, 1_000_001).unwrap();
+    assert_eq!(retry_after(limiter.try_acquire(&7, &small)), DAY * 31);
+    assert_eq!(limiter.balances(&7, &small)[0].debt(), 1);
+    clock.advance(DAY * 31);
+    assert_eq!(
+        [&limiter, &restarted(&limiter, &clock)].map(|it| it.available(&7, &small)),
+        [999; 2]
+    );
+}
+
+#[test]
+fn a_new_billing_date_with_each_call_mints_nothing_and_leaves_few_counts() {
+    for allowances in [&["300/month"][..], &["300/month", "900/2 months", "900/3 months"]] {
+        let (limiter, clock) = plans_at(NEW_YEAR);
+        let mut granted = 0;
+        for minute in 0..400 {
+            let date = format!("2027-01-01T{:02}:{:02}", minute / 60, minute % 60);
+            let quotas = allowances.iter().map(|it| quota(&format!("{it} fixed from {date}")));
+            granted += u64::from(limiter.try_acquire(&7, &Plan::new(quotas).unwrap()).is_ok());
+            assert!(limiter.usage().len() <= 8 * allowances.len());
+            clock.advance(HOUR / 60);
+        }
+        assert_eq!(granted, 300);
+        clock.set(NEW_YEAR + DAY * 32);
+        assert_eq!(limiter.available(&7, &plan("300/month fixed")), 300);
+    }
+}
+
+#[test]
+fn windows_that_are_merged_keep_the_largest_allowance() {
+    let (limiter, clock) = plans_at(NEW_YEAR + DAY * 20);
+    let dated = |allowance, day| plan(&format!("{allowance}/month fixed from 2027-01-{day:02}"));
+    (1..=8).for_each(|day| limiter.try_acquire_n(&7, &dated(5000, day), 500).unwrap());
+    limiter.charge(&7, &dated(10, 9), 1).unwrap();
+    assert_eq!((limiter.usage().len(), limiter.balances(&7, &dated(10, 9))[0].used()), (1, 4001));
+    clock.set(NEW_YEAR + DAY * 39);
+    assert_eq!(limiter.available(&7, &dated(10, 9)), 10);
+}
+
+#[test]
+fn a_row_whose_time_is_not_in_nanoseconds_is_refused() {
+    let (monthly, now) = (quota("5000/month fixed"), NEW_YEAR + DAY);
+    let (plans, clock) = plans_at(now);
+    let keyed = KeyedLimiter::<u8, _>::with_clock(monthly, clock).unwrap();
+    let restore = |time: u128| {
+        let row = Usage::new(monthly, 4000, Timestamp::from_nanos(time as u64)).unwrap();
+        [plans.restore(&7, &row), keyed.restore(&7, &row)].map(|it| it.map_err(|it| it.reason()))
+    };
+    for time in [0, now.as_secs().into(), now.as_millis(), now.as_micros()] {
+        assert_eq!(restore(time), [Err(Reason::NotUnixNanoseconds); 2]);
+    }
+    assert_eq!(restore(now.as_nanos()), [Ok(()); 2]);
+    assert_eq!((plans.available(&7, &monthly.into()), keyed.available(&7)), (1000, 1000));
 }

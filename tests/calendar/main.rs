@@ -1,6 +1,14 @@
 //! Calendar windows: their boundaries, their text, and the verbs of each limiter on them.
 
 mod boundaries;
+#[cfg(all(feature = "async", feature = "keyed"))]
+mod changes;
+#[cfg(all(feature = "async", feature = "keyed"))]
+mod clocks;
+#[cfg(all(feature = "async", feature = "keyed"))]
+mod each_limiter;
+#[cfg(feature = "keyed")]
+mod histories;
 #[cfg(feature = "keyed")]
 mod keys;
 mod text;

@@ -25,18 +25,19 @@ fn set_rate_changes_the_allowance_and_keeps_the_boundaries() {
         let expected = format!("{allowance}/month fixed from 2027-01-15 in Asia/Tokyo");
         assert_eq!(limiter.quota(), quota(&expected));
     }
+    limiter.try_acquire_n(100).unwrap();
     assert_eq!(retry_after(limiter.try_acquire()), DAY * 14 - HOUR * 9);
 }
 
 #[test]
-fn set_quota_keeps_the_share_between_calendars_and_other_policies() {
+fn set_quota_keeps_the_permits_used_between_calendars_and_other_policies() {
     let (limiter, _) = limiter_at("100/month fixed", NEW_YEAR + DAY * 3);
     limiter.try_acquire_n(75).unwrap();
     for (text, left) in [
-        ("200/month fixed from 2027-01-03", 50),
-        ("40/min", 10),
-        ("8/day fixed", 2),
-        ("4/day fixed in America/New_York", 1),
+        ("200/month fixed from 2027-01-03", 125),
+        ("100/min", 25),
+        ("80/day fixed", 5),
+        ("76/day fixed in America/New_York", 1),
     ] {
         limiter.set_quota(quota(text)).unwrap();
         assert_eq!(limiter.available(), left, "{text}");
@@ -48,10 +49,10 @@ fn set_quota_keeps_the_share_between_calendars_and_other_policies() {
 fn a_debt_that_spans_months_outlasts_a_change_of_quota() {
     let (limiter, clock) = limiter_at("10/month fixed", NEW_YEAR);
     limiter.charge(34).unwrap();
-    limiter.set_quota(quota("100/month fixed")).unwrap();
-    assert_eq!(retry_after(limiter.try_acquire()), DAY * 90);
-    clock.advance(DAY * 90);
-    assert_eq!(limiter.available(), 60);
+    limiter.set_quota(quota("15/month fixed")).unwrap();
+    assert_eq!(retry_after(limiter.try_acquire()), DAY * 59);
+    clock.advance(DAY * 59);
+    assert_eq!(limiter.available(), 11);
 }
 
 #[test]

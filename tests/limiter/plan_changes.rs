@@ -35,10 +35,14 @@ fn a_key_that_goes_to_and_fro_gets_no_more_than_the_larger_plan_and_no_less_than
 fn the_example_of_the_rule_holds() {
     let ((limiter, clock), large, small) = (plans(), plan("100/min"), plan("10/min"));
     limiter.try_acquire_n(&1, &large, 90).unwrap();
-    assert_eq!(refusal(limiter.try_acquire(&1, &small)).1, Some(SECOND * 6));
-    clock.advance(SECOND * 30);
-    limiter.try_acquire_n(&1, &small, 5).unwrap();
-    assert_eq!(limiter.available(&1, &large), 55);
+    assert_eq!(refusal(limiter.try_acquire(&1, &small)).1, Some(ms(48_600)));
+    clock.set(ms(48_600) - Duration::from_nanos(1));
+    assert_eq!((limiter.available(&1, &small), limiter.available(&1, &large)), (0, 90));
+    clock.set(ms(48_600));
+    limiter.try_acquire(&1, &small).unwrap();
+    // The count now drains at 10 a minute, unless the caller's rate is higher.
+    clock.advance(SECOND * 6);
+    assert_eq!((limiter.available(&1, &small), limiter.available(&1, &large)), (1, 100));
 }
 
 #[test]
@@ -99,18 +103,6 @@ fn restoring_never_gives_a_key_more_than_it_had() {
 }
 
 #[test]
-fn rows_of_one_export_do_not_carry_over_to_each_other() {
-    let ((limiter, clock), steady) = (plans(), plan("1000/day"));
-    limiter.try_acquire_n(&1, &plan("100k/day fixed"), 5000).unwrap();
-    assert!(limiter.try_acquire(&1, &steady).is_err());
-    clock.advance(HOUR * 20);
-    assert_eq!(
-        [&limiter, &restarted(&limiter, &clock)].map(|it| it.available(&1, &steady)),
-        [833; 2]
-    );
-}
-
-#[test]
 fn a_quota_that_is_full_stays_so_through_a_restart_beside_one_that_is_not() {
     let ((limiter, clock), both) = (plans(), plan("50/s burst 20; 7/s burst 40"));
     limiter.try_acquire_n(&1, &both, 20).unwrap();
@@ -123,8 +115,8 @@ fn a_quota_that_is_full_stays_so_through_a_restart_beside_one_that_is_not() {
 }
 
 #[test]
-fn a_key_remembers_few_buckets_whatever_plans_it_comes_with() {
-    for (text, most) in [("{}/h", 2), ("{}/day fixed", 2), ("10/{}h", 65)] {
+fn a_key_has_few_counts_whatever_plans_it_comes_with() {
+    for (text, most) in [("{}/h", 1), ("{}/day fixed", 1), ("10/{}h", 72)] {
         let (limiter, _) = plans();
         for number in (1..3000).map(|step| step * 7 % 3001) {
             _ = limiter.try_acquire(&1, &plan(&text.replace("{}", &number.to_string())));
@@ -180,7 +172,6 @@ fn a_pause_holds_under_every_plan_and_ends_with_one_permit_or_a_reset() {
     limiter.pause_for(&1, HOUR).unwrap();
     limiter.reset(&1);
     assert_eq!((limiter.available(&1, &plan("10/s")), limiter.len()), (10, 0));
-    assert_eq!(refusal(limiter.pause_for(&1, Duration::MAX)).0, Reason::BeyondHorizon);
 }
 
 #[test]
@@ -212,17 +203,18 @@ fn a_move_to_another_billing_date_hands_out_no_second_allowance() {
         clock.set(DAY * 9);
         limiter.try_acquire_n(&1, &plan("5000/month fixed"), 4000).unwrap();
         limiter.try_acquire_n(&1, &moved, 100).unwrap();
-        clock.set(DAY * 10);
         assert_eq!(limiter.available(&1, &moved), left - 100);
-        limiter.try_acquire_n(&1, &moved, left - 100).unwrap();
+        // The 100 were used in the window that ends now.
+        clock.set(DAY * 10);
+        limiter.try_acquire_n(&1, &moved, left).unwrap();
         assert_eq!(refusal(limiter.try_acquire(&1, &moved)), (Reason::NotYet, Some(DAY * 21)));
         clock.set(DAY * 31);
-        assert_eq!(limiter.available(&1, &moved), allowance - (left - 100));
+        assert_eq!(limiter.available(&1, &moved), allowance - left);
     }
 }
 
 #[test]
-fn an_upgrade_that_holds_all_the_use_leaves_nothing_to_remember() {
+fn an_upgrade_leaves_one_row() {
     let limiter = PlanLimiter::<u64, _>::with_clock(ManualClock::new());
     limiter.try_acquire_n(&1, &"100/min".parse().unwrap(), 90).unwrap();
     limiter.try_acquire(&1, &"200/min".parse().unwrap()).unwrap();
@@ -239,7 +231,29 @@ fn a_key_keeps_as_many_restored_rows_as_an_export_can_have_and_drops_the_soonest
         let row = Usage::new(quota(hours), 1, Timestamp::from_nanos(0));
         limiter.restore(&1, &row.unwrap()).unwrap();
     }
-    // That is 8 quotas of a plan, and 64 that are remembered.
     let kept: Vec<Quota> = limiter.usage().iter().map(|(_, row)| row.quota()).collect();
     assert_eq!(kept, Vec::from_iter((29..=100).map(quota)));
+}
+
+#[test]
+fn changes_of_rate_round_no_permit_away_and_mint_none() {
+    let all =
+        ["7/min burst 500", "11/min burst 500", "13/min burst 500", "0.3/min burst 500"].map(plan);
+    for start_nanos in [0, 1, 123_456_789_123] {
+        let (limiter, clock) = plans();
+        clock.set(Duration::from_nanos(start_nanos));
+        for (used, plan) in (0..500).zip(all.iter().cycle()) {
+            let balance = limiter.balances(&1, plan)[0];
+            assert_eq!((balance.used(), balance.remaining()), (used, 500 - used), "{plan}");
+            limiter.try_acquire(&1, plan).unwrap();
+        }
+        assert!(all.iter().all(|plan| limiter.try_acquire(&1, plan).is_err()));
+    }
+}
+
+#[test]
+fn a_charge_after_a_downgrade_keeps_the_higher_rate() {
+    let ((limiter, _), small) = (plans(), plan("10/min"));
+    limiter.try_acquire_n(&1, &plan("100/min"), 90).and(limiter.charge(&1, &small, 10)).unwrap();
+    assert_eq!(limiter.balances(&1, &small)[0].full_after(), SECOND * 60);
 }

@@ -66,9 +66,10 @@ fn a_plan_answers_as_its_quotas_would_together() {
                     });
                     let longest =
                         refusals.max_by_key(|denied| denied.retry_after().unwrap_or(Duration::MAX));
+                    let unnamed = |denied: Denied| (denied.reason(), denied.retry_after());
                     assert_eq!(
-                        limiter.try_acquire_n(&1, &plan, permits).err(),
-                        longest,
+                        limiter.try_acquire_n(&1, &plan, permits).err().map(unnamed),
+                        longest.map(unnamed),
                         "{context}"
                     );
                     singles
@@ -97,7 +98,7 @@ fn a_plan_answers_as_its_quotas_would_together() {
 }
 
 #[test]
-fn use_carries_over_by_period_and_a_downgrade_lasts_at_most_one() {
+fn use_carries_over_by_period_and_a_downgrade_lasts_no_longer_than_the_old_quota_needs() {
     for (paid, free) in [
         ("100/s; 100k/day", "1000/day; 10/s"),
         ("100k/day fixed", "1000/day fixed"),
@@ -111,7 +112,8 @@ fn use_carries_over_by_period_and_a_downgrade_lasts_at_most_one() {
             limiter.try_acquire_n(&1, &paid, 100).unwrap();
         }
         let wait = refusal(limiter.try_acquire(&1, &free)).1.unwrap();
-        assert!(wait <= DAY && limiter.available(&1, &paid) < 12_000, "{free}");
+        let refilled_after = limiter.balances(&1, &paid).iter().map(|it| it.full_after()).max();
+        assert!(Some(wait) <= refilled_after && limiter.available(&1, &paid) < 12_000, "{free}");
         clock.advance(wait);
         assert_eq!(limiter.try_acquire(&1, &free), Ok(()), "{free}");
     }
@@ -206,11 +208,11 @@ fn usage_put_back_in_another_process_has_earned_the_time_between() {
 }
 
 #[test]
-fn one_refused_call_under_another_plan_does_not_reopen_a_window() {
+fn a_steady_quota_and_a_window_of_one_period_count_apart() {
     let (limiter, clock) = plans();
     let fixed = plan("1000/day fixed");
     limiter.try_acquire_n(&1, &fixed, 1000).unwrap();
-    assert!(limiter.try_acquire(&1, &plan("1000/day")).is_err());
+    limiter.try_acquire_n(&1, &plan("1000/day"), 1000).unwrap();
     clock.advance(DAY / 2);
     assert_eq!(limiter.available(&1, &fixed), 0);
 }
@@ -257,13 +259,13 @@ fn each_way_of_changing_a_quota_keeps_what_the_manual_says() {
 }
 
 #[test]
-fn a_downgrade_leaves_no_debt_however_late_it_comes() {
+fn a_downgrade_drains_at_the_old_rate_however_late_it_comes() {
     let (limiter, clock) = plans();
     clock.set(YEAR);
     limiter.try_acquire_n(&1, &plan("1000/min"), 1000).unwrap();
     assert_eq!(
         refusal(limiter.try_acquire(&1, &plan("10/min"))),
-        (Reason::NotYet, Some(SECOND * 6))
+        (Reason::NotYet, Some(ms(991 * 60)))
     );
 }
 
@@ -275,5 +277,65 @@ fn months_of_refusals_by_one_quota_leave_a_fast_one_full() {
     for expected in [true, false, false, false, false, true] {
         assert_eq!(limiter.try_acquire(&1, &plan).is_ok(), expected, "{clock:?}");
         clock.advance(DAY * 30);
+    }
+}
+
+#[test]
+fn any_quota_makes_a_plan_and_one_that_a_key_cannot_have_gets_stricter() {
+    for text in ["10/s", "5/day fixed", "unlimited", "0/s", "3/s leaky queue 2", "9/h counts calls"]
+    {
+        assert_eq!(Plan::from(quota(text)), plan(text));
+    }
+    for (text, at_once, in_next_second) in [
+        ("10/s initial 2", 2, 2),
+        ("10/s initial 0", 1, 1),
+        ("at most 10/s burst 5 initial 2", 2, 2),
+        ("100/s fixed initial 5", 5, 5),
+        ("10/s smooth", 1, 1),
+        ("9/s warmup 1s", 1, 1),
+    ] {
+        let ((limiter, clock), stricter) = (plans(), Plan::from(quota(text)));
+        assert_eq!(drain(&limiter, &stricter), at_once, "{stricter}");
+        clock.advance(SECOND);
+        assert_eq!(drain(&limiter, &stricter), in_next_second, "{stricter}");
+        assert_eq!(plan(&stricter.to_string()), stricter);
+    }
+    let cold = Plan::from(quota("9/s warmup 1s counts calls"));
+    assert!(cold.quotas()[0].rate() == 3.0 && cold.to_string().ends_with("counts calls"), "{cold}");
+}
+
+#[cfg(feature = "serde")]
+#[test]
+fn a_row_is_three_values_in_serde() {
+    let ((old, clock), api) = (plans(), plan("10/min; 1000/day fixed"));
+    clock.set(SECOND);
+    old.try_acquire_n(&1, &api, 4).and(old.pause_for(&1, Duration::MAX)).unwrap();
+    let json = serde_json::to_string(&old.usage()).unwrap();
+    assert!(json.starts_with(r#"[[1,["10/min",4,1000000000]],[1,["1000/day fixed",4,"#), "{json}");
+    assert_eq!(serde_json::from_str::<Vec<(u64, Usage)>>(&json).unwrap(), old.usage());
+    for (bad, cause) in [(r#"["5/s warmup 1s",1,0]"#, "warm-up"), (r#"["5/s",1]"#, "length")] {
+        let error = serde_json::from_str::<Usage>(bad).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_row_with_the_largest_debt_grants_nothing() {
+    for api in ["5/s", "5/s smooth initial 5", "5/day fixed"].map(plan) {
+        let (limiter, _) = plans();
+        limiter.try_acquire(&1, &api).unwrap();
+        let row = Usage::new(api.quotas()[0], u64::MAX, Timestamp::default()).unwrap();
+        limiter.restore(&1, &row).unwrap();
+        assert_eq!(drain(&limiter, &api), 0, "{api}");
+    }
+}
+
+#[test]
+fn a_charge_beyond_the_horizon_is_refused_after_a_faster_plan_too() {
+    let (limiter, _) = plans();
+    limiter.try_acquire(&1, &plan("1e9/s")).unwrap();
+    for key in [1, 2] {
+        let answer = limiter.charge(&key, &plan("1/s"), 1_000_000_000_000);
+        assert_eq!(refusal(answer), (Reason::BeyondHorizon, None));
     }
 }
