@@ -1,5 +1,6 @@
 //! A key's counts and its pause, and what each verb does to them.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -122,7 +123,8 @@ impl Account {
             let permits = if quota.meter.counts_calls { calls } else { cost };
             let paid = match self.view(id, quota, now) {
                 View::Steady(steady) if permits > 0 => {
-                    steady.pay(permits, paid_at.max(self.rested_at), self.floor_of(quota))
+                    let at = steady.payment_time(paid_at.max(self.rested_at), now.steady);
+                    steady.pay(permits, at, self.floor_of(quota))
                 }
                 View::Windows(windows) if permits > 0 && windows.are_too_many() => {
                     let merged = windows.merge_and_pay(permits);
@@ -154,7 +156,7 @@ impl Account {
     }
 
     /// Takes `cost` and `calls` off those counts of `plan` that are `chosen`, given the index of their quota.
-    /// The window of the quota's own calendar comes first.
+    /// The window of the quota's own calendar comes first, and then the one that ends last.
     pub(crate) fn subtract(
         &mut self,
         plan: &Plan,
@@ -166,13 +168,10 @@ impl Account {
         for (index, (id, quota)) in plan.terms().enumerate() {
             let permits = if quota.meter.counts_calls { calls } else { cost };
             let mut left = if quota.rules.keeps_count() { permits } else { 0 };
-            for is_own in [true, false] {
-                for count in &mut self.counts {
-                    if count.id == id && count.is_own(id, quota) == is_own && chosen(index, count) {
-                        left -= count.subtract(left, now);
-                    }
-                }
-            }
+            let mut counts: Vec<&mut Count> =
+                self.counts.iter_mut().filter(|it| it.id == id && chosen(index, it)).collect();
+            counts.sort_by_key(|count| Reverse((count.is_own(id, quota), count.tally.at)));
+            counts.into_iter().for_each(|count| left -= count.subtract(left, now));
         }
     }
 

@@ -58,13 +58,22 @@ impl<'a> Steady<'a> {
         self.rules.read(self.state, now.as_nanos()).charge(permits).map(drop)
     }
 
+    /// The time of a payment that is to be dated `since`. It is not before the last payment. Nor is it before
+    /// `now` if the count was still draining at a higher rate than the caller's: a waiter's request fits only
+    /// from when it is due, and any earlier it would look like a debt, which keeps that rate.
+    pub(super) fn payment_time(&self, since: Timestamp, now: Timestamp) -> Timestamp {
+        let Some(count) = self.count else { return since };
+        let lowers_rate =
+            !Arc::ptr_eq(self.drain, self.caller) && count.read(since).deficit_units() > 0;
+        count.tally.at.max(if lowers_rate { now } else { since })
+    }
+
     /// The count after a payment of `permits` as of `at`. It is first raised to what a pause has left used,
     /// which is how an unused bucket reads under the rules `floor`.
     ///
     /// The count takes the caller's rate, unless it is above the caller's burst. Otherwise one charge
     /// after a downgrade would leave the whole count to be earned back at the lower rate.
     pub(super) fn pay(&self, permits: u64, at: Timestamp, floor: Option<Rules>) -> Count {
-        let at = self.count.map_or(at, |count| at.max(count.tally.at));
         let (tick, seen) = (at.as_nanos(), self.rules.read(self.state, at.as_nanos()));
         let (quota, floor) =
             if seen.is_in_debt() { (self.drain, None) } else { (self.caller, floor) };

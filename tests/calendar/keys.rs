@@ -215,3 +215,18 @@ fn a_row_whose_time_is_not_in_nanoseconds_is_refused() {
     assert_eq!(restore(now.as_nanos()), [Ok(()); 2]);
     assert_eq!((plans.available(&7, &monthly.into()), keyed.available(&7)), (1000, 1000));
 }
+
+#[test]
+fn a_refund_goes_to_its_own_window_and_then_to_the_one_that_ends_last() {
+    let dated = |day| plan(&format!("100/month fixed from 2027-01-0{day}"));
+    for days in [[2, 3, 4], [4, 3, 2], [3, 2, 4]] {
+        let (limiter, clock) = plans_at(NEW_YEAR + DAY * 20);
+        days.iter().for_each(|day| limiter.try_acquire_n(&7, &dated(*day), 10).unwrap());
+        limiter.refund(&7, &dated(2), 14);
+        let used_on = |day: u32| {
+            clock.set(NEW_YEAR + DAY * (30 + day));
+            limiter.balances(&7, &dated(2))[0].used()
+        };
+        assert_eq!([1, 2, 3, 4].map(used_on), [16, 16, 6, 0]);
+    }
+}

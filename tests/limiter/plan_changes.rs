@@ -257,3 +257,17 @@ fn a_charge_after_a_downgrade_keeps_the_higher_rate() {
     limiter.try_acquire_n(&1, &plan("100/min"), 90).and(limiter.charge(&1, &small, 10)).unwrap();
     assert_eq!(limiter.balances(&1, &small)[0].full_after(), SECOND * 60);
 }
+
+#[cfg(feature = "async")]
+#[test]
+fn waiters_after_a_downgrade_are_paced_at_the_lower_rate() {
+    for (old, burst, new, waits) in [
+        ("50/s burst 20", 1, "5/s leaky queue 30", [20_000, 200_000, 200_000]),
+        ("2000/s burst 5", 5, "20/s burst 5", [500, 50_000, 50_000]),
+    ] {
+        let ((limiter, _), new) = (plans(), plan(new));
+        limiter.try_acquire_n(&1, &plan(old), burst).unwrap();
+        let wait = |_| futures_executor::block_on(limiter.acquire_async(&1, &new, 1)).unwrap();
+        assert_eq!(waits.map(wait), waits.map(Duration::from_micros), "{new}");
+    }
+}
