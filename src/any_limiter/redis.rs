@@ -17,7 +17,7 @@ impl<K: Display> Limiter<K> for RedisLimiter {
         cost: u64,
         options: WaitOptions,
     ) -> impl Future<Output = Receipt> + Send {
-        self.layer_key(key.to_string()).spend(cost, options.max_wait())
+        self.key(key.to_string()).spend(cost, options)
     }
 
     fn settle_async(
@@ -26,7 +26,7 @@ impl<K: Display> Limiter<K> for RedisLimiter {
         receipt: Receipt,
         cost: u64,
     ) -> impl Future<Output = Result<(), Denied>> + Send {
-        self.layer_key(key.to_string()).settle(receipt, cost)
+        self.key(key.to_string()).settle(receipt, cost, 0)
     }
 
     fn cancel_async(
@@ -34,11 +34,7 @@ impl<K: Display> Limiter<K> for RedisLimiter {
         key: &K,
         receipt: Receipt,
     ) -> impl Future<Output = Result<(), Denied>> + Send {
-        self.layer_key(key.to_string()).settle(receipt, 0)
-    }
-
-    fn resume_async(&self, _: &K) -> impl Future<Output = Result<(), Denied>> + Send {
-        std::future::ready(Err(crate::Reason::Unavailable.into()))
+        self.settle_async(key, receipt, 0)
     }
 
     fn pause_for_async(
@@ -49,13 +45,17 @@ impl<K: Display> Limiter<K> for RedisLimiter {
         self.pause_for(key.to_string(), pause)
     }
 
+    fn resume_async(&self, key: &K) -> impl Future<Output = Result<(), Denied>> + Send {
+        self.resume(key.to_string())
+    }
+
     fn rehearse_async(
         &self,
         key: &K,
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Receipt> + Send {
-        self.layer_key(key.to_string()).rehearse(cost, max_wait)
+        self.key(key.to_string()).rehearse(cost, max_wait)
     }
 }
 
@@ -66,7 +66,7 @@ impl<K: Display + 'static> Limiter<(K, Plan)> for RedisPlanLimiter {
         cost: u64,
         options: WaitOptions,
     ) -> impl Future<Output = Receipt> + Send {
-        self.layer_key(key.to_string(), plan).spend(cost, options.max_wait())
+        self.spend_async_with(key.to_string(), plan, cost, options)
     }
 
     fn settle_async(
@@ -86,10 +86,6 @@ impl<K: Display + 'static> Limiter<(K, Plan)> for RedisPlanLimiter {
         self.cancel(key.to_string(), receipt)
     }
 
-    fn resume_async(&self, _: &(K, Plan)) -> impl Future<Output = Result<(), Denied>> + Send {
-        std::future::ready(Err(crate::Reason::Unavailable.into()))
-    }
-
     fn pause_for_async(
         &self,
         (key, _): &(K, Plan),
@@ -98,13 +94,20 @@ impl<K: Display + 'static> Limiter<(K, Plan)> for RedisPlanLimiter {
         self.pause_for(key.to_string(), pause)
     }
 
+    fn resume_async(
+        &self,
+        (key, _): &(K, Plan),
+    ) -> impl Future<Output = Result<(), Denied>> + Send {
+        self.resume(key.to_string())
+    }
+
     fn rehearse_async(
         &self,
         (key, plan): &(K, Plan),
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Receipt> + Send {
-        self.layer_key(key.to_string(), plan).rehearse(cost, max_wait)
+        self.key(key.to_string(), plan).rehearse(cost, max_wait)
     }
 
     fn shown_key((key, _): &(K, Plan)) -> &dyn Any {

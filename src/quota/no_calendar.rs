@@ -33,7 +33,7 @@ impl Calendar {
     }
 
     #[cfg(feature = "redis")]
-    pub(crate) fn start_nanos(self, _window: u64) -> u64 {
+    pub(crate) fn fingerprint(self) -> u32 {
         match self {}
     }
 

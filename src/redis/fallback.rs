@@ -6,26 +6,22 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::link::REST;
-use super::reply::Reply;
-use super::windows::WindowStarts;
-use crate::clock::{Clock, DefaultClock};
+use super::script::bare_receipt;
+use crate::any_limiter::Limiter;
 use crate::error::{Denied, Reason, SetupError};
 use crate::keyed::KeyedLimiter;
-use crate::quota::{Policy, Quota};
+use crate::plan::{Balances, Plan, Receipt};
+use crate::queue::WaitOptions;
+use crate::quota::Quota;
 use crate::sync::lock;
-use crate::units::Timestamp;
 
 /// The least time between two sweeps of the local buckets while the server answers.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) fn unavailable() -> Denied {
-    Denied::new(Reason::Unavailable, Some(REST))
-}
-
 /// What answers a call when the server fails, or does not answer by the deadline.
 ///
-/// It stands in for tries, waits, `charge`, `refund` and `available`. The server never hears what it
-/// granted or charged. `reset`, `pause_for` and `balances` fail instead.
+/// It stands in for tries, waits, `charge` and `refund`, and settles its own receipts. The server never
+/// hears what it granted or charged. Every other verb fails instead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fallback {
@@ -38,91 +34,67 @@ pub enum Fallback {
     Local(Quota),
 }
 
-type LocalBuckets = Arc<KeyedLimiter<Vec<u8>>>;
+type LocalBuckets = Arc<KeyedLimiter<String>>;
 
 /// Answers in place of the server, as its [`Fallback`] says.
 #[derive(Default)]
 pub(super) struct StandIn {
     fallback: Fallback,
-    pub(super) max_keys: Option<usize>,
+    max_keys: Option<usize>,
     /// The buckets of [`Fallback::Local`], from the first failure on.
-    local: OnceLock<LocalBuckets>,
+    pub(super) local: OnceLock<LocalBuckets>,
     last_sweep: Mutex<Option<Instant>>,
 }
 
 impl StandIn {
-    pub(super) fn set_fallback(&mut self, fallback: Fallback) -> Result<(), SetupError> {
+    pub(super) fn with_fallback(&self, fallback: Fallback) -> Result<Arc<Self>, SetupError> {
         if let Fallback::Local(quota) = fallback {
-            quota.check_alone()?;
-            quota.check_forgettable()?;
+            Plan::lone(quota)?;
         }
-        *self = Self { fallback, max_keys: self.max_keys, ..Self::default() };
-        Ok(())
+        Ok(Arc::new(Self { fallback, max_keys: self.max_keys, ..Self::default() }))
     }
 
-    pub(super) async fn acquire(&self, key: &[u8], permits: u64, max_wait: Duration) -> Reply {
-        // Read first: a time after the grant might lie in a later window than the one that paid.
-        let asked_at = DefaultClock::new().now();
-        let outcome = match self.buckets() {
-            Ok(Some(buckets)) => (buckets.acquire_async_within(key, permits, max_wait).await)
-                .map_err(Denied::by_fallback),
-            without_buckets => without_buckets.map(|_| Duration::ZERO),
+    pub(super) fn with_max_keys(&self, max_keys: usize) -> Arc<Self> {
+        Arc::new(Self { fallback: self.fallback, max_keys: Some(max_keys), ..Self::default() })
+    }
+
+    /// The local bucket's balance is left out of the receipt, since it says nothing of the caller's plan.
+    pub(super) async fn spend(
+        &self,
+        key: &String,
+        plan: &Plan,
+        cost: u64,
+        options: WaitOptions,
+    ) -> Receipt {
+        let receipt = match self.buckets() {
+            Ok(Some(buckets)) => buckets.spend_async(key, cost, options).await,
+            Ok(None) => bare_receipt(plan, cost, Ok(())),
+            Err(unavailable) => return bare_receipt(plan, cost, Err(unavailable)),
         };
-        reply(outcome, asked_at)
+        let result = receipt.result.map_err(Denied::by_fallback);
+        Receipt { result, balances: Balances::UNKNOWN, is_fallback: true, ..receipt }
     }
 
-    /// [`acquire`](Self::acquire), but a request that would wait is charged at once.
-    #[cfg(feature = "tower")]
-    pub(super) async fn rehearse(&self, key: &[u8], permits: u64, max_wait: Duration) -> Reply {
-        let tried = self.acquire(key, permits, Duration::ZERO).await;
-        let not_yet = tried.outcome.err().filter(|denied| denied.reason() == Reason::NotYet);
-        match not_yet.and_then(|denied| denied.retry_after()) {
-            Some(wait) if wait <= max_wait => {
-                reply(self.charge(key, permits).map(|()| wait), tried.paid_at)
-            }
-            _ => tried,
-        }
+    pub(super) async fn settle(
+        &self,
+        key: &String,
+        receipt: Receipt,
+        true_cost: u64,
+    ) -> Result<(), Denied> {
+        let Some(buckets) = self.local.get() else { return Ok(()) };
+        buckets.settle_async(key, receipt, true_cost).await.map_err(Denied::by_fallback)
     }
 
-    pub(super) fn charge(&self, key: &[u8], permits: u64) -> Result<(), Denied> {
+    pub(super) fn charge(&self, key: &String, permits: u64) -> Result<(), Denied> {
         let Some(buckets) = self.buckets()? else { return Ok(()) };
         buckets.charge(key, permits).map_err(Denied::by_fallback)
     }
 
-    pub(super) fn refund(&self, key: &[u8], permits: u64) -> Result<(), Denied> {
+    pub(super) fn refund(&self, key: &String, permits: u64) -> Result<(), Denied> {
         if let Some(buckets) = self.buckets()? {
             buckets.refund(key, permits);
         }
         Ok(())
-    }
-
-    pub(super) fn available(&self, key: &[u8]) -> Result<u64, Denied> {
-        Ok(self.buckets()?.map_or(u64::MAX, |buckets| buckets.available(key)))
-    }
-
-    /// Gives back permits that the fallback granted, unless the fixed window that paid is over.
-    pub(super) fn give_back(&self, key: &[u8], permits: u64, paid_at: Timestamp) {
-        let Some(buckets) = self.local.get() else { return };
-        let quota = buckets.quota();
-        let window_at =
-            |time: Timestamp| WindowStarts::of(&quota).window_at((time.as_nanos() / 1000) as f64);
-        if quota.policy != Policy::FixedWindow
-            || window_at(paid_at) >= window_at(DefaultClock::new().now())
-        {
-            buckets.refund(key, permits);
-        }
-    }
-
-    pub(super) fn pause(&self, key: &[u8], pause: Duration) {
-        if let Ok(Some(buckets)) = self.buckets() {
-            let _the_call_fails_anyway = buckets.pause_for(key, pause);
-        }
-    }
-
-    pub(super) fn reset(&self, key: &[u8]) {
-        if let Some(buckets) = self.local.get() {
-            buckets.reset(key);
-        }
     }
 
     /// Forgets the local keys that are full again. A keyed limiter sweeps in the course of its own
@@ -139,9 +111,9 @@ impl StandIn {
     }
 
     /// The local buckets, `None` under [`Fallback::Allow`], or the refusal of [`Fallback::Refuse`].
-    fn buckets(&self) -> Result<Option<&LocalBuckets>, Denied> {
+    pub(super) fn buckets(&self) -> Result<Option<&LocalBuckets>, Denied> {
         let quota = match self.fallback {
-            Fallback::Refuse => return Err(unavailable()),
+            Fallback::Refuse => return Err(Denied::new(Reason::Unavailable, Some(REST))),
             Fallback::Allow => return Ok(None),
             Fallback::Local(quota) => quota,
         };
@@ -153,10 +125,4 @@ impl StandIn {
             })
         })))
     }
-}
-
-fn reply(outcome: Result<Duration, Denied>, asked_at: Timestamp) -> Reply {
-    let is_fallback = outcome.err().is_none_or(|denied| denied.is_fallback());
-    let paid_at = asked_at.after(outcome.unwrap_or_default());
-    Reply { is_fallback, paid_at, ..Reply::new(outcome) }
 }

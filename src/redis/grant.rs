@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::key_state::KeyState;
-use super::reply::Reply;
 use crate::error::Denied;
+use crate::plan::{Balance, Receipt};
 
 /// Permits that a limiter on Redis has granted, and where they came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,19 +14,23 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub(super) fn from_reply(reply: &Reply) -> Result<Self, Denied> {
-        let remaining = reply.state.as_ref().map(KeyState::remaining);
-        Ok(Self { waited: reply.outcome?, remaining, is_fallback: reply.is_fallback })
+    pub(super) fn of(receipt: &Receipt) -> Result<Self, Denied> {
+        let remaining = receipt.balances.iter().map(Balance::remaining).min();
+        receipt.result.map(|()| Self {
+            waited: receipt.waited,
+            remaining,
+            is_fallback: receipt.is_fallback,
+        })
     }
 
-    /// How long the permits took to fall due, not counting the round trip.
+    /// How long the caller waited for the permits, not counting the round trip that took them.
     #[must_use]
     pub fn waited(&self) -> Duration {
         self.waited
     }
 
     /// The whole permits that the key had left on the server: under a plan, the least of its
-    /// quotas'. `None` if the answer came from a batch or the fallback, or needed no count.
+    /// quotas'. `None` if the answer came from a batch or the fallback, or the request was for 0 permits.
     #[must_use]
     pub fn remaining(&self) -> Option<u64> {
         self.remaining

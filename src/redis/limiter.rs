@@ -2,35 +2,37 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use redis::RedisResult;
 use redis::aio::ConnectionLike;
 
-use super::batch::Batching;
 use super::fallback::Fallback;
 use super::grant::Grant;
-#[cfg(feature = "tower")]
-use super::layer_key::LayerKey;
 use super::link::Link;
-use super::store::RedisStore;
-use super::terms::Terms;
+use super::store::{Key, Store};
+use super::verbs::TRY;
+use crate::account::Usage;
 use crate::error::{Denied, SetupError};
-use crate::quota::{Quota, QuotaError};
+use crate::plan::Plan;
+use crate::queue::WaitOptions;
+use crate::quota::{CENTURY, Quota, QuotaError};
+use crate::sync::lock;
 
 /// One quota for each key, shared by every process that uses the same server and name.
 ///
-/// Each decision is one atomic script on the server's clock. A refusal is remembered until its
-/// `retry_after`, and for 3 s at most, so a flood does not reach the server. Keys are any bytes, up
-/// to 1,024.
+/// Each decision is one atomic script on the server's clock. A key that is short of permits is refused
+/// from memory for up to 3 s, so a flood does not reach the server. Keys are any bytes, up to 1,024.
 ///
 /// It connects at the first call, and again after a failure. Its calls need a tokio runtime with
 /// I/O and time enabled, and panic outside one. Share it in an [`Arc`]. Each runtime that calls it
 /// gets a connection of its own.
 pub struct RedisLimiter {
-    store: RedisStore,
-    terms: ArcSwap<Terms>,
+    store: Arc<Store>,
+    /// The quota, as a lone plan.
+    plan: ArcSwap<Plan>,
 }
 
 impl RedisLimiter {
@@ -38,8 +40,7 @@ impl RedisLimiter {
     /// connect yet. Limiters with the same `name` share their keys' buckets.
     ///
     /// # Errors
-    /// The URL cannot be read. Or the quota is a warm-up, counts calls, does not start full, or has a
-    /// burst over 2³² permits or a century's worth.
+    /// The URL cannot be read. Or the quota is a warm-up, counts calls, or does not start full.
     pub fn new(url: &str, name: &str, quota: Quota) -> Result<Self, SetupError> {
         Self::on(Link::single(url)?, name, quota)
     }
@@ -121,7 +122,7 @@ impl RedisLimiter {
     /// A call that runs out of time may still have been charged.
     #[must_use]
     pub fn with_deadline(mut self, deadline: Duration) -> Self {
-        self.store.set_deadline(deadline);
+        Arc::make_mut(&mut self.store).deadline = deadline.min(CENTURY);
         self
     }
 
@@ -131,7 +132,7 @@ impl RedisLimiter {
     /// The local quota counts calls, or is another that
     /// [`KeyedLimiter::new`](crate::KeyedLimiter::new) refuses.
     pub fn with_fallback(mut self, fallback: Fallback) -> Result<Self, SetupError> {
-        self.store.stand_in.set_fallback(fallback)?;
+        Arc::make_mut(&mut self.store).stand_in = self.store.stand_in.with_fallback(fallback)?;
         Ok(self)
     }
 
@@ -139,7 +140,7 @@ impl RedisLimiter {
     /// [`KeyedLimiter::with_max_keys`](crate::KeyedLimiter::with_max_keys) does.
     #[must_use]
     pub fn with_max_fallback_keys(mut self, max_keys: usize) -> Self {
-        self.store.stand_in.max_keys = Some(max_keys);
+        Arc::make_mut(&mut self.store).stand_in = self.store.stand_in.with_max_keys(max_keys);
         self
     }
 
@@ -155,11 +156,12 @@ impl RedisLimiter {
     ///   before its own deadline starts.
     #[must_use]
     pub fn with_batch(mut self, permits: u64, life: Duration) -> Self {
-        self.store.batching = Batching::new(permits, life);
+        let store = Arc::make_mut(&mut self.store);
+        (store.batch_permits, store.batch_life) = (permits, life);
         self
     }
 
-    /// Takes one of `key`'s permits if that needs no wait, and passes none of this instance's waiters.
+    /// Takes one of `key`'s permits if that needs no wait.
     ///
     /// # Errors
     /// It would need a wait, or the quota can never grant it. Or, as for every verb:
@@ -183,15 +185,13 @@ impl RedisLimiter {
         key: impl AsRef<[u8]>,
         permits: u64,
     ) -> Result<Grant, Denied> {
-        self.acquire_async_within(key, permits, Duration::ZERO).await
+        self.acquire_async_with(key, permits, TRY).await
     }
 
     /// Waits until `permits` are due for `key`.
     ///
-    /// While the key is short of permits, this instance's waiters on it stand in a line, and only the
-    /// first has permits reserved on the server. So instances take turns, and a
-    /// [pause](Self::pause_for) holds those behind the first. If the first is dropped, its permits go
-    /// to the next waiter that they are enough for. With no such waiter they stay spent.
+    /// This instance's waiters on the key go in order, and instances take turns. Nothing is taken until a
+    /// waiter's turn, so dropping the future costs nothing.
     ///
     /// # Errors
     /// As for [`try_acquire`](Self::try_acquire), but not for needing a wait.
@@ -200,33 +200,45 @@ impl RedisLimiter {
         key: impl AsRef<[u8]>,
         permits: u64,
     ) -> Result<Grant, Denied> {
-        self.acquire_async_within(key, permits, Duration::MAX).await
+        self.acquire_async_with(key, permits, WaitOptions::new()).await
     }
 
     /// [`acquire_async`](Self::acquire_async), if the wait would be no more than `max_wait`.
     ///
     /// # Errors
-    /// The wait would be longer, or as for `acquire_async`. Nothing is taken then. If other
-    /// instances, or calls under another quota, make the wait too long, the refusal may come later, but
-    /// within `max_wait`.
+    /// As for [`acquire_async_with`](Self::acquire_async_with).
     pub async fn acquire_async_within(
         &self,
         key: impl AsRef<[u8]>,
         permits: u64,
         max_wait: Duration,
     ) -> Result<Grant, Denied> {
-        let terms = self.terms.load_full();
-        Grant::from_reply(&self.store.acquire(key.as_ref(), &terms, permits, max_wait).await)
+        self.acquire_async_with(key, permits, WaitOptions::new().with_max_wait(max_wait)).await
+    }
+
+    /// [`acquire_async`](Self::acquire_async), with a priority, a tenant or a limit on the wait. Priorities
+    /// and tenants order the waiters of this instance.
+    ///
+    /// # Errors
+    /// The wait would be longer than its limit, or as for `acquire_async`. If other instances make the wait
+    /// too long, the refusal may come later, but within the limit and one round trip.
+    pub async fn acquire_async_with(
+        &self,
+        key: impl AsRef<[u8]>,
+        permits: u64,
+        options: WaitOptions,
+    ) -> Result<Grant, Denied> {
+        Grant::of(&self.key(key).acquire(permits, options).await)
     }
 
     /// Records `permits` of work that `key` has already done. It never waits for them, and may go
     /// past the burst into debt, which later callers wait out. This process's batch is spent first.
     ///
     /// # Errors
-    /// The rate is zero, or the debt would take over a century to repay. Or one of the errors of
-    /// [every verb](Self::try_acquire).
+    /// The rate is zero, or the debt would be [beyond the horizon](crate::Reason::BeyondHorizon). Or one
+    /// of the errors of [every verb](Self::try_acquire).
     pub async fn charge(&self, key: impl AsRef<[u8]>, permits: u64) -> Result<(), Denied> {
-        self.store.charge(key.as_ref(), &self.terms.load_full(), permits).await
+        self.key(key).charge(permits, true).await
     }
 
     /// Gives back permits that `key` took and did not use, as far as its burst can hold them.
@@ -236,55 +248,68 @@ impl RedisLimiter {
     /// One of the errors of [every verb](Self::try_acquire). A refund that failed may still have
     /// been made, so sending it again can give too much.
     pub async fn refund(&self, key: impl AsRef<[u8]>, permits: u64) -> Result<(), Denied> {
-        self.store.refund(key.as_ref(), &self.terms.load_full(), permits).await
+        self.key(key).refund(permits).await
     }
 
-    /// Releases nothing for `key`, on any instance, until `pause` has passed: to obey a `Retry-After`,
-    /// or to ban a client. A token bucket then has at most one permit, and a fixed window keeps what
-    /// was left. Pauses overlap: eight callers that each pause a key for 10 s hold it for 10 s.
+    /// Releases nothing for `key`, on any instance and under any quota, until `pause` has passed: to obey a
+    /// `Retry-After`, or to ban a client. `Duration::MAX` holds the key until [`resume`](Self::resume).
     ///
-    /// A pause does not stop a waiter whose permits are already reserved, another instance's batch,
-    /// or an instance whose quota is unlimited. [`reset`](Self::reset) ends it, and a refund does not.
+    /// Pauses overlap: eight callers that each pause a key for 10 s hold it for 10 s. A quota that refills
+    /// within a minute then has at most one permit, and any other keeps what was left. Only another
+    /// instance's batch is not held.
     ///
     /// # Errors
-    /// The pause is over a century. Or one of the errors of [every verb](Self::try_acquire): if the
-    /// server does not answer, this fails whatever the [`Fallback`], though a local fallback is paused.
+    /// One of the errors of [every verb](Self::try_acquire). If the server does not answer, this fails
+    /// whatever the [`Fallback`], though a local fallback is paused.
     pub async fn pause_for(&self, key: impl AsRef<[u8]>, pause: Duration) -> Result<(), Denied> {
-        self.store.pause(key.as_ref(), Some(&self.terms.load_full()), pause).await
+        self.key(key).pause(pause).await
     }
 
-    /// Makes `key` full again by deleting its state, even if that is damaged. Other instances may go
-    /// on refusing it from memory for up to 3 s.
+    /// Ends `key`'s pause, and keeps what it has used. Other instances hear of it within 3 s.
+    ///
+    /// # Errors
+    /// As for [`pause_for`](Self::pause_for). A local fallback is resumed in any case.
+    pub async fn resume(&self, key: impl AsRef<[u8]>) -> Result<(), Denied> {
+        self.key(key).resume().await
+    }
+
+    /// Makes `key` full again by deleting its state, even if that is damaged. Other instances hear of it
+    /// within 3 s.
     ///
     /// # Errors
     /// The key is too long, or the server did not answer, whatever the [`Fallback`].
     pub async fn reset(&self, key: impl AsRef<[u8]>) -> Result<(), Denied> {
-        self.store.reset(key.as_ref()).await
+        self.key(key).reset().await
+    }
+
+    /// Makes `key` have used at least what `usage` says, as
+    /// [`KeyedLimiter::restore`](crate::KeyedLimiter::restore) does. It is safe to repeat.
+    ///
+    /// # Errors
+    /// As for [`RedisPlanLimiter::restore`](super::RedisPlanLimiter::restore).
+    pub async fn restore(&self, key: impl AsRef<[u8]>, usage: &Usage) -> Result<(), Denied> {
+        self.key(key).restore(usage).await
     }
 
     /// The whole permits stored for `key`, on the server and in this process's batch. It takes
     /// none, and writes nothing.
     ///
-    /// If the server does not answer, the number is the [`Fallback`]'s: `u64::MAX` under `Allow`, and
-    /// what the local bucket holds under `Local`.
-    ///
     /// # Errors
-    /// One of the errors of [every verb](Self::try_acquire).
+    /// One of the errors of [every verb](Self::try_acquire). If the server does not answer, this fails
+    /// whatever the [`Fallback`].
     pub async fn available(&self, key: impl AsRef<[u8]>) -> Result<u64, Denied> {
-        self.store.available(key.as_ref(), &self.terms.load_full()).await
+        self.key(key).available().await
     }
 
-    /// Changes this instance's quota, from its next call on. Other instances keep their own quotas.
+    /// Changes this instance's quota, for its waiters too. Other instances keep their own quotas.
     ///
     /// The server does not know a key's old burst, so what a key has used carries over in permits,
-    /// and not as a share of the burst as it does on the local limiters. Callers that are already
-    /// waiting keep the quota that they came with, and a batch stays.
+    /// and not as a share of the burst as it does on the local limiters. A batch stays.
     ///
     /// # Errors
     /// The quota is one that [`new`](Self::new) refuses. Nothing changes then.
     pub fn set_quota(&self, quota: Quota) -> Result<(), QuotaError> {
-        self.terms.store(Arc::new(Terms::lone(quota)?));
-        Ok(())
+        self.change_quota(|_| Ok(quota))
     }
 
     /// [`set_quota`](Self::set_quota) with only the rate changed, as by
@@ -293,51 +318,52 @@ impl RedisLimiter {
     /// # Errors
     /// The rate is out of range, or as for `set_quota`.
     pub fn set_rate(&self, per_second: f64) -> Result<(), QuotaError> {
-        loop {
-            let old = self.terms.load_full();
-            let new = Arc::new(Terms::lone(old.quota().with_rate(per_second)?)?);
-            if Arc::ptr_eq(&self.terms.compare_and_swap(&old, new), &old) {
-                return Ok(());
-            }
-        }
+        self.change_quota(|quota| quota.with_rate(per_second))
     }
 
     /// The quota that each key has. Reading it takes no lock.
     pub fn quota(&self) -> Quota {
-        self.terms.load().quota()
+        self.plan.load().quotas()[0]
     }
 
     /// How many calls the server has not answered, which leaves them to the [`Fallback`].
     #[must_use]
     pub fn failures(&self) -> u64 {
-        self.store.failures()
+        self.store.instance.failures.load(Relaxed)
     }
 
     /// Why the server last failed to answer, if it ever has.
     #[must_use]
     pub fn last_failure(&self) -> Option<String> {
-        self.store.last_failure()
+        lock(&self.store.instance.last_failure).clone()
     }
 
-    #[cfg(feature = "tower")]
-    pub(crate) fn layer_key(&self, key: String) -> LayerKey<'_> {
-        LayerKey { store: &self.store, key, terms: self.terms.load_full() }
+    pub(crate) fn key(&self, key: impl AsRef<[u8]>) -> Key {
+        self.store.key(key.as_ref(), &self.plan.load())
     }
 
     fn on(link: Link, name: &str, quota: Quota) -> Result<Self, SetupError> {
-        Ok(Self {
-            store: RedisStore::new(link, name),
-            terms: ArcSwap::from_pointee(Terms::lone(quota)?),
-        })
+        Ok(Self { store: Store::new(link, name), plan: ArcSwap::from_pointee(Plan::lone(quota)?) })
+    }
+
+    fn change_quota(
+        &self,
+        change: impl Fn(Quota) -> Result<Quota, QuotaError>,
+    ) -> Result<(), QuotaError> {
+        // The lock makes two changes take turns.
+        let memories = lock(&self.store.instance.memories);
+        self.plan.store(Arc::new(Plan::lone(change(self.quota())?)?));
+        let all = Vec::from_iter(memories.by_name.values().cloned());
+        drop(memories);
+        all.iter().for_each(|memory| memory.follow(&self.plan.load()));
+        Ok(())
     }
 }
 
 impl fmt::Debug for RedisLimiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let terms = self.terms.load();
-        (self.store.describe(f, "RedisLimiter"))
-            .field("quota", &terms.quota())
-            .field("batch", &self.store.batching.permits(&terms))
-            .finish_non_exhaustive()
+        let mut form = f.debug_struct("RedisLimiter");
+        self.store
+            .describe(form.field("quota", &self.quota()).field("batch", &self.store.batch_permits))
     }
 }

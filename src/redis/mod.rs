@@ -17,29 +17,29 @@
 //! # }
 //! ```
 
-// A call goes from `limiter` or `plan_limiter` to `store`, which has the verbs. The store answers from
-// `key_cache` if it can, and has waiters stand in a `line`. Otherwise `keyspace` names the key, `script`
-// writes the command, and `link` sends it. If no reply comes, `fallback` answers.
+// A call goes from `limiter` or `plan_limiter` to `verbs`, on a key of the `store`. A try is answered from `memory`
+// if it can be, and goes to `fetch` if not. A waiter goes to `waiting`. Then `trip` makes the call: `script` writes
+// it, `link` sends it, and `script.lua` decides. The reply holds the key's `value`, which `counts` turns into an
+// account. If no reply comes, `fallback` answers.
 //
 // An *instance* is one limiter, of the many that may share a server. A *trip* is one round trip to the
-// server. A *try* is a request that will not wait, and a *look* reads a key without changing it.
+// server. A *try* is a request that will not wait, and a *look* reads a key without changing a count.
 mod batch;
+mod counts;
 mod fallback;
+mod fetch;
 mod grant;
-mod key_cache;
-mod key_state;
-mod keyspace;
-#[cfg(feature = "tower")]
-mod layer_key;
 mod limiter;
-mod line;
 mod link;
+mod memory;
+mod old_formats;
 mod plan_limiter;
-mod reply;
 mod script;
 mod store;
-mod terms;
-mod windows;
+mod trip;
+mod value;
+mod verbs;
+mod waiting;
 
 pub use fallback::Fallback;
 pub use grant::Grant;

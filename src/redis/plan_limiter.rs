@@ -1,6 +1,8 @@
 //! Several quotas for each key.
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use redis::RedisResult;
@@ -8,13 +10,18 @@ use redis::aio::ConnectionLike;
 
 use super::fallback::Fallback;
 use super::grant::Grant;
-#[cfg(feature = "tower")]
-use super::layer_key::LayerKey;
 use super::link::Link;
-use super::store::RedisStore;
-use super::terms::Terms;
+use super::store::{Key, Store};
+use super::verbs::TRY;
+use crate::account::Usage;
 use crate::error::{Denied, SetupError};
 use crate::plan::{Balance, Plan, Receipt};
+use crate::queue::WaitOptions;
+use crate::quota::{CENTURY, Quota};
+use crate::sync::lock;
+
+/// For the verbs that are given no plan.
+static NO_PLAN: LazyLock<Plan> = LazyLock::new(|| Quota::unlimited().into());
 
 /// A [`Plan`] for each key, shared by every process that uses the same server and name.
 ///
@@ -36,7 +43,7 @@ use crate::plan::{Balance, Plan, Receipt};
 ///
 /// [`RedisLimiter`]: super::RedisLimiter
 pub struct RedisPlanLimiter {
-    store: RedisStore,
+    store: Arc<Store>,
 }
 
 impl RedisPlanLimiter {
@@ -46,7 +53,7 @@ impl RedisPlanLimiter {
     /// # Errors
     /// The URL cannot be read.
     pub fn new(url: &str, name: &str) -> Result<Self, SetupError> {
-        Ok(Self { store: RedisStore::new(Link::single(url)?, name) })
+        Ok(Self { store: Store::new(Link::single(url)?, name) })
     }
 
     /// [`new`](Self::new) for a cluster, given the URLs of some of its nodes.
@@ -54,7 +61,7 @@ impl RedisPlanLimiter {
     /// # Errors
     /// There is no URL, one cannot be read, or they differ in their login.
     pub fn cluster(urls: &[impl AsRef<str>], name: &str) -> Result<Self, SetupError> {
-        Ok(Self { store: RedisStore::new(Link::cluster(urls)?, name) })
+        Ok(Self { store: Store::new(Link::cluster(urls)?, name) })
     }
 
     /// As [`RedisLimiter::from_connection`](super::RedisLimiter::from_connection).
@@ -62,7 +69,7 @@ impl RedisPlanLimiter {
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
         name: &str,
     ) -> Self {
-        Self { store: RedisStore::new(Link::given(connection), name) }
+        Self { store: Store::new(Link::given(connection), name) }
     }
 
     /// As [`RedisLimiter::from_connector`](super::RedisLimiter::from_connector).
@@ -71,7 +78,7 @@ impl RedisPlanLimiter {
         C: ConnectionLike + Clone + Send + Sync + 'static,
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
-        Self { store: RedisStore::new(Link::connector(connect), name) }
+        Self { store: Store::new(Link::connector(connect), name) }
     }
 
     /// As [`RedisLimiter::from_cluster_connector`](super::RedisLimiter::from_cluster_connector).
@@ -87,13 +94,13 @@ impl RedisPlanLimiter {
         C: ConnectionLike + Clone + Send + Sync + 'static,
         F: Future<Output = RedisResult<C>> + Send + 'static,
     {
-        Ok(Self { store: RedisStore::new(Link::cluster_connector(seeds, connect)?, name) })
+        Ok(Self { store: Store::new(Link::cluster_connector(seeds, connect)?, name) })
     }
 
     /// As [`RedisLimiter::with_deadline`](super::RedisLimiter::with_deadline).
     #[must_use]
     pub fn with_deadline(mut self, deadline: Duration) -> Self {
-        self.store.set_deadline(deadline);
+        Arc::make_mut(&mut self.store).deadline = deadline.min(CENTURY);
         self
     }
 
@@ -103,14 +110,14 @@ impl RedisPlanLimiter {
     /// # Errors
     /// The local quota is one that [`KeyedLimiter::new`](crate::KeyedLimiter::new) refuses.
     pub fn with_fallback(mut self, fallback: Fallback) -> Result<Self, SetupError> {
-        self.store.stand_in.set_fallback(fallback)?;
+        Arc::make_mut(&mut self.store).stand_in = self.store.stand_in.with_fallback(fallback)?;
         Ok(self)
     }
 
     /// As [`RedisLimiter::with_max_fallback_keys`](super::RedisLimiter::with_max_fallback_keys).
     #[must_use]
     pub fn with_max_fallback_keys(mut self, max_keys: usize) -> Self {
-        self.store.stand_in.max_keys = Some(max_keys);
+        Arc::make_mut(&mut self.store).stand_in = self.store.stand_in.with_max_keys(max_keys);
         self
     }
 
@@ -133,11 +140,12 @@ impl RedisPlanLimiter {
         plan: &Plan,
         permits: u64,
     ) -> Result<Grant, Denied> {
-        self.acquire_async_within(key, plan, permits, Duration::ZERO).await
+        self.acquire_async_with(key, plan, permits, TRY).await
     }
 
-    /// Waits until `permits` are due for `key` under all of `plan`'s quotas. Waiters with the same key
-    /// and plan stand in a line, as for [`RedisLimiter::acquire_async`](super::RedisLimiter::acquire_async).
+    /// Waits until `permits` are due for `key` under all of `plan`'s quotas. It waits as
+    /// [`RedisLimiter::acquire_async`](super::RedisLimiter::acquire_async) does. This instance's waiters on
+    /// a key all follow the plan of its latest try or wait on that key.
     ///
     /// # Errors
     /// As for [`try_acquire`](Self::try_acquire), but not for needing a wait.
@@ -147,7 +155,7 @@ impl RedisPlanLimiter {
         plan: &Plan,
         permits: u64,
     ) -> Result<Grant, Denied> {
-        self.acquire_async_within(key, plan, permits, Duration::MAX).await
+        self.acquire_async_with(key, plan, permits, WaitOptions::new()).await
     }
 
     /// [`acquire_async`](Self::acquire_async), if the wait would be no more than `max_wait`.
@@ -161,41 +169,61 @@ impl RedisPlanLimiter {
         permits: u64,
         max_wait: Duration,
     ) -> Result<Grant, Denied> {
-        Grant::from_reply(
-            &self.store.acquire(key.as_ref(), &Terms::of(plan), permits, max_wait).await,
-        )
+        self.acquire_async_with(key, plan, permits, WaitOptions::new().with_max_wait(max_wait))
+            .await
+    }
+
+    /// [`acquire_async`](Self::acquire_async), with a priority, a tenant or a limit on the wait.
+    ///
+    /// # Errors
+    /// As for [`RedisLimiter::acquire_async_with`](super::RedisLimiter::acquire_async_with).
+    pub async fn acquire_async_with(
+        &self,
+        key: impl AsRef<[u8]>,
+        plan: &Plan,
+        permits: u64,
+        options: WaitOptions,
+    ) -> Result<Grant, Denied> {
+        Grant::of(&self.key(key, plan).acquire(permits, options).await)
     }
 
     /// [`try_acquire_n`](Self::try_acquire_n), with the balances that it leaves, in one round trip.
     /// Give the receipt to [`settle`](Self::settle) once the true cost is known, or to
     /// [`cancel`](Self::cancel) if the call never happened.
     ///
-    /// The receipt has no balances if the [`Fallback`] answered. For a refusal that is repeated from
-    /// memory, they are the server's numbers of at most 3 s ago, plus what has been earned since.
+    /// The receipt has no balances if the [`Fallback`] answered. For a refusal from memory, they are the
+    /// server's numbers of at most 3 s ago, plus what has been earned since.
     pub async fn spend(&self, key: impl AsRef<[u8]>, plan: &Plan, permits: u64) -> Receipt {
-        self.store.spend(key.as_ref(), &Terms::of(plan), permits).await
+        self.spend_async_with(key, plan, permits, TRY).await
+    }
+
+    /// [`spend`](Self::spend) for a caller that may wait, as for [`acquire_async_with`](Self::acquire_async_with).
+    pub async fn spend_async_with(
+        &self,
+        key: impl AsRef<[u8]>,
+        plan: &Plan,
+        permits: u64,
+        options: WaitOptions,
+    ) -> Receipt {
+        self.key(key, plan).spend(permits, options).await
     }
 
     /// Charges `key`, or gives back, the difference between `true_cost` and the receipt's cost.
     /// After spending 100, a true cost of 130 charges 30, and one of 70 gives 30 back.
     ///
-    /// Nothing goes back to a fixed window that began after the spend, or to the server for a
-    /// fallback's grant. A quota that counts calls is left alone. A refusal's receipt does nothing.
+    /// Permits go back only to the counts that the receipt paid into: not to another key, a later window,
+    /// or a key that has been reset. A quota that counts calls is left alone. A refusal's receipt does
+    /// nothing, and the [`Fallback`] settles its own receipts.
     ///
     /// # Errors
-    /// As for [`charge`](Self::charge) if the true cost is higher, and else as for [`cancel`](Self::cancel).
+    /// As for [`cancel`](Self::cancel), or the key cannot hold the extra [`charge`](Self::charge).
     pub async fn settle(
         &self,
         key: impl AsRef<[u8]>,
         receipt: Receipt,
         true_cost: u64,
     ) -> Result<(), Denied> {
-        let (key, terms) = (key.as_ref(), Terms::of(&receipt.plan));
-        match receipt.permits.checked_sub(true_cost) {
-            Some(unused) => self.store.give_back(key, &terms, &receipt, unused, 0).await,
-            None if receipt.result.is_err() => Ok(()),
-            None => self.store.charge(key, &terms, true_cost - receipt.permits).await,
-        }
+        self.key(key, &NO_PLAN).settle(receipt, true_cost, 0).await
     }
 
     /// Undoes a spend whose call never happened. It is [`settle`](Self::settle) with a true cost of 0,
@@ -203,11 +231,9 @@ impl RedisPlanLimiter {
     ///
     /// # Errors
     /// One of the errors of [every verb](super::RedisLimiter::try_acquire). If the server granted the
-    /// spend and does not answer now, this fails whatever the [`Fallback`], which took nothing.
+    /// spend and does not answer now, this fails whatever the [`Fallback`].
     pub async fn cancel(&self, key: impl AsRef<[u8]>, receipt: Receipt) -> Result<(), Denied> {
-        self.store
-            .give_back(key.as_ref(), &Terms::of(&receipt.plan), &receipt, receipt.permits, 1)
-            .await
+        self.key(key, &NO_PLAN).settle(receipt, 0, 1).await
     }
 
     /// Records `permits` of work that `key` has already done, in each of `plan`'s quotas or in none.
@@ -222,12 +248,11 @@ impl RedisPlanLimiter {
         plan: &Plan,
         permits: u64,
     ) -> Result<(), Denied> {
-        self.store.charge(key.as_ref(), &Terms::of(plan), permits).await
+        self.key(key, plan).charge(permits, true).await
     }
 
     /// Gives back permits that `key` took and did not use, to each quota as far as it can hold them.
-    /// A quota that counts calls is left alone. If a waiter has reserved permits on the key, the refund
-    /// arrives when that reservation is due.
+    /// A quota that counts calls is left alone.
     ///
     /// # Errors
     /// As for [`RedisLimiter::refund`](super::RedisLimiter::refund).
@@ -237,17 +262,23 @@ impl RedisPlanLimiter {
         plan: &Plan,
         permits: u64,
     ) -> Result<(), Denied> {
-        self.store.refund(key.as_ref(), &Terms::of(plan), permits).await
+        self.key(key, plan).refund(permits).await
     }
 
     /// [`RedisLimiter::pause_for`](super::RedisLimiter::pause_for), whatever plan `key` then comes with.
-    /// The exception is a plan whose quotas are all unlimited, for which the server is not asked.
-    /// A key that was full, and makes no call during the pause, comes back full.
     ///
     /// # Errors
     /// As for `RedisLimiter::pause_for`.
     pub async fn pause_for(&self, key: impl AsRef<[u8]>, pause: Duration) -> Result<(), Denied> {
-        self.store.pause(key.as_ref(), None, pause).await
+        self.key(key, &NO_PLAN).pause(pause).await
+    }
+
+    /// Ends `key`'s pause, and keeps what it has used. Other instances hear of it within 3 s.
+    ///
+    /// # Errors
+    /// As for [`RedisLimiter::resume`](super::RedisLimiter::resume).
+    pub async fn resume(&self, key: impl AsRef<[u8]>) -> Result<(), Denied> {
+        self.key(key, &NO_PLAN).resume().await
     }
 
     /// Makes `key` full again under every plan, and ends any pause.
@@ -255,23 +286,30 @@ impl RedisPlanLimiter {
     /// # Errors
     /// As for [`RedisLimiter::reset`](super::RedisLimiter::reset).
     pub async fn reset(&self, key: impl AsRef<[u8]>) -> Result<(), Denied> {
-        self.store.reset(key.as_ref()).await
+        self.key(key, &NO_PLAN).reset().await
     }
 
-    /// The least of the whole permits that `plan`'s quotas have stored for `key`. It takes none, and
-    /// does not move the key to `plan`.
-    ///
-    /// If the server does not answer, the number is the [`Fallback`]'s. [`balances`](Self::balances)
-    /// fails instead.
+    /// Makes `key` have used at least what `usage` says, as [`PlanLimiter::restore`](crate::PlanLimiter::restore)
+    /// does: to move a limiter's rows to Redis. It takes two round trips, and is safe to repeat.
     ///
     /// # Errors
-    /// One of the errors of [every verb](super::RedisLimiter::try_acquire).
-    pub async fn available(&self, key: impl AsRef<[u8]>, plan: &Plan) -> Result<u64, Denied> {
-        self.store.available(key.as_ref(), &Terms::of(plan)).await
+    /// The row's time is not in Unix nanoseconds. Or one of the errors of
+    /// [every verb](super::RedisLimiter::try_acquire). Whatever the [`Fallback`], this fails if the server
+    /// does not answer, or if other calls change the key between the two trips ten times over.
+    pub async fn restore(&self, key: impl AsRef<[u8]>, usage: &Usage) -> Result<(), Denied> {
+        self.key(key, &NO_PLAN).restore(usage).await
     }
 
-    /// What `key` has left of each of `plan`'s quotas, in the plan's order, from one round trip. It
-    /// takes nothing, and does not move the key to `plan`. Permits that waiters have reserved count as used.
+    /// The least of the whole permits that `plan`'s quotas have stored for `key`. It takes none.
+    ///
+    /// # Errors
+    /// As for [`balances`](Self::balances).
+    pub async fn available(&self, key: impl AsRef<[u8]>, plan: &Plan) -> Result<u64, Denied> {
+        self.key(key, plan).available().await
+    }
+
+    /// What `key` has used and has left of each of `plan`'s quotas, in the plan's order, from one round
+    /// trip. It changes nothing.
     ///
     /// # Errors
     /// One of the errors of [every verb](super::RedisLimiter::try_acquire). If the server does not
@@ -281,29 +319,28 @@ impl RedisPlanLimiter {
         key: impl AsRef<[u8]>,
         plan: &Plan,
     ) -> Result<Vec<Balance>, Denied> {
-        Ok(self.store.balances(key.as_ref(), &Terms::of(plan)).await?.to_vec())
+        Ok(self.key(key, plan).balances().await?.to_vec())
     }
 
     /// How many calls the server has not answered, which leaves them to the [`Fallback`].
     #[must_use]
     pub fn failures(&self) -> u64 {
-        self.store.failures()
+        self.store.instance.failures.load(Relaxed)
     }
 
     /// Why the server last failed to answer, if it ever has.
     #[must_use]
     pub fn last_failure(&self) -> Option<String> {
-        self.store.last_failure()
+        lock(&self.store.instance.last_failure).clone()
     }
 
-    #[cfg(feature = "tower")]
-    pub(crate) fn layer_key(&self, key: String, plan: &Plan) -> LayerKey<'_> {
-        LayerKey { store: &self.store, key, terms: Terms::of(plan).into() }
+    pub(crate) fn key(&self, key: impl AsRef<[u8]>, plan: &Plan) -> Key {
+        self.store.key(key.as_ref(), plan)
     }
 }
 
 impl fmt::Debug for RedisPlanLimiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.store.describe(f, "RedisPlanLimiter").finish_non_exhaustive()
+        self.store.describe(&mut f.debug_struct("RedisPlanLimiter"))
     }
 }

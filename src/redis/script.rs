@@ -1,278 +1,214 @@
-//! What is sent to the scripts, and how their replies are read.
+//! What is sent to `script.lua`, and how its reply is read.
 
 use std::sync::LazyLock;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use redis::{Cmd, ErrorKind, RedisError, RedisResult, Value};
+use redis::{Cmd, RedisResult};
 
-use super::key_state::{KeyState, duration};
+use super::counts::rounded_up;
 use super::link::{Deadline, Link};
-use super::reply::Reply;
-use super::terms::{ScriptUnits, Terms};
-use super::windows::{LISTED_STARTS, WindowStarts};
+use super::value::{FOREVER_MICROS, Reader, Record, VERSION, Value, micros, put, timestamp};
+use crate::account::{Account, Now};
+use crate::bucket::PreparedQuota;
+use crate::demand::Load;
 use crate::error::{Denied, Reason};
-use crate::quota::{CENTURY, Policy};
+use crate::plan::{Plan, Receipt, ReceiptPlan, Serials};
+use crate::quota::Policy;
 use crate::units::Timestamp;
 
-static DECIDE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("decide.lua")));
-static PLAN: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(
-        include_str!("begin.lua"),
-        include_str!("buckets.lua"),
-        include_str!("read_key.lua"),
-        include_str!("plan.lua")
-    ))
-});
+const SOURCE: &str = include_str!("script.lua");
+/// The server's clock moves in steps of this.
+pub(super) const MICROSECOND: Duration = Duration::from_micros(1);
+/// Where a value with no hold has the time of its first count.
+const FIRST_TIME_AT: usize = 26;
+/// How long a reply is trusted. Another instance may reset the key, resume it or give permits back.
+pub(super) const COPY_LIFE: Duration = Duration::from_secs(3);
+pub(super) const REFUSED: u8 = 1;
+pub(super) const NEEDS_CONVERSION: u8 = 2;
+pub(super) const WRONG_WINDOW: u8 = 3;
 
-// The verdicts that a script's reply starts with.
-const GRANTED: u8 = 0;
-const NOT_YET: u8 = 1;
-const NO_ROOM: u8 = 2;
-const UNKNOWN_FORMAT: u8 = 3;
-const NEEDS_WINDOWS: u8 = 5;
-
-/// How often a call is sent before it gives up on having the calendar windows that the server needs.
-/// A second sending covers a server whose clock is far from ours, and a third the end of a long wait.
-/// More are needed only if another instance changes the key in between.
-const MAX_WINDOW_LISTS: usize = 5;
-
-/// What a script is asked to do to a key.
-#[derive(Clone, Copy)]
-pub(super) enum ScriptCall {
-    /// Takes `permits` if they are due within `max_wait`, and up to `batch_permits` more that are stored.
-    Take {
-        permits: u64,
-        max_wait: Duration,
-        batch_permits: u64,
-    },
-    Charge {
-        permits: u64,
-    },
-    Refund {
-        permits: u64,
-    },
-    /// A refund that leaves out fixed windows which began after `paid_at`, and may give a call back.
-    Return {
-        permits: u64,
-        calls: u64,
-        paid_at: Timestamp,
-    },
+/// Numbered as in the script.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Verb {
+    #[default]
+    Take,
     Look,
-    Pause {
-        length: Duration,
-    },
+    Charge,
+    Refund,
+    /// Gives back to the counts that a receipt paid into.
+    Return,
+    Pause,
+    Resume,
+    /// Writes a value, if the key still has the one that it was made from.
+    Replace,
 }
 
-struct Script {
-    source: &'static str,
-    hash: String,
+#[derive(Clone, Copy, Default)]
+pub(super) struct Call {
+    pub(super) verb: Verb,
+    /// What goes to or from the quotas that count cost, and those that count calls.
+    pub(super) cost: u64,
+    pub(super) calls: u64,
+    /// A pause's length in microseconds, or the permits that a take would like for a batch.
+    pub(super) extra: f64,
+    /// Those of a receipt, or else the serial of any count that the call begins.
+    pub(super) serials: Option<Serials>,
+    /// The server's time as of which a waiter pays.
+    pub(super) paid_at: Option<Timestamp>,
+    /// How long a waiter's instance has gone without a grant, and whether it may mark the key.
+    pub(super) age: Duration,
+    pub(super) claims: bool,
+    /// Not sent: all that this instance's waiters have asked of the key, up to this waiter's trip.
+    pub(super) sent: Load,
 }
 
-impl ScriptCall {
-    pub(super) fn take(permits: u64, max_wait: Duration) -> Self {
-        Self::Take { permits, max_wait, batch_permits: 0 }
+/// The server's answer, and the key as the call left it.
+#[derive(Clone, Default)]
+pub(super) struct Reply {
+    pub(super) is_refused: bool,
+    pub(super) now: Timestamp,
+    /// The permits that were taken for a batch, beside the caller's own.
+    pub(super) batch_permits: u64,
+    pub(super) value: Value,
+}
+
+impl Call {
+    pub(super) fn new(verb: Verb, cost: u64, calls: u64) -> Self {
+        Self { verb, cost, calls, ..Self::default() }
     }
 
-    /// Makes the call on the key called `name`. Without `terms`, which only a pause may lack, the key
-    /// stays on the plan that it has.
-    ///
-    /// It is one round trip. It takes another if the server has forgotten the script, if a lone quota
-    /// finds a format that `decide.lua` does not read, or if the server needs other calendar windows.
-    pub(super) async fn send(
-        self,
-        link: &Link,
-        name: &str,
-        terms: Option<&Terms>,
-        deadline: Deadline,
-    ) -> RedisResult<Reply> {
-        if let Self::Take { permits, max_wait, batch_permits } = self
-            && let Some(terms @ Terms { decide_arguments: Some(arguments), .. }) = terms
-        {
-            let reply = DECIDE.run(link, name, deadline, |command| {
-                let is_try = max_wait.is_zero() && batch_permits == 0;
-                if is_try && permits == 1 && terms.quota().policy == Policy::PayFirst {
-                    command.arg(&arguments[..3]);
-                } else {
-                    command.arg(arguments).arg(permits);
-                }
-                if !is_try {
-                    command.arg(&[max_wait.min(CENTURY).as_micros() as u64, batch_permits]);
-                }
-            });
-            let reply = read_decide_reply(terms, &reply.await?).ok_or_else(unreadable)?;
-            if !reply.outcome.is_err_and(|denied| denied.reason() == Reason::UnknownFormat) {
-                return Ok(reply);
-            }
-        }
-        let mut span_micros = None;
-        for _ in 0..MAX_WINDOW_LISTS {
-            let reply = PLAN.run(link, name, deadline, |command| {
-                self.add_plan_arguments(command, terms, span_micros);
-            });
-            let Value::BulkString(bytes) = reply.await? else { break };
-            let mut numbers = bytes.as_chunks().0.iter().map(|bytes| f64::from_le_bytes(*bytes));
-            match numbers.next().ok_or_else(unreadable)? as u8 {
-                NEEDS_WINDOWS => span_micros = numbers.next().zip(numbers.next()),
-                verdict => {
-                    return self.read_plan_reply(terms, verdict, numbers).ok_or_else(unreadable);
-                }
-            }
-        }
-        Err(unreadable())
+    pub(super) fn permits_for(&self, quota: &PreparedQuota) -> u64 {
+        let permits = if quota.meter.counts_calls { self.calls } else { self.cost };
+        if quota.rules.keeps_count() { permits } else { 0 }
     }
 
-    /// `span_micros` is the stretch of time whose calendar windows the server has asked for. Until it
-    /// asks, it is sent those around this machine's own time.
-    fn add_plan_arguments(
+    /// The script's first argument. Calendars are sent with the windows of `time`, which is a guess of the server's.
+    pub(super) fn to_bytes(
         self,
-        command: &mut Cmd,
-        terms: Option<&Terms>,
-        span_micros: Option<(f64, f64)>,
-    ) {
-        let (verb, permits, calls, verb_micros, batch_permits) = match self {
-            Self::Take { permits, max_wait, batch_permits } => {
-                (0, permits, 1, max_wait.min(CENTURY).as_micros() as u64, batch_permits)
-            }
-            Self::Charge { permits } => (1, permits, 0, 0, 0),
-            Self::Refund { permits } => (2, permits, 0, 0, 0),
-            Self::Return { permits, calls, paid_at } => {
-                (3, permits, calls, paid_at.as_nanos() / 1000, 0)
-            }
-            Self::Look => (4, 0, 0, 0, 0),
-            Self::Pause { length } => (5, 0, 0, length.as_nanos().div_ceil(1000) as u64, 0),
+        plan: &Plan,
+        takes_over: bool,
+        (instance, time): (u32, Timestamp),
+    ) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(192);
+        bytes.extend([self.verb as u8, takes_over.into()]);
+        put(&mut bytes, &[], &[instance]);
+        let claim = if self.claims { self.cost as f64 } else { 0.0 };
+        put(
+            &mut bytes,
+            &[self.extra, self.paid_at.map_or(FOREVER_MICROS, micros), micros(self.age), claim],
+            &[],
+        );
+
+        // Steady quotas go first, which makes the script quicker.
+        let terms = |is_window| {
+            plan.terms()
+                .zip(self.serials.unwrap_or_default())
+                .filter(move |((id, _), _)| id.is_window == is_window)
         };
-        let mut call = [0; 34];
-        (call[0], call[1]) = (verb, terms.is_some_and(|terms| !terms.is_plan).into());
-        let numbers = [permits, calls, verb_micros, batch_permits]
-            .map(|number| (number as f64).to_le_bytes());
-        call[2..].copy_from_slice(numbers.as_flattened());
-        command.arg(terms.map_or(&[][..], |terms| &terms.packed)).arg(&call[..]);
+        for ((id, prepared), serial) in terms(false).chain(terms(true)) {
+            let (quota, rules) = (&prepared.quota, &prepared.rules);
+            let permits = self.permits_for(prepared);
+            if permits == 0 {
+                continue;
+            }
+            let record = Record::empty(id, quota);
+            let unit = record.unit();
+            let (burst, amount) = (rounded_up(quota.burst() * unit), permits as f64 * unit);
+            let pays_first = matches!(quota.policy, Policy::PayFirst | Policy::FixedWindow);
+            let limit = match self.verb {
+                Verb::Charge => rules.most_owed_permits() as f64 * unit - amount,
+                _ => burst - if pays_first { amount } else { 0.0 },
+            };
+            let is_quick = rules.paused_until(0, quota).resume_deficit_units > 0;
+            let least = if is_quick { burst - if pays_first { unit } else { 0.0 } } else { 0.0 };
+            bytes.push(record.kind);
+            put(
+                &mut bytes,
+                &[record.period, record.rate, burst, least, amount, limit],
+                &[serial, record.calendar],
+            );
 
-        let Some(terms) = terms else { return };
-        for calendar in terms.counted().filter_map(|index| terms.plan.quotas()[index].calendar()) {
-            let (from_micros, to_micros) = span_micros.unwrap_or_else(|| {
-                let now_micros =
-                    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as f64;
-                (now_micros, now_micros)
-            });
-            command
-                .arg(&WindowStarts::Calendar(calendar).packed_starts(from_micros, to_micros)[..]);
+            if let Some(window) = rules.window.filter(|_| record.calendar > 0) {
+                let number = window.number_at(time);
+                let [start, end, next_end] = [0, 1, 2].map(|ahead| window.start_of(number + ahead));
+                put(
+                    &mut bytes,
+                    &[micros(start), micros(end)],
+                    &[end.until(next_end).as_secs() as u32],
+                );
+            }
         }
+        bytes
+    }
+}
+
+impl Reply {
+    /// The key as `instance` must expect to find it: with the cost of another instance's mark taken from its
+    /// steady quotas.
+    pub(super) fn expected_account(&self, plan: &Plan, instance: u32) -> Account {
+        let (mut account, mark, now) =
+            (self.value.account(plan, self.now), self.value.mark, Now::at(self.now));
+        if mark.instance != instance && self.now < timestamp(mark.end) {
+            account.pay(plan, mark.cost as u64, 1, self.now, now);
+            account.subtract(plan, mark.cost as u64, 1, now, |_, count| count.id.is_window);
+        }
+        account
     }
 
-    /// Reads the numbers that follow the verdict:
-    ///
-    /// - the wait;
-    /// - a detail: the size of a grant's batch, or which quota has no room for more debt;
-    /// - the three times of a [`KeyState`];
-    /// - the deficit of each counted quota;
-    /// - for each window from an earlier plan that binds a quota: which quota that is, and the window's
-    ///   use, allowance and starts.
-    fn read_plan_reply(
-        self,
-        terms: Option<&Terms>,
-        verdict: u8,
-        mut numbers: impl Iterator<Item = f64>,
-    ) -> Option<Reply> {
-        if verdict > NO_ROOM {
-            return Some(unreadable_value(verdict));
-        }
-        let Some(terms) = terms else { return Some(Reply::new(Ok(Duration::ZERO))) };
-        let (wait, detail) = (duration(numbers.next()?), numbers.next()?);
-        let mut state = KeyState::new(numbers.next()?, numbers.next()?, numbers.next()?);
-        for index in terms.counted() {
-            state.add_bucket(terms, index, numbers.next()?);
-        }
-        while let Some(bound) = numbers.next() {
-            let (permits, mut starts) = (numbers.next().zip(numbers.next())?, [0.0; LISTED_STARTS]);
-            for start in &mut starts {
-                *start = numbers.next()?;
-            }
-            state.add_binding_window(terms, terms.counted().nth(bound as usize)?, permits, starts);
-        }
-        let (reason, wait, index) = match (verdict, self) {
-            (GRANTED, _) => {
-                return Some(Reply {
-                    batch_permits: detail as u64,
-                    ..Reply::with_state(Ok(wait), state)
-                });
-            }
-            // The script estimates calendar windows that it was not sent, and the state does not.
-            (NOT_YET, Self::Take { permits, .. }) => {
-                let (wait, index) = state.wait_for(permits);
-                (Reason::NotYet, wait, index)
-            }
-            (_, Self::Take { .. }) => {
-                let index = terms.counted().nth(detail as usize)?;
-                (terms.overflow_reason(index), wait, index)
-            }
-            _ => (Reason::BeyondHorizon, wait, terms.counted().nth(detail as usize)?),
+    /// The receipt of a take of `cost`.
+    pub(super) fn receipt(&self, plan: &Plan, cost: u64, instance: u32) -> Receipt {
+        let now = Now::at(self.now);
+        let result = match self.is_refused {
+            true => Err(refusal(&self.expected_account(plan, instance), plan, cost, now)
+                .unwrap_or(Denied::new(Reason::NotYet, Some(MICROSECOND)))),
+            false => Ok(()),
         };
-        Some(Reply::with_state(Err(terms.blame(Denied::new(reason, Some(wait)), index)), state))
+        let balances = self.value.account(plan, self.now).balances(plan, now);
+        Receipt { balances, serials: self.value.serials(plan), ..bare_receipt(plan, cost, result) }
     }
 }
 
-/// The header of `decide.lua` describes the reply's two forms.
-fn read_decide_reply(terms: &Terms, reply: &Value) -> Option<Reply> {
-    // A steady bucket does not depend on the time of day, so the reply's moment can count as zero.
-    let state = |held_micros, deficit_units| {
-        let mut state = KeyState::new(0.0, held_micros, 0.0);
-        state.add_bucket(terms, 0, deficit_units);
-        state
-    };
-    if let Value::Int(deficit_units) = reply {
-        return Some(Reply::with_state(Ok(Duration::ZERO), state(0.0, *deficit_units as f64)));
+/// What a try would be told, with the wait rounded up to a step of the server's clock.
+pub(super) fn refusal(account: &Account, plan: &Plan, cost: u64, now: Now) -> Option<Denied> {
+    let denied =
+        account.forecast(plan, Load::default(), cost, now).map_or_else(Some, |it| it.not_yet)?;
+    let round = |wait: Duration| Duration::from_micros(wait.as_nanos().div_ceil(1000) as u64);
+    Some(denied.retry_after().map_or(denied, |wait| denied.with_retry_after(round(wait))))
+}
+
+/// A receipt with no balances.
+pub(super) fn bare_receipt(plan: &Plan, cost: u64, result: Result<(), Denied>) -> Receipt {
+    Receipt { plan: ReceiptPlan::Plan(plan.clone()), permits: cost, ..result.into() }
+}
+
+/// Splits a reply into its verdict, the server's time, the permits of a batch, and the value.
+pub(super) fn split(reply: &[u8]) -> Option<(u8, [f64; 2], &[u8])> {
+    let mut bytes = Reader(reply);
+    if reply.starts_with(VERSION) {
+        return Some((0, [Reader(reply.get(FIRST_TIME_AT..)?).f64()?, 0.0], reply));
     }
-    let mut numbers = reply.as_sequence()?.iter().map_while(|value| match value {
-        Value::Int(number) => Some(*number as f64),
-        other => redis::from_redis_value_ref(other).ok(),
-    });
-    let (verdict, wait_micros, detail) = (numbers.next()? as u8, numbers.next()?, numbers.next()?);
-    let refusal = |reason| Err(Denied::new(reason, Some(duration(wait_micros))));
-    let (outcome, held_micros, batch_permits) = match verdict {
-        GRANTED => (Ok(duration(wait_micros)), wait_micros, detail as u64),
-        NOT_YET => (refusal(Reason::NotYet), detail, 0),
-        NO_ROOM => (refusal(terms.overflow_reason(0)), detail, 0),
-        _ => return Some(unreadable_value(verdict)),
-    };
-    let deficit_units =
-        numbers.next()? * ScriptUnits::of(&terms.quota()).cost + numbers.next()? / 1024.0;
-    Some(Reply { batch_permits, ..Reply::with_state(outcome, state(held_micros, deficit_units)) })
+    Some((bytes.u8()?, bytes.f64s()?, bytes.0))
 }
 
-fn unreadable_value(verdict: u8) -> Reply {
-    let reason =
-        if verdict == UNKNOWN_FORMAT { Reason::UnknownFormat } else { Reason::DamagedState };
-    Reply::new(Err(Denied::new(reason, None)))
-}
-
-fn unreadable() -> RedisError {
-    (ErrorKind::UnexpectedReturnType, "the script's reply cannot be read").into()
-}
-
-impl Script {
-    fn new(source: &'static str) -> Self {
-        Self { source, hash: redis::Script::new(source).get_hash().into() }
-    }
-
-    async fn run(
-        &self,
-        link: &Link,
-        name: &str,
-        deadline: Deadline,
-        add_arguments: impl Fn(&mut Cmd),
-    ) -> RedisResult<Value> {
-        let (mut verb, mut script) = ("EVALSHA", self.hash.as_str());
-        loop {
-            let mut command = Cmd::with_capacity(12, 256 + name.len());
-            add_arguments(command.arg(verb).arg(script).arg(1).arg(name));
-            match link.send(name, &command, deadline).await {
-                // `EVAL` also loads the script, and unlike `SCRIPT LOAD` goes only to the key's node.
-                Err(error) if error.code() == Some("NOSCRIPT") && verb == "EVALSHA" => {
-                    (verb, script) = ("EVAL", self.source);
-                }
-                reply => return reply,
+/// Runs the script on the key called `name`.
+pub(super) async fn run(
+    link: &Link,
+    name: &str,
+    call: &[u8],
+    swap: &[Vec<u8>],
+    deadline: Deadline,
+) -> RedisResult<Vec<u8>> {
+    static HASH: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().into());
+    let (mut verb, mut script) = ("EVALSHA", HASH.as_str());
+    loop {
+        let mut command = Cmd::with_capacity(7, 256 + name.len());
+        command.arg(verb).arg(script).arg("1").arg(name).arg(call).arg(swap);
+        match link.send(name, &command, deadline).await {
+            // `EVAL` also loads the script, and unlike `SCRIPT LOAD` goes only to the key's node.
+            Err(error) if error.code() == Some("NOSCRIPT") && verb == "EVALSHA" => {
+                (verb, script) = ("EVAL", SOURCE);
             }
+            reply => return Ok(redis::from_redis_value(reply?)?),
         }
     }
 }

@@ -1,9 +1,8 @@
 //! Balances, receipts, and quotas that count calls.
 
-use futures_util::future::join;
 use tickbucket::Balance;
 use tickbucket::redis::Fallback;
-use tokio::time::{advance, sleep, timeout};
+use tokio::time::advance;
 
 use super::mock_time::MockTime;
 use super::*;
@@ -67,56 +66,6 @@ async fn a_receipt_gives_nothing_to_a_later_window() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn receipts_give_nothing_to_the_later_window_that_a_waiter_has_reserved_in() {
-    let server = Server::start();
-    // A refund is taken at its word, so the waiter's 4 leave tomorrow with 1, plus the refund.
-    for text in ["5/day fixed", "5/day fixed; 9/s"] {
-        for (refunded, left_tomorrow) in [(0, 1), (1, 2), (3, 4)] {
-            let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan(text));
-            let (first, second) =
-                (limiter.spend("k", &plan, 2).await, limiter.spend("k", &plan, 3).await);
-            let give_back = async {
-                sleep(SECOND).await;
-                limiter.refund("k", &plan, refunded).await.unwrap();
-                limiter.cancel("k", first).await.unwrap();
-                limiter.settle("k", second, 0).await.unwrap();
-            };
-            let (grant, ()) = join(limiter.acquire_async("k", &plan, 4), give_back).await;
-            assert_eq!(grant.unwrap().waited().as_secs_f64().round(), 86_400.0);
-            assert_eq!(remaining(&limiter, &plan).await[0], left_tomorrow, "{text}, {refunded}");
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn permits_given_back_behind_a_reservation_show_in_the_balances_when_it_is_due() {
-    let server = Server::start();
-    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("100/day fixed; 10/s"));
-    let receipt = limiter.spend("k", &plan, 10).await;
-    let give_back = async {
-        sleep(SECOND / 10).await;
-        limiter.settle("k", receipt, 2).await.unwrap();
-        let held = limiter.balances("k", &plan).await.unwrap();
-        assert_eq!(numbers(&held), [(93, 0, 86_399_900, 86_399_900), (0, 0, 400, 600)]);
-    };
-    join(limiter.acquire_async("k", &plan, 5), give_back).await.0.unwrap();
-    assert_eq!(remaining(&limiter, &plan).await, [93, 8]);
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn a_reservation_for_tomorrow_is_a_debt_of_its_own_size_on_a_quick_quota() {
-    let server = Server::start();
-    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("7/s; 10/day fixed"));
-    limiter.try_acquire_n("k", &plan, 6).await.unwrap();
-    assert!(timeout(SECOND, limiter.acquire_async("k", &plan, 5)).await.is_err());
-    let balances = limiter.balances("k", &plan).await.unwrap();
-    assert!(balances.iter().map(|it| (it.remaining(), it.debt())).eq([(0, 5); 2]), "{balances:?}");
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
 async fn a_quota_that_counts_calls_is_charged_one_and_only_a_cancel_gives_it_back() {
     let server = Server::start();
     let (limiter, plan) =
@@ -161,14 +110,14 @@ async fn a_fallback_gives_no_balances_and_each_receipt_goes_back_to_whoever_gran
     assert!([&granted, &refused].iter().all(|it| it.is_fallback() && it.balances().is_empty()));
     assert_eq!(limiter.balances("k", &plan).await.unwrap_err().reason(), Reason::Unavailable);
     assert_eq!(limiter.cancel("k", from_server).await.unwrap_err().reason(), Reason::Unavailable);
-    assert_eq!(limiter.available("k", &plan).await, Ok(0));
+    assert_eq!(limiter.available("k", &plan).await.unwrap_err().reason(), Reason::Unavailable);
 
     server.restart();
     plan_limiter(&server).charge("k", &plan, 50).await.unwrap();
     limiter.cancel("k", granted).await.unwrap();
     assert_eq!(plan_limiter(&server).available("k", &plan).await, Ok(50));
     server.stop();
-    assert_eq!(limiter.available("k", &plan).await, Ok(5));
+    assert!(limiter.try_acquire_n("k", &plan, 5).await.unwrap().is_fallback());
 }
 
 #[tokio::test(start_paused = true)]
@@ -191,6 +140,62 @@ async fn the_whole_burst_of_an_at_most_quota_is_there_while_time_stands_still() 
         assert!(
             lone.try_acquire("lone").await.is_err()
                 && plans.try_acquire("k", &plan(&text)).await.is_err()
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_receipt_gives_back_only_to_the_count_that_it_paid_into() {
+    let server = Server::start();
+    for (small, large) in [("1000/day", "100k/day"), ("1000/day fixed", "100k/day fixed")] {
+        let (limiter, small, large) =
+            (MockTime::new(&server).plan_limiter(), plan(small), plan(large));
+        let used = async |key| limiter.balances(key, &small).await.unwrap()[0].used();
+        let receipt = limiter.spend("upgraded", &small, 800).await;
+        limiter.try_acquire_n("upgraded", &large, 201).await.unwrap();
+        limiter.cancel("upgraded", receipt).await.unwrap();
+        assert_eq!(used("upgraded").await, 201);
+
+        let receipt = limiter.spend("one", &small, 800).await;
+        limiter.try_acquire_n("other", &small, 1000).await.unwrap();
+        limiter.cancel("other", receipt).await.unwrap();
+        assert_eq!([used("one").await, used("other").await], [800, 1000]);
+
+        let receipt = limiter.spend("reset", &small, 800).await;
+        limiter.reset("reset").await.unwrap();
+        limiter.try_acquire_n("reset", &small, 1000).await.unwrap();
+        limiter.cancel("reset", receipt).await.unwrap();
+        assert_eq!(used("reset").await, 1000);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_balance_tells_what_was_used_after_a_downgrade_and_in_a_pause() {
+    let server = Server::start();
+    let (limiter, small) = (MockTime::new(&server).plan_limiter(), plan("1000/day fixed"));
+    limiter.try_acquire_n("moved", &plan("5000/day fixed"), 3000).await.unwrap();
+    limiter.try_acquire_n("paused", &small, 400).await.unwrap();
+    limiter.pause_for("paused", HOUR).await.unwrap();
+    for (key, used) in [("moved", 3000), ("paused", 400), ("new", 0)] {
+        let balance = limiter.balances(key, &small).await.unwrap()[0];
+        assert_eq!((balance.used(), balance.window_ends_after()), (used, Some(HOUR * 24)));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_fallback_does_not_settle_what_the_server_granted() {
+    let mut server = Server::start();
+    let (limiter, plan) =
+        (plan_limiter(&server).with_fallback(Fallback::Allow).unwrap(), plan("1000/day"));
+    let receipts = [limiter.spend("k", &plan, 100).await, limiter.spend("k", &plan, 100).await];
+    server.stop();
+    for (receipt, true_cost) in receipts.into_iter().zip([900, 10]) {
+        assert_eq!(
+            limiter.settle("k", receipt, true_cost).await.unwrap_err().reason(),
+            Reason::Unavailable
         );
     }
 }

@@ -45,7 +45,7 @@ async fn a_day_of_25_hours_is_one_window() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_debt_and_a_wait_may_span_more_months_than_the_server_is_sent() {
+async fn a_debt_may_span_many_months() {
     let server = Server::start();
     let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("10/month fixed"));
     // Twenty months and 3 permits: the next permit is on 1 March 2029.
@@ -54,7 +54,8 @@ async fn a_debt_and_a_wait_may_span_more_months_than_the_server_is_sent() {
         limiter.charge(key, &plan, 203).await.unwrap();
     }
     assert_eq!(retry_after(&limiter, &plan).await, until_march);
-    assert_eq!(limiter.acquire_async("k", &plan, 2).await.unwrap().waited(), until_march);
+    advance(until_march - SECOND).await;
+    assert_eq!(limiter.acquire_async("k", &plan, 2).await.unwrap().waited(), SECOND);
     assert_eq!(
         (limiter.available("k", &plan).await, limiter.available("idle", &plan).await),
         (Ok(5), Ok(7))
@@ -75,12 +76,12 @@ async fn a_move_to_another_date_gives_no_second_allowance() {
     lone.set_quota(quota(third)).unwrap();
     lone.try_acquire("lone").await.unwrap();
     advance(DAY * 2).await;
-    assert_eq!(passes(&lone, "lone", 10).await, 1);
-    let balance = plans.spend("k", &plan(third), 1).await.balances()[0];
+    assert_eq!(passes(&lone, "lone", 10).await, 2);
+    let balance = plans.spend("k", &plan(third), 2).await.balances()[0];
     assert_eq!((balance.remaining(), balance.next_after()), (0, DAY * 29));
     assert_eq!(retry_after(&plans, &plan(third)).await, DAY * 29);
     advance(DAY * 29).await;
-    assert_eq!(plans.available("k", &plan(third)).await, Ok(9));
+    assert_eq!(plans.available("k", &plan(third)).await, Ok(8));
 }
 
 #[tokio::test(start_paused = true)]
@@ -107,7 +108,8 @@ async fn a_long_pause_ends_in_the_right_month() {
     // Until 29 February 2032.
     let pause = DAY * 1704;
     limiter.pause_for("k", pause).await.unwrap();
-    assert_eq!(limiter.acquire_async("k", &plan, 10).await.unwrap().waited(), pause);
+    advance(pause - SECOND).await;
+    assert_eq!(limiter.acquire_async("k", &plan, 10).await.unwrap().waited(), SECOND);
     assert_eq!(retry_after(&limiter, &plan).await, DAY);
 }
 
@@ -125,15 +127,59 @@ async fn with_clocks_that_agree_a_calendar_costs_one_trip() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn no_stored_boundary_is_an_estimate_however_far_apart_the_two_clocks_are() {
+async fn each_use_comes_back_with_its_own_window_and_a_debt_is_a_number_of_permits() {
     let server = Server::start();
-    let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("500/month fixed"));
-    for month in 0..120 {
-        limiter.try_acquire("k", &plan).await.unwrap();
-        let value: Vec<u8> = server.query(&["GET", "tickbucket:test:k"]);
-        let mut starts =
-            value[value.len() - 64..].as_chunks().0.iter().copied().map(f64::from_le_bytes);
-        assert!(starts.all(|micros| micros % 86_400e6 == 0.0), "month {month}");
-        advance(HOUR * 24 * 30).await;
+    let (limiter, moved) =
+        (MockTime::new(&server).plan_limiter(), plan("5000/month fixed from 2027-01-11"));
+    advance(DAY * 4).await;
+    limiter.try_acquire_n("moved", &plan("5000/month fixed"), 4000).await.unwrap();
+    let receipt = limiter.spend("owing", &plan("1M/month fixed"), 1_000_000).await;
+    limiter.settle("owing", receipt, 1_000_001).await.unwrap();
+    advance(DAY * 7).await;
+    limiter.try_acquire("moved", &moved).await.unwrap();
+    limiter.try_acquire("owing", &plan("1000/month fixed")).await.unwrap_err();
+    advance(DAY * 20).await;
+    assert_eq!(limiter.available("moved", &moved).await, Ok(4999));
+    assert_eq!(limiter.available("owing", &plan("1000/month fixed")).await, Ok(999));
+}
+
+/// Moves the end of the key's one window, as an instance with another zone database would have written it.
+fn move_the_end(server: &Server, hours: f64) {
+    let mut value = stored(server);
+    let number = |at: usize| f64::from_le_bytes(value[at..at + 8].try_into().unwrap());
+    let whole = |at: usize| f64::from(u32::from_le_bytes(value[at..at + 4].try_into().unwrap()));
+    let end = number(26) + hours * 3600e6;
+    let id = (f64::from(value[5]) + 1.0) * number(6) * whole(14);
+    let check = id * (number(18) + 1.0) * end * number(34) * (whole(42) + whole(46) + 1.0);
+    value[26..34].copy_from_slice(&end.to_le_bytes());
+    value[50..].copy_from_slice(&check.to_le_bytes());
+    store(server, &value);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn instances_that_place_a_boundary_an_hour_apart_give_the_allowance_once() {
+    let (server, text) = (Server::start(), "10/day fixed in Africa/Casablanca");
+    for hours in [-1.0, 1.0] {
+        let time = MockTime::new(&server);
+        assert_eq!(passes(&time.limiter(text), "k", 11).await, 10);
+        let until_boundary = super::retry_after(&time.limiter(text), 1).await;
+        let expiry = millis(server.query(&["GET", "tickbucket:test:k expiry"]));
+        assert!(expiry >= mock_time::START + until_boundary + DAY);
+        move_the_end(&server, hours);
+        let mut passed = Vec::new();
+        for step in [until_boundary - HOUR / 2, HOUR, HOUR] {
+            advance(step).await;
+            passed.push(passes(&time.limiter(text), "k", 11).await);
+        }
+        assert_eq!(passed, [0, 10, 0], "{hours}");
     }
+
+    // The other instance has begun the next day already, and has used 6 of it.
+    let time = MockTime::new(&server);
+    assert_eq!(passes(&time.limiter(text), "k", 6).await, 6);
+    move_the_end(&server, 23.0);
+    assert_eq!(passes(&time.limiter(text), "k", 11).await, 4);
+    advance(DAY).await;
+    assert_eq!(passes(&time.limiter(text), "k", 11).await, 0);
 }

@@ -1,180 +1,120 @@
-//! The script itself, on a real server but a clock of ours, against the exact model.
+//! The script's verdicts against the exact model. Each call is a new instance's, so no copy answers it.
 
 use num_traits::ToPrimitive;
-use redis::{Connection, Script};
+use tokio::time::{Instant, advance};
 
-use crate::exact::{Limit, Model, Policy, exact};
-use crate::server::Server;
-
-/// Hides the real `redis` from the script. It takes the time from a last argument, and makes the
-/// key expire by that time, to the millisecond as the server does.
-const PRELUDE: &str = "
-local real, fake_us = redis, tonumber(ARGV[9])
-local redis = {}
-function redis.call(verb, key, value, _, millis)
-  if verb == 'TIME' then return { math.floor(fake_us / 1e6), fake_us % 1e6 } end
-  real.call('MSET', key, value, 'expiry', string.format('%.0f', math.floor(fake_us / 1000) + millis))
-end
-function redis.pcall(verb, key)
-  return math.floor(fake_us / 1000) <= tonumber(real.call('GET', 'expiry') or 0) and real.call(verb, key)
-end
-";
-const CENTURY_MICROS: u64 = 36_525 * 86_400 * 1_000_000;
-const START_MICROS: u64 = 1_800_000_000_000_000;
-
-#[derive(Clone, Copy, Debug)]
-struct Terms {
-    permits: u64,
-    period_micros: u64,
-    burst: u64,
-    pays_first: bool,
-}
-
-struct Bench {
-    script: Script,
-    connection: Connection,
-    _server: Server,
-}
-
-impl Bench {
-    fn new() -> Self {
-        let server = Server::start();
-        let script =
-            Script::new(&format!("{PRELUDE}{}", include_str!("../../src/redis/decide.lua")));
-        Self { script, connection: server.connection(), _server: server }
-    }
-
-    /// Whether it was granted, and the wait.
-    fn ask(
-        &mut self,
-        key: u64,
-        terms: Terms,
-        permits: u64,
-        max_wait_micros: u64,
-        now_micros: u64,
-    ) -> (bool, u64) {
-        let (cost, rate) = (terms.period_micros as f64, terms.permits as f64);
-        let reply: [u64; 5] = (self.script.key(key))
-            .arg(&[
-                cost,
-                rate,
-                terms.burst as f64 * cost,
-                if terms.pays_first { cost } else { 0.0 },
-                rate * CENTURY_MICROS as f64,
-            ])
-            .arg(&[permits, max_wait_micros, 0, now_micros])
-            .invoke(&mut self.connection)
-            .unwrap();
-        assert!(reply[0] <= 1, "{reply:?}");
-        (reply[0] == 0, reply[1])
-    }
-
-    fn expiry_micros(&mut self) -> u64 {
-        redis::cmd("GET").arg("expiry").query::<u64>(&mut self.connection).unwrap() * 1000
-    }
-}
+use super::exact::{Limit, Model, Policy, exact};
+use super::mock_time::{MockTime, START};
+use super::*;
 
 fn up_to(random: &mut fastrand::Rng, most: u64) -> u64 {
     (random.u64(..=most) >> random.u32(..=most.max(1).ilog2())).max(1)
 }
 
-#[test]
+#[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-fn every_wait_is_the_exact_one_rounded_up_to_a_microsecond() {
-    let (mut bench, mut waits) = (Bench::new(), 0);
-    for seed in 0..400 {
+async fn a_permit_is_granted_from_the_exact_microsecond_and_the_key_lives_until_it_is_full() {
+    let (server, mut ties) = (Server::start(), 0);
+    for seed in 0..80 {
         let random = &mut fastrand::Rng::with_seed(seed);
-        let period_micros = random.choice([1_000, 1_000_000, 60_000_000, 86_400_000_000]).unwrap();
-        let permits = up_to(random, period_micros.min(1 << 32));
-        let burst = up_to(random, (permits * 100).min(1 << 32));
-        let terms = Terms { permits, period_micros, burst, pays_first: seed % 3 > 0 };
-        let interval_micros = period_micros as f64 / permits as f64;
-        // Whole numbers are exact up to 53 bits. Past that each call may round.
-        let is_exact = (burst as f64 * 3.0 + 2.0) * (period_micros as f64) < 2_f64.powi(53);
-        let tolerance_micros = if is_exact { 0 } else { 1 + (interval_micros * 60e-6) as u64 };
+        let period_millis = random.choice([1, 1000, 60_000, 86_400_000]).unwrap();
+        // Tenths of a permit, so that half of the rates are no whole number and no binary fraction.
+        let tenths = (9 + up_to(random, 10_000)) * if seed % 2 == 0 { 10 } else { 1 };
+        let burst = up_to(random, (tenths * 2).min((1 << 51) / (period_millis * 1000)));
+        let rate = format!("{}.{}/{period_millis}ms", tenths / 10, tenths % 10);
+        let (policy, text) = match seed % 3 {
+            0 => (Policy::PayLater, format!("{rate} smooth burst {burst} initial {burst}")),
+            _ => (Policy::PayFirst, format!("{rate} burst {burst}")),
+        };
+        let interval = exact(period_millis * 10_000) / exact(tenths);
+        let interval_micros = interval.ceil().to_u64().unwrap();
+        let mut model =
+            Model::new(Limit { policy, interval, burst: exact(burst) }, exact(burst), &exact(0));
+        let (time, start) = (MockTime::new(&server), Instant::now());
+        let now = || exact(start.elapsed().as_micros() as u64);
 
-        let policy = if terms.pays_first { Policy::PayFirst } else { Policy::PayLater };
-        let limit =
-            Limit { policy, interval: exact(period_micros) / exact(permits), burst: exact(burst) };
-        let (mut now, mut model) =
-            (START_MICROS, Model::new(limit, exact(burst), &exact(START_MICROS)));
-        for step in 0..60 {
-            let span_micros =
-                (interval_micros * if random.bool() { 3.0 } else { burst as f64 }) as u64;
-            now += if random.bool() { up_to(random, span_micros) } else { 0 };
-            let (request, max_wait) = (
-                up_to(random, burst),
-                if random.bool() { 0 } else { up_to(random, span_micros * 3) },
-            );
-            let expected = model.wait(request, &exact(now)).ceil().to_u64().unwrap();
-            let (is_granted, wait) = bench.ask(seed, terms, request, max_wait, now);
-            assert!(
-                wait.abs_diff(expected) <= tolerance_micros,
-                "{terms:?}, step {step}: {wait}, not {expected}"
-            );
-            assert_eq!(is_granted, wait <= max_wait);
-            waits += u32::from(wait > 0);
-            if is_granted {
-                model.take(request, &exact(now));
-                let full_micros = model.rested_at().to_integer().to_u64().unwrap();
-                assert!(
-                    bench.expiry_micros().abs_diff(full_micros) <= 1001 + tolerance_micros,
-                    "{terms:?}"
+        for step in 0..20 {
+            let span_micros = interval_micros * if random.bool() { 3 } else { burst };
+            advance(Duration::from_micros(up_to(random, span_micros) - 1)).await;
+            let request = up_to(random, burst);
+            let wait_micros = model.wait(request, &now()).ceil().to_u64().unwrap();
+            if wait_micros > 1 {
+                // A rate with a fraction is high by one part in 2⁴⁰, which shows only after days.
+                let early = Duration::from_micros(
+                    1 + if tenths % 10 > 0 {
+                        1 + ((interval_micros * burst * 20) >> 39)
+                    } else {
+                        0
+                    },
                 );
+                advance(Duration::from_micros(wait_micros).saturating_sub(early)).await;
+                let denied = time.limiter(&text).try_acquire_n("k", request).await.unwrap_err();
+                assert!(denied.retry_after() <= Some(early), "{text}, step {step}: {denied}");
+                ties += 1;
             }
+            advance(Duration::from_micros(model.wait(request, &now()).ceil().to_u64().unwrap()))
+                .await;
+            assert!(
+                time.limiter(&text).try_acquire_n("k", request).await.is_ok(),
+                "{text}, step {step}"
+            );
+            model.take(request, &now());
+
+            let full_at =
+                START + Duration::from_micros(model.rested_at().to_integer().to_u64().unwrap());
+            let expiry = millis(server.query(&["GET", "tickbucket:test:k expiry"]));
+            assert!((full_at..full_at + millis(1005)).contains(&expiry), "{text}, step {step}");
         }
     }
-    assert!(waits > 2000, "{waits}");
+    assert!(ties > 300, "{ties}");
 }
 
-#[test]
+#[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-fn instances_that_disagree_stay_within_the_larger_burst_and_rate() {
-    let mut bench = Bench::new();
-    for seed in 0..150 {
+async fn instances_that_disagree_stay_within_the_larger_burst_and_rate() {
+    let server = Server::start();
+    for seed in 0..80 {
         let random = &mut fastrand::Rng::with_seed(seed);
-        let fleet = [(); 2].map(|()| {
-            let period_micros = random.choice([100_000, 1_000_000, 7_000_000]).unwrap();
-            Terms {
-                permits: up_to(random, 100),
-                period_micros,
-                burst: up_to(random, 100),
-                pays_first: true,
-            }
+        let texts = [(); 2].map(|()| {
+            let period_millis = random.choice([100, 1000, 7000]).unwrap();
+            format!("{}/{period_millis}ms burst {}", up_to(random, 100), up_to(random, 100))
         });
-        let (mut now, mut released) = (START_MICROS, Vec::new());
+        let (time, start, mut released) = (MockTime::new(&server), Instant::now(), Vec::new());
         for _ in 0..100 {
-            now += if random.u8(..4) == 0 { up_to(random, 2_000_000) } else { 0 };
-            let terms = random.choice(fleet).unwrap();
-            let (permits, max_wait) =
-                (up_to(random, terms.burst), if random.u8(..8) == 0 { 3_000_000 } else { 0 });
-            if let (true, wait) = bench.ask(seed, terms, permits, max_wait, now) {
-                released.push((now + wait, permits));
+            if random.u8(..4) == 0 {
+                advance(Duration::from_micros(up_to(random, 2_000_000))).await;
+            }
+            let limiter = time.limiter(&texts[random.usize(..2)]);
+            let permits = up_to(random, limiter.quota().burst() as u64);
+            if limiter.try_acquire_n("k", permits).await.is_ok() {
+                released.push((start.elapsed().as_secs_f64(), permits));
             }
         }
-        let burst = fleet[0].burst.max(fleet[1].burst) as f64;
-        let [first_rate, second_rate] =
-            fleet.map(|terms| terms.permits as f64 / terms.period_micros as f64);
-        assert!(released.is_sorted_by_key(|(due, _)| due) && !released.is_empty());
+        let [first, second] = [0, 1].map(|index| quota(&texts[index]));
+        let (burst, rate) = (first.burst().max(second.burst()), first.rate().max(second.rate()));
+        assert!(!released.is_empty());
         for (index, (start, _)) in released.iter().enumerate() {
             let mut total = 0;
             for (end, permits) in &released[index..] {
                 total += permits;
-                let most = burst + first_rate.max(second_rate) * (end - start + 1) as f64;
-                assert!(total as f64 <= most, "{fleet:?}: {total} from {start} to {end}");
+                let most = burst + rate * (end - start + 1e-6);
+                assert!(total as f64 <= most, "{texts:?}: {total} from {start} to {end}");
             }
         }
     }
 }
 
-#[test]
+#[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-fn a_clock_that_steps_back_delays_and_a_faster_quota_takes_over() {
-    let mut bench = Bench::new();
-    let daily = Terms { permits: 1, period_micros: 86_400_000_000, burst: 1, pays_first: true };
-    let fast = Terms { period_micros: 1000, ..daily };
-    assert_eq!(bench.ask(0, daily, 1, 0, START_MICROS), (true, 0));
-    assert_eq!(bench.ask(0, daily, 1, 0, START_MICROS - 500), (false, 86_400_000_500));
-    assert_eq!(bench.ask(0, fast, 1, 0, START_MICROS), (false, 1000));
-    assert_eq!(bench.ask(0, fast, 1, 0, START_MICROS + 1000), (true, 0));
+async fn a_clock_that_steps_back_delays_and_opens_no_window_again() {
+    let server = Server::start();
+    for (text, wait) in [("1/h", HOUR + SECOND * 2), ("1/s fixed", SECOND * 3)] {
+        let time = MockTime::new(&server);
+        advance(SECOND * 2).await;
+        time.limiter(text).try_acquire("k").await.unwrap();
+        let value = stored(&server);
+        let earlier = MockTime::new(&server);
+        store(&server, &value);
+        assert_eq!(retry_after(&earlier.limiter(text), 1).await, wait);
+    }
 }

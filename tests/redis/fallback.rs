@@ -1,4 +1,4 @@
-//! What answers while the server does not.
+//! What answers while the server does not, and the memory that an instance holds.
 
 use std::alloc::System;
 use std::env;
@@ -12,6 +12,19 @@ use super::*;
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
+/// Whether this process runs only the test `name`, so that no other test allocates. If not, runs it in one that does.
+fn is_alone(name: &str) -> bool {
+    const IS_ALONE: &str = "TICKBUCKET_TEST_IS_ALONE";
+    if env::var(IS_ALONE).is_ok() {
+        return true;
+    }
+    let mut this_test = Command::new(env::current_exe().unwrap());
+    let output = this_test.args(["--ignored", name]).env(IS_ALONE, "1").output().unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    assert!(report.contains("ok. 1 passed"), "{report}");
+    false
+}
+
 fn heap_bytes() -> usize {
     let stats = ALLOCATOR.stats();
     stats.bytes_allocated - stats.bytes_deallocated
@@ -19,26 +32,25 @@ fn heap_bytes() -> usize {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn the_fallback_stands_in_for_every_verb_but_reset() {
+async fn the_fallback_stands_in_for_what_moves_permits_and_for_no_look() {
     let mut server = Server::start();
     server.stop();
-    let unavailable = Reason::Unavailable;
     for (fallback, expected) in [
-        (Fallback::Refuse, [Err(unavailable); 2]),
-        (Fallback::Allow, [Ok(u64::MAX); 2]),
-        (Fallback::Local(quota("5/h")), [Ok(2), Ok(5)]),
+        (Fallback::Refuse, [false; 3]),
+        (Fallback::Allow, [true; 3]),
+        (Fallback::Local(quota("5/h")), [true, false, true]),
     ] {
         let (limiter, plan) = (plan_limiter(&server).with_fallback(fallback).unwrap(), plan("9/s"));
-        let stands_in = fallback != Fallback::Refuse;
-        let grant = limiter.try_acquire("k", &plan).await;
-        assert_eq!(grant.is_ok_and(|grant| grant.is_fallback()), stands_in);
-        assert_eq!(limiter.charge("k", &plan, 6).await.is_ok(), stands_in);
-        assert_eq!(limiter.refund("k", &plan, 4).await.is_ok(), stands_in);
-        let before = limiter.available("k", &plan).await;
-        assert_eq!(limiter.reset("k").await.unwrap_err().reason(), unavailable);
-        let counts = [before, limiter.available("k", &plan).await];
-        assert_eq!(counts.map(|count| count.map_err(|denied| denied.reason())), expected);
-        assert_eq!(limiter.failures(), 6);
+        let passes = async |permits| {
+            limiter.try_acquire_n("k", &plan, permits).await.is_ok_and(|it| it.is_fallback())
+        };
+        assert_eq!(limiter.charge("k", &plan, 7).await.is_ok(), expected[0]);
+        assert_eq!(limiter.refund("k", &plan, 4).await.is_ok(), expected[0]);
+        let before = [passes(2).await, passes(1).await];
+        assert_eq!(limiter.available("k", &plan).await.unwrap_err().reason(), Reason::Unavailable);
+        assert_eq!(limiter.reset("k").await.unwrap_err().reason(), Reason::Unavailable);
+        assert_eq!([before[0], before[1], passes(5).await], expected);
+        assert_eq!(limiter.failures(), 7);
     }
 }
 
@@ -80,13 +92,8 @@ async fn a_local_debt_outlasts_a_recovery_that_is_longer_than_its_last_charge_ta
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn local_buckets_give_their_memory_back_after_an_outage() {
-    // In a process of its own, where no other test allocates.
-    const IS_ALONE: &str = "TICKBUCKET_TEST_IS_ALONE";
-    if env::var(IS_ALONE).is_err() {
-        let mut this_test = Command::new(env::current_exe().unwrap());
-        this_test.args(["--ignored", "local_buckets_give_their_memory_back"]).env(IS_ALONE, "1");
-        let report = String::from_utf8(this_test.output().unwrap().stdout).unwrap();
-        return assert!(report.contains("ok. 1 passed"), "{report}");
+    if !is_alone("local_buckets_give_their_memory_back") {
+        return;
     }
     let mut server = Server::start();
     let limiter = limiter(&server, "1000/s").with_fallback(Fallback::Local(quota("1/2s"))).unwrap();
@@ -118,4 +125,24 @@ async fn a_full_server_says_so_and_goes_on_refusing_spent_keys() {
     assert!(limiter.try_acquire("new").await.unwrap().is_fallback());
     assert!(limiter.last_failure().unwrap().contains("maxmemory"));
     assert_eq!((passes(&limiter, "spent", 1).await, limiter.failures()), (0, 1));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn waits_that_are_given_up_leave_no_task_and_no_memory() {
+    if !is_alone("waits_that_are_given_up_leave_no_task") {
+        return;
+    }
+    let server = Server::start();
+    let (time, runtime) = (mock_time::MockTime::new(&server), tokio::runtime::Handle::current());
+    let (before, limiter) = (heap_bytes(), time.limiter("5000/day fixed"));
+    for key in (0..2000).map(|key| key.to_string()) {
+        limiter.try_acquire_n(&key, 4000).await.unwrap();
+        assert!(tokio::time::timeout(millis(1), limiter.acquire_async(&key, 1001)).await.is_err());
+    }
+    assert!(heap_bytes() > before + 500_000);
+    drop(limiter);
+    tokio::time::sleep(millis(1)).await;
+    assert_eq!(runtime.metrics().num_alive_tasks(), 0);
+    assert!(heap_bytes() < before + 20_000, "{} bytes are kept", heap_bytes() - before);
 }

@@ -201,29 +201,6 @@ async fn a_refund_after_midnight_gives_nothing_to_the_new_day() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_failure_after_a_direct_refund_gives_nothing_to_the_day_that_a_waiter_has_reserved_in() {
-    let server = Server::start();
-    let limiter = Arc::new(MockTime::new(&server).limiter("3/day fixed"));
-    let layer = RateLimitLayer::keyed(Arc::clone(&limiter), key_of).with_refund(|_| true);
-    let slow_failure = layer.layer(service_fn(async |_: Request<()>| {
-        sleep(SECOND * 10).await;
-        Ok::<_, Infallible>(Response::builder().status(500).body(()).unwrap())
-    }));
-    let fail = slow_failure.oneshot(Request::get("/k").body(()).unwrap());
-    let wait = async {
-        sleep(SECOND).await;
-        limiter.acquire_async("k", 3).await.unwrap();
-    };
-    let refund = async {
-        sleep(SECOND * 2).await;
-        limiter.refund("k", 1).await.unwrap();
-    };
-    join3(fail, wait, refund).await.0.unwrap();
-    assert_eq!(limiter.available("k").await, Ok(1), "only the direct refund reaches the new day");
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
 async fn a_crowd_that_waits_on_a_plan_costs_a_few_scripts_each() {
     let server = Server::start();
     let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));

@@ -2,12 +2,13 @@
 //!
 //! The server's clock cannot be set, so these use quotas too slow for its passing to matter, or
 //! assert only what holds however slowly they run. The exceptions give the scripts a clock of the
-//! test's own: those in `exact_arithmetic`, and those that use `mock_time`.
+//! test's own: those that use `mock_time`.
 
 // What the tests are built from.
 #[path = "../model/exact.rs"]
 #[allow(dead_code, reason = "the script has no warm-up, refund or pause")]
 mod exact;
+mod mock_link;
 mod mock_time;
 mod proxy;
 mod server;
@@ -20,6 +21,7 @@ mod cluster;
 mod exact_arithmetic;
 mod fallback;
 mod fault_schedule;
+mod fleet;
 mod key_names;
 #[cfg(feature = "tower")]
 mod layer;
@@ -27,8 +29,10 @@ mod outages;
 mod own_connections;
 mod pauses;
 mod plan_changes;
+mod random_runs;
 mod reconnecting;
 mod remembered_refusals;
+mod restoring;
 mod round_trips;
 mod same_as_local;
 mod slow_link;
@@ -38,13 +42,33 @@ mod waiting;
 use std::time::Duration;
 
 use server::Server;
-use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
-use tickbucket::{Plan, Quota, Reason};
+use tickbucket::redis::{Grant, RedisLimiter, RedisPlanLimiter};
+use tickbucket::{Denied, Plan, Quota, Reason};
 
 /// Long enough that a busy machine does not look like a dead server.
 const PATIENT: Duration = Duration::from_secs(20);
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);
+
+fn millis(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// When a wait ended, in milliseconds from the first poll, and its refusal's reason if it had one.
+async fn timed(wait: impl Future<Output = Result<Grant, Denied>>) -> (u128, Option<Reason>) {
+    let start = tokio::time::Instant::now();
+    let reason = wait.await.err().map(|denied| denied.reason());
+    (start.elapsed().as_millis(), reason)
+}
+
+/// The value of the key `k`.
+fn stored(server: &Server) -> Vec<u8> {
+    server.query(&["GET", "tickbucket:test:k"])
+}
+
+fn store(server: &Server, value: &[u8]) {
+    redis::cmd("SET").arg("tickbucket:test:k").arg(value).exec(&mut server.connection()).unwrap();
+}
 
 fn quota(text: &str) -> Quota {
     text.parse().unwrap()
@@ -94,13 +118,7 @@ async fn what_needs_no_server_is_answered_without_one() {
     // Nothing listens at this socket, and nothing here connects to it.
     let url = concat!("unix://", env!("CARGO_TARGET_TMPDIR"), "/no-server.sock");
     let new = |text| RedisLimiter::new(url, "test", quota(text));
-    for (text, cause) in [
-        ("5/s warmup 1s", "warm-up"),
-        ("5/s initial 1", "start full"),
-        ("10GB/s", "at most 4294967296"),
-        ("1/day burst 40000", "at most 36525"),
-        ("1/day leaky queue 40000", "at most 36525"),
-    ] {
+    for (text, cause) in [("5/s warmup 1s", "warm-up"), ("5/s initial 1", "start full")] {
         assert!(new(text).unwrap_err().to_string().contains(cause), "{text}");
     }
     let error =
@@ -113,7 +131,6 @@ async fn what_needs_no_server_is_answered_without_one() {
         ("5/s", "k", u64::MAX, Err(Reason::ExceedsBurst)),
         ("5/s", &"k".repeat(1025), 1, Err(Reason::KeyTooLong)),
         ("0/s", "k", 0, Ok(())),
-        ("unlimited", "k", u64::MAX, Ok(())),
     ] {
         let limiter = new(text).unwrap();
         let answer =

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use redis::aio::ConnectionLike;
 use redis::{Arg, Cmd, Pipeline, RedisFuture, Script, Value};
@@ -13,16 +14,16 @@ use super::*;
 const PRELUDE: &str = "
 local real, fake_us = redis, tonumber(table.remove(ARGV))
 local redis, fake_ms, expiry = {}, math.floor(fake_us / 1000), KEYS[1] .. ' expiry'
-function redis.call(verb, key, value, _, millis)
+function redis.call(verb, key, value, option, millis)
   if verb == 'TIME' then return { math.floor(fake_us / 1e6), fake_us % 1e6 } end
+  if verb == 'GET' then return fake_ms <= tonumber(real.call('GET', expiry) or 1e18) and real.call(verb, key) end
+  if option == 'KEEPTTL' then return real.call(verb, key, value) end
   real.call('MSET', key, value, expiry, string.format('%.0f', fake_ms + millis))
 end
-function redis.pcall(verb, key)
-  return fake_ms <= tonumber(real.call('GET', expiry) or 0) and real.call(verb, key)
-end
+redis.pcall = redis.call
 ";
 /// A midnight, so that windows start where they do on a local clock that starts at zero.
-const START_MICROS: u64 = 21_000 * 86_400 * 1_000_000;
+pub const START: Duration = Duration::from_secs(21_000 * 86_400);
 
 /// It blocks, since paused time would jump to the deadline while a reply was on its way.
 #[derive(Clone)]
@@ -56,7 +57,7 @@ impl ConnectionLike for MockTime {
             .map(|word| if let Arg::Simple(bytes) = word { bytes } else { unreachable!() })
             .collect();
         let (mut command, now_micros) =
-            (command.clone(), START_MICROS + self.start.elapsed().as_micros() as u64);
+            (command.clone(), (START + self.start.elapsed()).as_micros() as u64);
         // A script is only ever loaded with the prelude, so its first `EVALSHA` fails and `EVAL` follows.
         match &words[..] {
             [b"EVAL", source, rest @ ..] => {

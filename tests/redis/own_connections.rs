@@ -49,7 +49,7 @@ fn replica_of(master: &Server) -> Server {
 }
 
 fn wait_for_copy(master: &Server, replica: &Server) {
-    let value = |server: &Server| server.query::<Option<String>>(&["GET", "tickbucket:test:k"]);
+    let value = |server: &Server| server.query::<Option<Vec<u8>>>(&["GET", "tickbucket:test:k"]);
     eventually(|| value(master) == value(replica));
 }
 

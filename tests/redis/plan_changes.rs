@@ -52,11 +52,10 @@ async fn a_value_stays_small_whatever_plans_the_key_comes_with() {
             .unwrap();
         limiter.try_acquire("periods", &plan(&format!("1/{n}h"))).await.unwrap();
     }
-    assert!(bytes("allowances") <= 13 + 2 * 49, "{}", bytes("allowances"));
-    assert_eq!(bytes("periods"), 13 + 65 * 49);
+    assert_eq!([bytes("allowances"), bytes("periods")], [5 + 53, 5 + 72 * 53]);
     // Those that are full soonest are the ones forgotten.
-    assert_eq!(limiter.available("periods", &plan("1/135h")).await, Ok(1));
-    assert_eq!(limiter.available("periods", &plan("1/136h")).await, Ok(0));
+    assert_eq!(limiter.available("periods", &plan("1/128h")).await, Ok(1));
+    assert_eq!(limiter.available("periods", &plan("1/129h")).await, Ok(0));
 }
 
 #[tokio::test]
@@ -98,4 +97,19 @@ async fn a_change_of_quota_holds_at_once_and_carries_permits_over() {
         limiter.set_rate(0.0).unwrap();
         assert_eq!(limiter.try_acquire("k").await.unwrap_err().reason(), Reason::ZeroRate);
     }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refusal_and_a_look_write_nothing() {
+    let server = Server::start();
+    let time = MockTime::new(&server);
+    time.plan_limiter().try_acquire_n("k", &plan("100/min; 95/day fixed"), 90).await.unwrap();
+    let before = stored(&server);
+    for text in ["10/min", "50/day fixed; 9/s"] {
+        advance(SECOND).await;
+        time.plan_limiter().try_acquire("k", &plan(text)).await.unwrap_err();
+        time.plan_limiter().balances("k", &plan(text)).await.unwrap();
+    }
+    assert_eq!(stored(&server), before);
 }

@@ -17,7 +17,7 @@ async fn a_remembered_refusal_knows_each_size_of_request_and_ends_on_time() {
         assert!(wait <= HOUR * hours && wait > HOUR * hours - PATIENT, "{permits}: {wait:?}");
     }
     assert_eq!(server.round_trips(), 2);
-    assert_eq!((passes(&hourly, "k", 10_000).await, server.round_trips()), (2, 5));
+    assert_eq!((passes(&hourly, "k", 10_000).await, server.round_trips()), (2, 4));
 
     let quick = limiter(&server, "20/s burst 1");
     for _ in 0..5 {

@@ -14,7 +14,7 @@ async fn each_decision_is_one_trip_and_a_key_lives_until_it_is_full() {
         assert_eq!(limiter.try_acquire("k").await.unwrap().remaining(), Some(remaining));
     }
     assert_eq!(server.round_trips(), 2);
-    assert!((7_100..=7_200).contains(&server.query::<u64>(&["TTL", "tickbucket:test:k"])));
+    assert!((7_100..=7_201).contains(&server.query::<u64>(&["TTL", "tickbucket:test:k"])));
 
     self::limiter(&server, "1000/s").try_acquire("brief").await.unwrap();
     server::eventually(|| !server.query::<bool>(&["EXISTS", "tickbucket:test:brief"]));
@@ -59,7 +59,7 @@ async fn a_plan_is_one_trip_and_one_key_that_lives_until_all_of_it_is_full() {
         assert_eq!(limiter.try_acquire("k", &plan).await.unwrap_err().quota_index(), Some(1));
     }
     assert_eq!((server.round_trips(), server.query::<u64>(&["DBSIZE"])), (5, 1));
-    assert!((86_300..=86_400).contains(&server.query::<u64>(&["TTL", "tickbucket:test:k"])));
+    assert!((86_300..=86_401).contains(&server.query::<u64>(&["TTL", "tickbucket:test:k"])));
 
     // On the server's own clock, a day's window ends at midnight UTC.
     limiter.try_acquire("daily", &self::plan("5/day fixed")).await.unwrap();

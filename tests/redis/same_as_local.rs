@@ -14,8 +14,6 @@ enum Call {
     Wait(u64),
     Charge(u64),
     Refund(u64),
-    /// For this many milliseconds.
-    Pause(u64),
     Reset,
     Available,
 }
@@ -39,8 +37,7 @@ enum Subject {
 }
 
 fn millis(time: Duration) -> u64 {
-    // The server counts in microseconds, and may round one up.
-    time.saturating_sub(Duration::from_micros(2)).as_micros().div_ceil(1000) as u64
+    time.as_nanos().div_ceil(1_000_000) as u64
 }
 
 impl Subject {
@@ -54,7 +51,6 @@ impl Subject {
                 it.refund(key, n);
                 Ok(Done)
             }
-            (Self::Keyed(it), Pause(n)) => it.pause_for(key, Duration::from_millis(n)).map(done),
             (Self::Keyed(it), Reset) => {
                 it.reset(key);
                 Ok(Done)
@@ -66,9 +62,6 @@ impl Subject {
             }
             (Self::Redis(it), Charge(n)) => it.charge(key, n).await.map(done),
             (Self::Redis(it), Refund(n)) => it.refund(key, n).await.map(done),
-            (Self::Redis(it), Pause(n)) => {
-                it.pause_for(key, Duration::from_millis(n)).await.map(done)
-            }
             (Self::Redis(it), Reset) => it.reset(key).await.map(done),
             (Self::Redis(it), Available) => it.available(key).await.map(Count),
             (Self::Plans(it), Try(n)) => it.try_acquire_n(key, plan, n).map(done),
@@ -80,7 +73,6 @@ impl Subject {
             (Self::Plans(it), Wait(n)) => {
                 it.acquire_async(key, plan, n).await.map(millis).map(Waited)
             }
-            (Self::Plans(it), Pause(n)) => it.pause_for(key, Duration::from_millis(n)).map(done),
             (Self::Plans(it), Reset) => {
                 it.reset(key);
                 Ok(Done)
@@ -91,9 +83,6 @@ impl Subject {
             (Self::RedisPlans(it), Refund(n)) => it.refund(key, plan, n).await.map(done),
             (Self::RedisPlans(it), Wait(n)) => {
                 it.acquire_async(key, plan, n).await.map(|grant| Waited(millis(grant.waited())))
-            }
-            (Self::RedisPlans(it), Pause(n)) => {
-                it.pause_for(key, Duration::from_millis(n)).await.map(done)
             }
             (Self::RedisPlans(it), Reset) => it.reset(key).await.map(done),
             (Self::RedisPlans(it), Available) => it.available(key, plan).await.map(Count),
@@ -176,7 +165,7 @@ async fn a_charge_goes_into_debt_and_a_refund_or_a_reset_ends_a_refusal_at_once(
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_fixed_window_comes_back_whole_and_a_waiter_forfeits_what_it_does_not_fit_in() {
+async fn a_fixed_window_comes_back_whole_and_later_windows_pay_its_debt() {
     let server = &Server::start();
     let steps = [
         (59_000, Try(7), Done),
@@ -228,11 +217,11 @@ async fn a_change_of_plan_carries_use_over_and_mints_nothing() {
         (0, free, Try(10), Done),
         (0, free, Try(1), NotYet(0, 6000)),
         (0, paid, Try(80), Done),
-        (0, free, Try(10), NotYet(0, 60_000)),
+        (0, free, Try(10), NotYet(0, 54_000)),
         (0, other, Try(7), Done),
         (0, paid, Available, Count(10)),
-        (30_000, free, Try(5), Done),
-        (30_000, paid, Available, Count(55)),
+        (30_000, free, Try(5), NotYet(0, 21_000)),
+        (30_000, paid, Available, Count(60)),
         (30_000, other, Available, Count(0)),
         (30_000, free, Reset, Done),
         (30_000, other, Available, Count(7)),
@@ -267,64 +256,4 @@ async fn a_refusal_is_worked_out_again_after_a_grant() {
         (1000, free, Try(1), Done),
     ];
     replay_plans(server, &steps).await;
-}
-
-/// `SEEDS=5000` makes a longer run.
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn any_run_of_calls_and_plans_gets_the_same_answers() {
-    let quotas = [
-        "10/s",
-        "50/s burst 20",
-        "8/s fixed",
-        "20/min",
-        "100/min",
-        "30/min fixed",
-        "at most 60/min burst 10",
-        "40/h fixed",
-        "5/s leaky queue 30",
-        "4/s smooth burst 8 initial 8",
-        "6/s counts calls",
-        "9/min fixed counts calls",
-        "12/min fixed",
-        "unlimited",
-    ];
-    let (server, mut refusals) = (Server::start(), 0);
-    for seed in 0..std::env::var("SEEDS").map_or(100, |seeds| seeds.parse().unwrap()) {
-        let random = &mut fastrand::Rng::with_seed(seed);
-        let plans = [(); 3].map(|()| {
-            // The first is never `unlimited`: the server is not asked about a plan with no limit at all.
-            let picks = (0..random.usize(1..=3))
-                .map(|place| quotas[random.usize(..quotas.len() - usize::from(place == 0))]);
-            plan(&picks.collect::<Vec<_>>().join(";"))
-        });
-        let time = MockTime::new(&server);
-        let local = Subject::Plans(PlanLimiter::with_clock(TokioClock::new()));
-        let (remote, mut plan) = (Subject::RedisPlans(time.plan_limiter()), &plans[0]);
-        let (start, mut history, mut last) = (Instant::now(), String::new(), None);
-        for _ in 0..60 {
-            let was_just_used = matches!(last, Some((Try(_), Done))) && random.bool();
-            if !was_just_used {
-                advance(Duration::from_millis(1 + (random.u64(..20_000) >> random.u32(..12))))
-                    .await;
-            }
-            if random.u8(..4) == 0 {
-                plan = &plans[random.usize(..3)];
-            }
-            let call = match random.u8(..10) {
-                // The server forgets the plan of a key that is full, and a pause marks only a known plan.
-                4 if was_just_used => Pause(random.u64(..30_000)),
-                0 => Charge(random.u64(..40)),
-                1 => Refund(random.u64(..10)),
-                2 | 3 => Available,
-                _ => Try(random.u64(1..=8)),
-            };
-            let (expected, answer) = (local.call(plan, call).await, remote.call(plan, call).await);
-            history += &format!("{:?}: {call:?} on {plan}: {expected:?}\n", start.elapsed());
-            assert_eq!(answer, expected, "seed {seed}:\n{history}");
-            last = Some((call, answer));
-            refusals += u32::from(matches!(answer, NotYet(..)));
-        }
-    }
-    assert!(refusals > 500, "{refusals}");
 }

@@ -1,13 +1,8 @@
 //! Old values on the server's own clock, and values that cannot be read. `tests/stored` has the old
 //! values that the releases wrote.
 
+use super::mock_time::MockTime;
 use super::*;
-
-const NAME: &str = "tickbucket:test:k";
-
-fn stored(server: &Server) -> Vec<u8> {
-    server.query(&["GET", NAME])
-}
 
 /// A `tb2` value with the quota `20/day fixed`, of which 1 was used in 1970.
 fn second_format() -> Vec<u8> {
@@ -23,7 +18,7 @@ async fn a_value_that_cannot_be_read_fails_every_verb_and_is_left_until_a_reset(
     let server = Server::start();
     let (limiter, plan) = (plan_limiter(&server), plan("10/h; 20/day fixed"));
     let good = second_format();
-    redis::cmd("SET").arg(NAME).arg(&good).exec(&mut server.connection()).unwrap();
+    store(&server, &good);
     assert_eq!(limiter.available("k", &plan).await, Ok(10));
     let with =
         |at: usize, number: f64| [&good[..at], &number.to_le_bytes()[..], &good[at + 8..]].concat();
@@ -34,17 +29,23 @@ async fn a_value_that_cannot_be_read_fails_every_verb_and_is_left_until_a_reset(
         (with(4, f64::NAN), Reason::DamagedState),
         (with(22, 0.0), Reason::DamagedState),
         (with(good.len() - 8, -1.0), Reason::DamagedState),
-        (good[..good.len() - 1].to_vec(), Reason::UnknownFormat),
-        (b"tb3 x".to_vec(), Reason::UnknownFormat),
+        (good[..good.len() - 1].to_vec(), Reason::DamagedState),
+        ([&b"tb1 1 "[..], &[b'9'; 10_000]].concat(), Reason::DamagedState),
+        ([&b"tb2 "[..], &vec![1; 2 << 20]].concat(), Reason::DamagedState),
+        (b"tb3 x".to_vec(), Reason::DamagedState),
+        (b"tb4 ".to_vec(), Reason::DamagedState),
+        (b"tb4 \x01".to_vec(), Reason::DamagedState),
+        (b"tb5 x".to_vec(), Reason::UnknownFormat),
     ] {
-        redis::cmd("SET").arg(NAME).arg(&value).exec(&mut server.connection()).unwrap();
+        store(&server, &value);
         let refusals = [
             limiter.try_acquire("k", &plan).await.unwrap_err(),
             limiter.charge("k", &plan, 1).await.unwrap_err(),
             limiter.refund("k", &plan, 1).await.unwrap_err(),
             limiter.available("k", &plan).await.unwrap_err(),
+            limiter.pause_for("k", HOUR).await.unwrap_err(),
         ];
-        assert_eq!(refusals.map(|denied| denied.reason()), [reason; 4], "{value:?}");
+        assert_eq!(refusals.map(|denied| denied.reason()), [reason; 5], "{value:?}");
         assert_eq!(stored(&server), value);
     }
     limiter.reset("k").await.unwrap();
@@ -75,7 +76,7 @@ async fn the_first_format_opens_and_anything_else_is_an_error_that_changes_nothi
     for (value, reason) in damaged
         .map(|value| (value, Reason::DamagedState))
         .into_iter()
-        .chain([("tb2 x", Reason::UnknownFormat)])
+        .chain([("tb12 x", Reason::UnknownFormat)])
     {
         server.query::<()>(&["SET", name, value]);
         let denied = limiter.try_acquire("k").await.unwrap_err();
@@ -87,4 +88,46 @@ async fn the_first_format_opens_and_anything_else_is_an_error_that_changes_nothi
         (limiter.try_acquire("list").await.unwrap_err().reason(), limiter.failures()),
         (Reason::DamagedState, 0)
     );
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_flipped_bit_is_found_unless_it_is_too_small_to_change_an_answer() {
+    let server = Server::start();
+    let (time, plan) = (MockTime::new(&server), plan("10/h; 20/day fixed"));
+    time.plan_limiter().pause_for("k", SECOND).await.unwrap();
+    tokio::time::advance(SECOND).await;
+    time.plan_limiter().try_acquire_n("k", &plan, 7).await.unwrap();
+    let (good, mut found) = (stored(&server), 0);
+    for bit in 0..good.len() * 8 {
+        let (limiter, mut value) = (time.plan_limiter(), good.clone());
+        value[bit / 8] ^= 1 << (bit % 8);
+        store(&server, &value);
+        match limiter.try_acquire("k", &plan).await.map_err(|denied| denied.reason()) {
+            Ok(grant) => assert_eq!(grant.remaining(), Some(2), "bit {bit}"),
+            Err(Reason::UnknownFormat) => assert_eq!(bit / 8, 2, "only the version's digit"),
+            Err(reason) => {
+                assert_eq!((reason, stored(&server)), (Reason::DamagedState, value), "bit {bit}");
+                found += 1;
+            }
+        }
+    }
+    assert!(found > good.len() * 6, "{found}");
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_flipped_bit_in_an_old_value_never_reaches_the_fallback() {
+    let server = Server::start();
+    let time = MockTime::new(&server);
+    for good in [second_format(), b"tb1 1814400000000000 420000000 60000000 10".to_vec()] {
+        for bit in 0..good.len() * 8 {
+            let (limiter, mut value) = (time.limiter("20/day fixed"), good.clone());
+            value[bit / 8] ^= 1 << (bit % 8);
+            store(&server, &value);
+            server.query::<()>(&["DEL", "tickbucket:test:k expiry"]);
+            _ = limiter.try_acquire("k").await;
+            assert_eq!(limiter.last_failure(), None, "bit {bit} of {good:?}");
+        }
+    }
 }

@@ -1,27 +1,17 @@
-//! The line of waiters: order, time limits, callers that give up, and what a crowd costs the server.
+//! The waiters of one instance: order, time limits, callers that give up, and what a crowd costs the server.
 
 use std::cell::Cell;
 use std::pin::pin;
 
 use futures_util::future::{join, join_all};
 use futures_util::poll;
-use tickbucket::Denied;
-use tickbucket::redis::{Fallback, Grant};
+use tickbucket::WaitOptions;
+use tickbucket::redis::Fallback;
 use tokio::time::{Instant, advance, sleep, timeout};
 
+use super::mock_link::MockLink;
 use super::mock_time::MockTime;
 use super::*;
-
-fn millis(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
-
-/// When a wait ended, in milliseconds from the first poll, and its refusal's reason if it had one.
-async fn timed(wait: impl Future<Output = Result<Grant, Denied>>) -> (u128, Option<Reason>) {
-    let start = Instant::now();
-    let reason = wait.await.err().map(|denied| denied.reason());
-    (start.elapsed().as_millis(), reason)
-}
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
@@ -51,20 +41,33 @@ async fn callers_that_give_up_leave_the_rate_to_the_rest() {
             }
         };
         join_all((0..callers).map(call_until_the_end)).await;
-        assert!(granted.get() as f64 >= rate * 9.0, "{text}, up to {most_permits}: {granted:?}");
+        assert!(granted.get() as f64 >= rate * 9.5, "{text}, up to {most_permits}: {granted:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_crowd_is_served_in_order_for_a_few_scripts_each() {
+async fn a_crowd_is_served_in_order_for_one_script_each() {
     let server = Server::start();
     let (limiter, plan) = (MockTime::new(&server).plan_limiter(), plan("10/s; 1000/day fixed"));
-    let before = server.round_trips();
     let ends = join_all((0..300).map(|_| timed(limiter.acquire_async("k", &plan, 1)))).await;
     let expected: Vec<_> = (0..300_u128).map(|n| (n.saturating_sub(9) * 100, None)).collect();
     assert_eq!(ends, expected);
-    assert!(server.round_trips() - before <= 310, "{}", server.round_trips() - before);
+    assert!(server.round_trips() <= 302, "{}", server.round_trips());
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn ten_thousand_waits_that_start_at_once_are_all_served_by_the_server() {
+    let server = Server::start();
+    let link = MockLink::new(&MockTime::new(&server), millis(1));
+    let (limiter, start) = (std::sync::Arc::new(link.limiter("5000/s burst 100")), Instant::now());
+    let wait =
+        |limiter: std::sync::Arc<RedisLimiter>| async move { limiter.acquire_async("k", 1).await };
+    let grants = join_all((0..10_000).map(|_| tokio::spawn(wait(limiter.clone())))).await;
+    assert!(grants.into_iter().all(|grant| grant.unwrap().is_ok()));
+    assert!((1980..2000).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
+    assert!(server.round_trips() <= 10_200 && limiter.failures() == 0, "{}", server.round_trips());
 }
 
 #[tokio::test(start_paused = true)]
@@ -82,16 +85,29 @@ async fn a_rate_above_one_permit_for_each_tick_of_the_timer_holds() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_higher_priority_goes_first_and_tenants_take_turns_by_weight() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("1/s");
+    limiter.try_acquire("k").await.unwrap();
+    let [light, heavy] = [(1, 1), (2, 2)]
+        .map(|(tenant, weight)| WaitOptions::new().with_tenant(tenant).with_weight(weight));
+    let waits = [light, light, heavy, heavy, heavy, heavy, light.with_priority(1)];
+    let ends =
+        join_all(waits.map(|options| timed(limiter.acquire_async_with("k", 1, options)))).await;
+    assert_eq!(ends.iter().map(|end| end.0 / 1000).collect::<Vec<_>>(), [3, 6, 2, 4, 5, 7, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
     let server = Server::start();
     let limiter = MockTime::new(&server).limiter("5/s fixed");
-    let waits = [(5, HOUR), (2, HOUR), (5, HOUR), (3, SECOND * 2), (3, SECOND * 3)];
+    limiter.try_acquire_n("k", 5).await.unwrap();
+    limiter.try_acquire("k").await.unwrap_err();
+    let waits = [(5, HOUR), (5, HOUR), (3, SECOND * 2), (3, SECOND * 3)];
     let ends =
         join_all(waits.map(|(n, most)| timed(limiter.acquire_async_within("k", n, most)))).await;
-    assert_eq!(
-        ends,
-        [(0, None), (1000, None), (2000, None), (0, Some(Reason::NotYet)), (3000, None)]
-    );
+    assert_eq!(ends, [(1000, None), (2000, None), (0, Some(Reason::NotYet)), (3000, None)]);
 
     let leaky = MockTime::new(&server).limiter("1/s leaky queue 2");
     let ends = join_all([(); 4].map(|()| timed(leaky.acquire_async("k", 1)))).await;
@@ -100,124 +116,157 @@ async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_try_does_not_pass_the_line_between_two_reservations() {
+async fn tries_do_not_starve_a_waiter() {
     let server = Server::start();
-    let limiter = MockTime::new(&server).limiter("5/s fixed");
-    limiter.try_acquire_n("k", 5).await.unwrap();
-    let (mut first, mut second) =
-        (pin!(limiter.acquire_async("k", 2)), pin!(limiter.acquire_async("k", 5)));
-    assert!(poll!(&mut first).is_pending() && poll!(&mut second).is_pending());
-    // One poll moves the time, and gives the line's task no turn in which to reserve for the second.
-    assert!(poll!(pin!(advance(SECOND))).is_pending());
-    let denied = limiter.try_acquire_n("k", 2).await.unwrap_err();
-    assert_eq!((denied.reason(), denied.retry_after()), (Reason::NotYet, Some(SECOND * 2)));
-    assert_eq!(second.await.unwrap().waited(), SECOND * 2);
+    let limiter = MockTime::new(&server).limiter("10/s");
+    limiter.try_acquire_n("k", 10).await.unwrap();
+    let keep_trying = async {
+        for _ in 0..500 {
+            _ = limiter.try_acquire("k").await;
+            sleep(millis(10)).await;
+        }
+    };
+    let ((end, reason), ()) = join(timed(limiter.acquire_async("k", 10)), keep_trying).await;
+    assert!(end <= 2000 && reason.is_none(), "{end}");
 }
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_short_wait_does_not_pass_a_line_that_has_long_heard_nothing_from_the_server() {
-    let server = Server::start();
-    let limiter = MockTime::new(&server).limiter("20/day fixed");
-    limiter.try_acquire_n("k", 20).await.unwrap();
-    let (mut first, mut second) =
-        (pin!(limiter.acquire_async("k", 10)), pin!(limiter.acquire_async("k", 17)));
-    assert!(poll!(&mut first).is_pending());
-    // The reset wipes the first one's reservation from the server, which then knows of no waiter.
-    limiter.reset("k").await.unwrap();
-    limiter.charge("k", 5).await.unwrap();
-    assert!(poll!(&mut second).is_pending());
-    sleep(HOUR).await;
-    let refused = timed(limiter.acquire_async_within("k", 3, HOUR)).await;
-    assert_eq!(refused, (0, Some(Reason::NotYet)));
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn instances_take_turns_and_a_waiter_they_delay_is_refused_within_its_limit() {
-    let server = Server::start();
-    let time = MockTime::new(&server);
-    let fleet = [(); 2].map(|()| time.limiter("1/s"));
-    fleet[0].try_acquire("k").await.unwrap();
-    let waits = [(0, HOUR), (0, HOUR), (0, millis(3500)), (1, HOUR), (1, HOUR)];
-    let ends =
-        join_all(waits.map(|(at, most)| timed(fleet[at].acquire_async_within("k", 1, most)))).await;
-    assert_eq!(
-        ends,
-        [(1000, None), (3000, None), (3000, Some(Reason::NotYet)), (2000, None), (4000, None)]
-    );
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn waiters_that_are_not_polled_hold_up_nobody() {
+async fn waiters_that_are_not_polled_hold_up_nobody_and_take_nothing() {
     let server = Server::start();
     let limiter = MockTime::new(&server).limiter("1/s");
-    limiter.try_acquire("k").await.unwrap();
+    assert_eq!(passes(&limiter, "k", 2).await, 1);
     let (mut first, mut second) =
         (pin!(limiter.acquire_async("k", 1)), pin!(limiter.acquire_async("k", 1)));
     assert!(poll!(&mut first).is_pending() && poll!(&mut second).is_pending());
-    assert_eq!(timed(limiter.acquire_async("k", 1)).await, (3000, None));
-    assert_eq!(second.await.unwrap().waited(), SECOND * 2);
+    let (end, reason) = timed(limiter.acquire_async("k", 1)).await;
+    assert!((1000..1010).contains(&end) && reason.is_none(), "{end}");
+    assert_eq!(second.await.unwrap().waited().as_secs(), 2);
 }
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_line_follows_a_reset_at_once_or_within_three_seconds_from_another_instance() {
+async fn a_dropped_wait_costs_nothing_however_far_it_has_come() {
     let server = Server::start();
-    for (resetter, expected_millis) in [(0, 0), (1, 2000)] {
-        let time = MockTime::new(&server);
-        let fleet = [(); 2].map(|()| time.limiter("1/day"));
-        fleet[0].try_acquire("k").await.unwrap();
-        assert!(timeout(SECOND, fleet[0].acquire_async("k", 1)).await.is_err());
-        fleet[resetter].reset("k").await.unwrap();
-        assert_eq!(timed(fleet[0].acquire_async("k", 1)).await, (expected_millis, None));
+    let (limiter, monthly) = (MockTime::new(&server).plan_limiter(), plan("5000/30days fixed"));
+    limiter.try_acquire_n("k", &monthly, 4000).await.unwrap();
+    assert!(timeout(SECOND, limiter.acquire_async("k", &monthly, 1001)).await.is_err());
+    assert_eq!(limiter.available("k", &monthly).await, Ok(1000));
+    limiter.try_acquire("k", &plan("10/s")).await.unwrap();
+    limiter.try_acquire_n("k", &monthly, 1000).await.unwrap();
+
+    // Before the server has seen the trip, and after it has granted.
+    for patience in [5, 15] {
+        let limiter = MockLink::new(&MockTime::new(&server), millis(10)).limiter("5/day fixed");
+        limiter.try_acquire("k").await.unwrap();
+        assert!(timeout(millis(patience), limiter.acquire_async("k", 3)).await.is_err());
+        sleep(millis(50)).await;
+        assert_eq!(limiter.available("k").await, Ok(4), "{patience}");
+    }
+
+    // After the grant has come, and before the waiter is polled again.
+    let limiter = MockTime::new(&server).limiter("5/day fixed");
+    let mut wait = Box::pin(limiter.acquire_async("k", 3));
+    assert!(poll!(&mut wait).is_pending());
+    sleep(SECOND).await;
+    assert_eq!(limiter.available("k").await, Ok(2));
+    drop(wait);
+    sleep(millis(1)).await;
+    assert_eq!(limiter.available("k").await, Ok(5));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn waiters_follow_a_change_of_quota_and_the_plan_of_the_latest_call() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("1/h");
+    limiter.try_acquire("k").await.unwrap();
+    let raise = async {
+        sleep(millis(500)).await;
+        limiter.set_quota(quota("1/s")).unwrap();
+    };
+    assert_eq!(join(timed(limiter.acquire_async("k", 1)), raise).await.0, (1000, None));
+
+    let (limiter, quick, slow) =
+        (MockTime::new(&server).plan_limiter(), plan("10/s burst 2"), plan("0.2/s"));
+    let waits =
+        [1, 1, 1, 1, 2].map(|n| limiter.spend_async_with("k", &quick, n, WaitOptions::new()));
+    let slow_down = async {
+        sleep(millis(50)).await;
+        limiter.try_acquire("k", &slow).await.unwrap_err();
+    };
+    let (receipts, ()) = join(join_all(waits), slow_down).await;
+    let waited: Vec<_> = receipts[..4].iter().map(|it| it.waited().as_millis()).collect();
+    assert_eq!((&waited[..3], waited[3].div_ceil(100)), (&[0, 0, 200][..], 52));
+    assert_eq!((receipts[3].quotas(), receipts[3].balances()[0].remaining()), (slow.quotas(), 0));
+    assert_eq!(receipts[4].result().unwrap_err().reason(), Reason::ExceedsBurst);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refund_beside_a_waiter_gives_back_just_its_permits_and_wakes_the_waiter() {
+    let server = Server::start();
+    let time = MockTime::new(&server);
+    let (limiter, slower) = (time.limiter("100/min"), time.limiter("1/min burst 100"));
+    limiter.try_acquire_n("k", 100).await.unwrap();
+    let refund = async {
+        sleep(millis(100)).await;
+        slower.refund("k", 1).await.unwrap();
+        assert_eq!(limiter.available("k").await, Ok(1));
+        limiter.refund("k", 89).await.unwrap();
+    };
+    assert_eq!(join(timed(limiter.acquire_async("k", 90)), refund).await.0, (100, None));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn an_outage_sends_only_the_waiters_that_fall_due_in_it_to_the_fallback() {
+    let server = Server::start();
+    for fallback in [Fallback::Refuse, Fallback::Allow] {
+        let link = MockLink::new(&MockTime::new(&server), Duration::ZERO);
+        let (limiter, start) =
+            (link.limiter("1/s").with_fallback(fallback).unwrap(), Instant::now());
+        let wait = async |_| {
+            let is_served = limiter.acquire_async("k", 1).await.is_ok_and(|it| !it.is_fallback());
+            ((start.elapsed() + millis(3)).as_secs(), is_served)
+        };
+        let outage = async {
+            sleep(millis(4900)).await;
+            link.cut_for(millis(200)).await;
+        };
+        let (ends, ()) = join(join_all((0..200).map(wait)), outage).await;
+        assert_eq!(ends, Vec::from_iter((0..200).map(|second| (second, second != 5))));
+        assert_eq!(limiter.failures(), 1);
     }
 }
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn a_reservation_that_a_reset_has_wiped_is_not_left_to_another_waiter() {
+async fn a_look_that_fails_sends_nobody_to_the_fallback() {
     let server = Server::start();
-    let limiter = MockTime::new(&server).limiter("8/s fixed");
-    limiter.try_acquire_n("k", 8).await.unwrap();
-    let mut first = Box::pin(limiter.acquire_async("k", 1));
-    assert!(poll!(&mut first).is_pending());
-    limiter.reset("k").await.unwrap();
-    drop(first);
-    limiter.try_acquire_n("k", 8).await.unwrap();
-    assert_eq!(timed(limiter.acquire_async("k", 1)).await, (1000, None));
-    assert_eq!(limiter.available("k").await, Ok(7));
+    let link = MockLink::new(&MockTime::new(&server), Duration::ZERO);
+    let limiter = link.limiter("1/min").with_fallback(Fallback::Allow).unwrap();
+    assert_eq!(passes(&limiter, "k", 2).await, 1);
+    let (grant, ()) = join(limiter.acquire_async("k", 1), link.cut_for(SECOND * 30)).await;
+    let grant = grant.unwrap();
+    assert_eq!((grant.waited().as_secs(), grant.is_fallback(), limiter.failures()), (60, false, 0));
+    advance(SECOND).await;
+    assert!(limiter.last_failure().is_some());
 }
 
-#[tokio::test(start_paused = true)]
+#[test]
 #[ignore = "needs redis-server"]
-async fn a_reservation_that_fell_due_with_nobody_waiting_is_not_kept() {
+fn a_waiter_on_a_runtime_that_stands_still_holds_up_no_other() {
     let server = Server::start();
-    let limiter = MockTime::new(&server).limiter("1/s");
-    limiter.try_acquire("k").await.unwrap();
-    assert!(timeout(millis(100), limiter.acquire_async("k", 1)).await.is_err());
-    advance(millis(1400)).await;
-    assert_eq!(timed(limiter.acquire_async("k", 1)).await, (500, None));
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn when_the_server_fails_the_whole_line_goes_to_the_fallback_and_is_counted() {
-    let mut server = Server::start();
-    let limiter = limiter(&server, "1/2s").with_fallback(Fallback::Allow).unwrap();
-    limiter.try_acquire("k").await.unwrap();
-    let stop_once_the_first_has_reserved = async {
-        let (onlooker, plan) = (plan_limiter(&server), plan("1/2s"));
-        while onlooker.balances("k", &plan).await.unwrap()[0].debt() == 0 {
-            sleep(millis(5)).await;
-        }
-        server.stop();
-    };
-    let waits = join_all([(); 20].map(|()| limiter.acquire_async("k", 1)));
-    let (grants, ()) = join(waits, stop_once_the_first_has_reserved).await;
-    let fallbacks = grants.iter().filter(|grant| grant.unwrap().is_fallback()).count();
-    assert_eq!((fallbacks, limiter.failures()), (19, 19));
+    let limiter = limiter(&server, "5/s burst 1");
+    let [idle, busy] = [(); 2]
+        .map(|()| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
+    let mut waits = Box::pin(join_all([(); 3].map(|()| limiter.acquire_async("k", 1))));
+    idle.block_on(async { assert!(poll!(&mut waits).is_pending()) });
+    busy.block_on(async {
+        timeout(PATIENT, limiter.acquire_async("k", 1)).await.unwrap().unwrap()
+    });
+    assert!(idle.block_on(waits).iter().all(Result::is_ok));
 }
 
 #[tokio::test]
@@ -231,7 +280,7 @@ async fn waiting_is_never_early_and_a_queue_is_bounded() {
     assert!(start.elapsed() >= Duration::from_millis(199));
 
     let later = limiter(&server, "1/h smooth burst 0");
-    assert_eq!(later.try_acquire_n("later", 3).await.unwrap().waited(), Duration::ZERO);
+    assert_eq!(later.acquire_async("later", 3).await.unwrap().waited(), Duration::ZERO);
     let denied = later.acquire_async_within("later", 1, HOUR * 2).await.unwrap_err();
     assert!(denied.reason() == Reason::NotYet && denied.retry_after() > Some(HOUR * 3 - PATIENT));
 
@@ -239,72 +288,4 @@ async fn waiting_is_never_early_and_a_queue_is_bounded() {
     leaky.try_acquire_n("leaky", 3).await.unwrap();
     let denied = leaky.acquire_async("leaky", 1).await.unwrap_err();
     assert!(denied.reason() == Reason::QueueFull && denied.retry_after() <= Some(HOUR));
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn verbs_count_what_waiting_callers_have_reserved() {
-    let server = Server::start();
-    for (text, behind, after_charge) in [("10/10s", 11, 21), ("10/10s fixed", 20, 30)] {
-        let limiter = MockTime::new(&server).limiter(text);
-        limiter.try_acquire_n("k", 10).await.unwrap();
-        assert!(timeout(Duration::ZERO, limiter.acquire_async("k", 10)).await.is_err());
-        assert_eq!(limiter.available("k").await, Ok(0));
-        assert_eq!(retry_after(&limiter, 1).await, SECOND * behind);
-        limiter.charge("k", 10).await.unwrap();
-        assert_eq!(retry_after(&limiter, 1).await, SECOND * after_charge);
-        limiter.refund("k", 23).await.unwrap();
-        assert_eq!(limiter.available("k").await, Ok(3));
-    }
-
-    // No window releases more than its allowance, so the 3 does not go beside the first 6.
-    let limiter = MockTime::new(&server).limiter("10/s fixed");
-    let grants = join_all([6, 6, 3, 2].map(|permits| limiter.acquire_async("k", permits))).await;
-    let waits: Vec<_> = grants.iter().map(|grant| grant.unwrap().waited().as_secs()).collect();
-    assert_eq!(waits, [0, 1, 1, 2]);
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn a_lone_quotas_refund_pays_off_a_reservation_and_then_opens_the_present() {
-    let server = Server::start();
-    for text in ["5/day", "5/day fixed"] {
-        let limiter = MockTime::new(&server).limiter(text);
-        limiter.try_acquire_n("k", 5).await.unwrap();
-        assert!(timeout(SECOND, limiter.acquire_async("k", 2)).await.is_err());
-        for (refunded, available) in [(1, 0), (3, 2)] {
-            limiter.refund("k", refunded).await.unwrap();
-            assert_eq!(limiter.available("k").await, Ok(available), "{text}");
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn a_refund_behind_a_reservation_does_not_refill_an_earlier_plan() {
-    let server = Server::start();
-    for (large, small) in [("100/min", "1/min burst 5"), ("100/min fixed", "5/min fixed")] {
-        let (limiter, large, small) =
-            (MockTime::new(&server).plan_limiter(), plan(large), plan(small));
-        limiter.try_acquire_n("k", &large, 100).await.unwrap();
-        // By the time this is due the large plan is full again, so the key forgets that plan.
-        assert!(timeout(SECOND / 10, limiter.acquire_async("k", &small, 1)).await.is_err());
-        limiter.refund("k", &small, 2).await.unwrap();
-        assert_eq!(limiter.available("k", &large).await, Ok(0), "{large}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "needs redis-server"]
-async fn a_refund_after_a_change_of_quota_does_not_write_off_a_reservation() {
-    let server = Server::start();
-    let limiter = MockTime::new(&server).limiter("20/min burst 100");
-    limiter.try_acquire_n("k", 100).await.unwrap();
-    // Under the smaller burst the key owes 88 permits, so a waiter's 5 are due in 7.75 s.
-    limiter.set_quota(quota("12/s")).unwrap();
-    assert!(timeout(Duration::ZERO, limiter.acquire_async("k", 5)).await.is_err());
-    limiter.set_quota(quota("20/min burst 100")).unwrap();
-    limiter.refund("k", 4).await.unwrap();
-    assert_eq!(limiter.available("k").await, Ok(0));
-    assert_eq!(retry_after(&limiter, 1).await, millis(7750));
 }

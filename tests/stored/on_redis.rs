@@ -1,13 +1,14 @@
-//! Values on Redis, opened by a `RedisLimiter` or a `RedisPlanLimiter`.
+//! Values on Redis, and rows that are restored there, opened by a `RedisLimiter` or a `RedisPlanLimiter`.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use serde::Deserialize;
 use tokio::time::{Instant, advance};
 
 use crate::Server;
 use crate::fixture::{self, Answer, Limit, Step, Time};
-use crate::mock_time::MockTime;
+use crate::mock_time::{MockTime, START};
+use crate::rows;
 
 #[derive(Deserialize)]
 pub struct Value {
@@ -43,19 +44,11 @@ fn script(source: &str) -> redis::Cmd {
     command
 }
 
-/// Stores `value` in an empty server, and takes the steps.
-pub async fn answers(server: &Server, value: &Value, steps: &[Step]) -> Vec<Answer> {
-    let (mut time, started) = (MockTime::new(server), Instant::now());
-    let [seconds, micros]: [u64; 2] =
-        script("return redis.call('TIME')").query_async(&mut time).await.unwrap();
-    let start = Duration::from_secs(seconds) + Duration::from_micros(micros);
-    let mut set = script("redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])");
-    set.arg(value.bytes.to_vec()).arg((value.expires.0 - start).as_millis() as u64);
-    set.exec_async(&mut time).await.unwrap();
-
+/// Takes the steps on a server whose time began at `started`.
+async fn answers(time: &MockTime, started: Instant, steps: &[Step]) -> Vec<Answer> {
     let mut answers = Vec::new();
     for step in steps {
-        advance(step.at.0 - start - started.elapsed()).await;
+        advance(step.at.0 - START - started.elapsed()).await;
         // Each step has a new instance, which remembers nothing and so must ask the server.
         answers.push(match step.limit() {
             Limit::Lone(text) => {
@@ -87,8 +80,45 @@ pub async fn answers(server: &Server, value: &Value, steps: &[Step]) -> Vec<Answ
 async fn values_open_with_their_balances() {
     let (server, mut faults) = (Server::start(), Vec::new());
     for fixture in fixture::read(include_str!("redis.toml")) {
-        let answers = answers(&server, &fixture.stored, &fixture.steps).await;
+        let (mut time, started) = (MockTime::new(&server), Instant::now());
+        let value: Value = fixture.stored;
+        let mut set = script("redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])");
+        set.arg(value.bytes.to_vec()).arg((value.expires.0 - START).as_millis() as u64);
+        set.exec_async(&mut time).await.unwrap();
+        let answers = answers(&time, started, &fixture.steps).await;
         faults.extend(fixture::faults(&fixture.name, &fixture.steps, &answers));
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn rows_open_with_their_balances_however_often_they_are_restored() {
+    let (server, mut faults) = (Server::start(), Vec::new());
+    for (fixture, restores) in rows::fixtures().iter().flat_map(|it| [(it, 1), (it, 2)]) {
+        // Each lone quota is a limiter of its own, and all plans share one.
+        let lone = |step: &Step| match step.limit() {
+            Limit::Lone(text) => Some(text.to_owned()),
+            Limit::Plan(_) => None,
+        };
+        for limit in BTreeSet::from_iter(fixture.steps.iter().map(lone)) {
+            let (time, started) = (MockTime::new(&server), Instant::now());
+            advance(fixture.steps[0].at.0 - START).await;
+            for row in (0..restores).flat_map(|_| &fixture.stored) {
+                match &limit {
+                    Some(text) => time.limiter(text).restore("k", &row.usage()).await.unwrap(),
+                    None => time.plan_limiter().restore("k", &row.usage()).await.unwrap(),
+                }
+            }
+            for step in fixture.steps.iter().filter(|step| lone(step) == limit) {
+                let steps = std::slice::from_ref(step);
+                faults.extend(fixture::faults(
+                    &fixture.name,
+                    steps,
+                    &answers(&time, started, steps).await,
+                ));
+            }
+        }
     }
     assert!(faults.is_empty(), "{faults:#?}");
 }

@@ -17,6 +17,12 @@ pub struct Row {
     at_nanos: u64,
 }
 
+impl Row {
+    pub fn usage(&self) -> Usage {
+        Usage::new(quota(&self.quota), self.permits, Timestamp::from_nanos(self.at_nanos)).unwrap()
+    }
+}
+
 /// Restores `rows` at the time of the first step, into one `PlanLimiter` and into a `KeyedLimiter`
 /// for each lone quota, and then takes the steps.
 pub fn answers(rows: &[&Row], steps: &[Step]) -> Vec<Answer> {
@@ -33,8 +39,7 @@ pub fn answers(rows: &[&Row], steps: &[Step]) -> Vec<Answer> {
         }
     }
     for row in rows {
-        let at = Timestamp::from_nanos(row.at_nanos);
-        let usage = Usage::new(quota(&row.quota), row.permits, at).unwrap();
+        let usage = row.usage();
         plans.restore(KEY, &usage).unwrap();
         lone.values().for_each(|limiter| limiter.restore(KEY, &usage).unwrap());
     }
@@ -54,7 +59,7 @@ pub fn answers(rows: &[&Row], steps: &[Step]) -> Vec<Answer> {
     steps.iter().map(answer).collect()
 }
 
-fn fixtures() -> Vec<Fixture<Vec<Row>>> {
+pub fn fixtures() -> Vec<Fixture<Vec<Row>>> {
     fixture::read(include_str!("rows.toml"))
 }
 

@@ -104,14 +104,17 @@ impl Calendar {
         window
     }
 
-    /// The Unix time at which `window` begins: 0 if that is before 1970, and `u64::MAX` if it is
-    /// after the last timestamp, in 2554.
+    /// A number above zero that tells calendars apart, and is the same in every process: the FNV-1a hash of
+    /// the step, the anchor and the zone's name. It is stored on Redis, so it must not change.
     #[cfg(feature = "redis")]
-    pub(crate) fn start_nanos(self, window: u64) -> u64 {
-        u64::try_from(self.wide_start_nanos(window)).unwrap_or(u64::MAX)
+    pub(crate) fn fingerprint(self) -> u32 {
+        let without_zone = self.0.get() & ((1 << ZONE.shift) - 1);
+        let bytes = without_zone.to_le_bytes().into_iter().chain(self.zone().name().bytes());
+        let mix = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        bytes.fold(0x811c_9dc5, mix).max(1)
     }
 
-    /// [`Self::start_nanos`], going on past the last timestamp.
+    /// The Unix time at which `window` begins: 0 if that is before 1970. It goes on past the last timestamp.
     pub(crate) fn wide_start_nanos(self, window: u64) -> u128 {
         self.start_seconds(window).max(0) as u128 * u128::from(NANOS_PER_SECOND)
     }
