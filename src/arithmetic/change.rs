@@ -113,8 +113,11 @@ impl Reading<'_> {
                 Self { deficit_units: debt_units, ..*self }.deficit_in(rules.permit_units())
             }
             _ => {
-                let paid_tick = self.tick.saturating_add(saturate(self.wait(debt_units).ticks()));
-                saturate(rules.moment(paid_tick).units - rules.moment(self.tick).units)
+                let paid_tick =
+                    u64::try_from(u128::from(self.tick) + self.wait(debt_units).ticks());
+                let units =
+                    |tick| saturate(rules.moment(tick).units - rules.moment(self.tick).units);
+                paid_tick.map_or(u64::MAX, units)
             }
         }
     }

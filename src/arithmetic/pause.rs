@@ -35,6 +35,20 @@ impl Rules {
         Self { resume_tick, resume_deficit_units, ..self }
     }
 
+    /// These rules without what the pause takes from the burst. That is not use, so a refund and a change
+    /// of quota must not write it into the state.
+    pub(crate) fn without_floor(self) -> Self {
+        Self { resume_deficit_units: 0, ..self }
+    }
+
+    /// These rules, whose pause also ends behind all that was reserved in an `earlier` pause.
+    pub(crate) fn behind(self, earlier: &Self) -> Self {
+        let is_later = (earlier.resume_tick..UNTIL_RESUMED).contains(&self.resume_tick);
+        let reserved_units =
+            if is_later { earlier.read(State::at(0), self.resume_tick).deficit_units } else { 0 };
+        Self { resume_deficit_units: self.resume_deficit_units.max(reserved_units), ..self }
+    }
+
     /// The first tick from which the pause plays no part in an answer.
     pub(crate) fn unpaused_tick(&self) -> u64 {
         let refill_ticks = self.wait(self.resume_tick, self.resume_deficit_units).ticks();
@@ -58,6 +72,16 @@ impl Reading<'_> {
         self.tick < self.rules.resume_tick
     }
 
+    /// The settled state, without what a pause takes from the burst.
+    pub(crate) fn used(&self) -> State {
+        self.rules.without_floor().read(self.found, self.tick).settled()
+    }
+
+    /// Whether a pause will end after all that is charged has been earned back.
+    pub(crate) fn drains_in_pause(&self) -> bool {
+        self.is_paused() && self.found.time_units < self.rules.moment(self.rules.resume_tick).units
+    }
+
     /// This reading as a request will find it: at the end of any pause.
     #[inline]
     pub(super) fn resumed(&self) -> Self {
@@ -71,8 +95,8 @@ impl Reading<'_> {
         }
     }
 
-    /// Reserves `permits` during a pause. They are charged now, and also added to what the pause leaves used,
-    /// so that later reservations are due behind this one, and yet `resume` need not wait for it.
+    /// Reserves `permits` in a bucket that drains in a pause. They are charged now, and also added to what the
+    /// pause leaves used, so that later reservations are due behind this one, and yet `resume` need not wait for it.
     pub(crate) fn reserved_in_pause(&self, permits: u64) -> Result<(Rules, State), Denied> {
         let (resumed, permits) = (self.resumed(), self.rules.permits_for(permits));
         let added_units = resumed.decide(permits).1.deficit_units - resumed.deficit_units;

@@ -47,7 +47,7 @@ impl Rules {
                 (rule.bucket.settle(ahead_units as i64, found.lease_left), 0)
             }
             Algorithm::WarmUp(warm_up) => {
-                let idle_units = saturate(now.units.saturating_sub(time_units));
+                let idle_units = saturate(now.units.saturating_sub(found.time_units));
                 (ahead_units, warm_up.cool(found.drawn, idle_units))
             }
             Algorithm::Unlimited | Algorithm::Closed => (0, 0),
@@ -170,7 +170,10 @@ impl Reading<'_> {
         if permits > self.rules.most_owed_permits() {
             return Err(Denied::new(Reason::BeyondHorizon, None));
         }
-        let after = self.charged(permits);
+        // A warm-up's horizon counts from the end of a debt that is held as a pause.
+        let is_held =
+            matches!(self.rules.algorithm, Algorithm::WarmUp(_)) && !self.drains_in_pause();
+        let after = if is_held { self.resumed() } else { *self }.charged(permits);
         after.within(after.horizon_units(BucketRules::most_debt_units), Reason::BeyondHorizon)
     }
 

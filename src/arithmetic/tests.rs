@@ -25,28 +25,6 @@ fn at_second(second: u64) -> State {
 }
 
 #[test]
-fn a_roll_back_returns_what_a_full_bucket_could_not_have_lost_and_nothing_in_debt() {
-    let rules = rules("1/s burst 10", 0);
-    let taken_at_98 = |full_at, permits| {
-        let reading = rules.read(at_second(full_at), 98 * SECOND);
-        reading.debit(permits, reading.take(permits, Duration::ZERO).unwrap().state)
-    };
-    // Each case: when the bucket is full, and when it is after 5 taken at 98 s come back at 100 s.
-    for (full_at, then_full_at) in [(109, 106), (110, 107), (101, 100)] {
-        let reading = rules.read(at_second(full_at), 100 * SECOND);
-        assert_eq!(reading.rolled_back(&taken_at_98(0, 5), 0), Some(at_second(then_full_at)));
-        assert_eq!(reading.rolled_back(&taken_at_98(0, 2), 0), Some(at_second(full_at)));
-    }
-    // It was so far from full that it has lost nothing since.
-    let not_full = taken_at_98(103, 5);
-    assert_eq!(
-        rules.read(at_second(109), 100 * SECOND).rolled_back(&not_full, 0),
-        Some(at_second(104))
-    );
-    assert_eq!(rules.read(at_second(111), 100 * SECOND).rolled_back(&not_full, 0), None);
-}
-
-#[test]
 fn seats_share_the_slack_with_the_lease_and_are_not_refunded_into() {
     let lending = rule("1/s burst 100000 slack 575s", 30);
     assert_eq!(
@@ -65,10 +43,7 @@ fn the_largest_request_and_the_largest_carried_debt_end_at_the_horizon() {
     let (small, large) = (rules("1/s smooth burst 0", 0), rules("1/s smooth burst 1000", 0));
     assert_eq!(large.max_request(), most_seconds - 1000);
     for (debt_seconds, fits) in [(most_seconds - 1000, true), (most_seconds - 999, false)] {
-        assert_eq!(
-            small.read(at_second(debt_seconds), 0).portable(0).apply(&large).is_some(),
-            fits
-        );
+        assert_eq!(small.read(at_second(debt_seconds), 0).converted(&small, &large, 0).fits, fits);
     }
     assert_eq!(rules("1/s warmup 1s", 0).max_request(), (1 << 56) / SECOND);
     assert!(!rules("0/s", 0).keeps_count() && !rules("unlimited", 0).keeps_count());
@@ -122,30 +97,28 @@ fn the_first_tick_at_a_time_is_the_inverse_of_the_scale() {
 #[test]
 fn a_forecast_counts_every_queued_permit() {
     let rules = rules("1e9/s", 0);
-    let grant = rules.read(at_second(1), 0).behind(499).take(1, Duration::MAX).unwrap();
-    assert_eq!(grant.wait, Duration::from_nanos(500));
+    assert_eq!(rules.read(at_second(1), 0).forecast(499, 1).wait(), Duration::from_nanos(500));
 }
 
 #[test]
 fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
     let rules = rules("1/s burst 4 slack 1s", 0);
     let full_at = |found, since_second| {
-        let debit = rules.read(found, 100 * SECOND).take_since(4, since_second * SECOND)?;
-        Some(debit.after.time_units / u128::from(SECOND))
+        let dated_back = Duration::from_secs(100 - since_second);
+        let after = rules.read(found, 100 * SECOND).take_dated(4, dated_back).ok()?;
+        Some(after.time_units / u128::from(SECOND))
     };
     assert_eq!(full_at(at_second(98), 97), Some(102));
     assert_eq!(full_at(at_second(98), 99), Some(103));
     assert_eq!(full_at(at_second(101), 97), None);
     assert_eq!(full_at(State { lease_left: Some(1), ..at_second(98) }, 97), Some(104));
-    assert!(rules.read(at_second(0), 0).behind(u128::MAX).take(1, Duration::MAX).is_err());
+    assert!(rules.read(at_second(0), 0).forecast(u128::MAX, 1).no_room.is_some());
 }
 
 #[test]
 fn a_fixed_window_earns_its_average_and_owes_for_a_century() {
     let window = rules("600/min fixed", 0);
     assert_eq!(window.permits_earned_in(Duration::from_secs(3)), 30);
-    assert_eq!(window.ticks_to_earn(30), 3 * SECOND);
-    assert_eq!(rules("10/s", 0).ticks_to_earn(30), 3 * SECOND);
     assert_eq!(rule("10/day fixed", 0).horizon_units, 10 * (36_525 + 1));
 }
 
@@ -161,32 +134,23 @@ fn a_fixed_windows_units_are_first_reached_at_a_boundary_of_the_timestamps() {
 }
 
 #[test]
-fn lifting_a_claim_leaves_charged_only_what_a_steady_token_bucket_has_earned_for_it() {
-    // Each case: the permits taken before a claim for 4, and how many of those 4 are lifted.
-    for (quota, taken, lifted) in [
-        ("1/s burst 4", 1, 1),
-        ("4/min fixed", 1, 4),
-        ("1/s smooth burst 0", 1, 4),
-        ("1/s warmup 10s", 1, 4),
-    ] {
-        let rules = rules(quota, 0);
-        let reserve =
-            |state, permits| rules.read(state, 0).take(permits, Duration::MAX).unwrap().state;
-        let before = reserve(State::at(0), taken);
-        let debit = rules.read(before, 0).debit(4, reserve(before, 4));
-        let claimed = rules.read(debit.after, 0);
-        let left = if lifted == 4 { before } else { at_second(4) };
-        assert_eq!(claimed.without_debt_of(&debit), Some((left, lifted)), "{quota}");
-        assert_eq!(claimed.without(&debit), Some(before), "{quota}");
-        assert_eq!(rules.read(reserve(debit.after, 1), 0).without(&debit), None, "{quota}");
-    }
-}
-
-#[test]
 fn a_charge_may_fill_the_horizon() {
     let (rules, most) = (rules("1e9/s", 0), BUCKET_HORIZON_UNITS);
     let charge = |permits| {
         rules.read(State::at(0), 0).charge(permits).map_err(|denied| denied.retry_after())
     };
     assert_eq!((charge(most), charge(most + 1)), (Ok(State::at(most.into())), Err(None)));
+}
+
+#[cfg(feature = "keyed")]
+#[test]
+fn a_count_that_goes_to_and_fro_between_rates_neither_grows_nor_shrinks() {
+    let (slow, quick) = (rules("7/min", 0), rules("1e12/min", 0));
+    let (mut state, mut fraction) = (State::at(slow.moment(12_345).units + 1_000_000_007), 0);
+    let first = state;
+    for _ in 0..10_000 {
+        (state, fraction) = slow.restate(state, fraction, &quick, 12_345);
+        (state, fraction) = quick.restate(state, fraction, &slow, 12_345);
+    }
+    assert_eq!(state, first);
 }

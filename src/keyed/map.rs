@@ -232,7 +232,9 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
     ) -> T {
         let (shard, now) = (self.lock(shard_index(hash)), self.now());
         let held = shard.table.find(hash, |(held, _)| key.names(held));
-        look(&shard.open(held.map(|(_, entry)| entry), now), now)
+        let seen = look(&shard.open(held.map(|(_, entry)| entry), now), now);
+        self.count_call(shard, shard_index(hash));
+        seen
     }
 
     /// Runs `work` on the state of `key`. A new key needs a place under the cap only if `work` has changed

@@ -142,8 +142,9 @@ impl<C: Clock> RateLimiter<C> {
         let Some(end) = new_end(resume_tick.unwrap_or(0), self.state.clock.ticks()) else { return };
         *resume_tick = Some(end);
         let Ok(()) = self.state.replace_rules::<Infallible>(writer, |reading| {
-            let rules = held(*reading.rules, quota, Some(end), kept.held_tick);
-            Ok((rules.changed_as(rules.version.next()), reading.settled()))
+            let rules =
+                held(*reading.rules, quota, Some(end), kept.held_tick).behind(reading.rules);
+            Ok((rules.changed_as(rules.version.next()), reading.used()))
         });
         drop(source);
         self.queue.wake_first(1);
@@ -186,7 +187,8 @@ impl<C: Clock> RateLimiter<C> {
         rules: &Rules,
         kept: Kept,
     ) -> Result<(State, Kept), Duration> {
-        let (counted, state) = kept.dormant.unwrap_or((*reading.rules, reading.settled()));
+        let (counted, state) =
+            kept.dormant.unwrap_or((reading.rules.without_floor(), reading.used()));
         if !rules.keeps_count() {
             let dormant = Some((counted, state));
             return Ok((State::at(rules.moment(reading.tick).units), Kept { dormant, ..kept }));

@@ -229,7 +229,10 @@ impl<C: Clock> RateLimiter<C> {
                     < window.number_at(self.state.wall_at(reading.tick).latest)
             });
             let permits = if reading.rules.counts_calls { calls } else { permits };
-            ((!is_too_late).then(|| reading.refunded(permits)), ())
+            let refunded = || {
+                reading.rules.without_floor().read(reading.used(), reading.tick).refunded(permits)
+            };
+            ((!is_too_late).then(refunded), ())
         });
         self.queue.wake_first(1);
     }

@@ -74,16 +74,16 @@ impl<C: Clock> RateLimiter<C> {
             Ok((taken.state, made(taken.wait, debit)))
         };
         let unpaused = self.update(|reading| match decide(reading) {
-            Ok(_) if reading.is_paused() => (None, None),
+            Ok(_) if reading.drains_in_pause() => (None, None),
             Ok((state, reservation)) => (Some(state), Some(Ok(reservation))),
             Err(denied) => (None, Some(Err(denied))),
         });
         unpaused.unwrap_or_else(|| {
-            // A reservation in a pause changes the rules too, and so can never be cancelled.
+            // This reservation changes the rules too, and so can never be cancelled.
             let mut last = None;
             self.state.replace_rules(&mut self.rules_source().writer, |reading| {
                 let (state, reservation) = decide(reading)?;
-                let (rules, state) = match reading.is_paused() {
+                let (rules, state) = match reading.drains_in_pause() {
                     true => reading.reserved_in_pause(permits)?,
                     false => (*reading.rules, state),
                 };

@@ -175,12 +175,14 @@ impl Quota {
     /// A quota from [`at_most`](Self::at_most) keeps its cap: the new burst is cut to the cap, and
     /// comes out of the rate.
     ///
-    /// # Panics
-    /// This is a warm-up, leaky or fixed-window quota, which has no burst to set. For a quota that
-    /// was read from text, call [`try_with_burst`](Self::try_with_burst).
-    #[track_caller]
+    /// A fixed window stores its allowance, which is cut to `permits`. A warm-up or a leaky quota stores
+    /// nothing, so it is within any burst as it is. [`try_with_burst`](Self::try_with_burst) refuses all three.
     pub const fn with_burst(mut self, permits: u32) -> Self {
-        assert!(self.policy.has_burst_setting(), "{}", NO_BURST);
+        if !self.policy.has_burst_setting() {
+            let is_cut =
+                matches!(self.policy, Policy::FixedWindow) && self.permits.0 > permits as f64;
+            return if is_cut { self.with_allowance(permits as u64) } else { self };
+        }
         let mut burst = permits as u64;
         if let Some((cap @ 1.., _)) = self.as_at_most() {
             burst = if burst < cap { burst } else { cap };
@@ -191,7 +193,7 @@ impl Quota {
         self
     }
 
-    /// [`with_burst`](Self::with_burst) for bursts of up to 2⁵², and with an error for its panic.
+    /// [`with_burst`](Self::with_burst) for bursts of up to 2⁵².
     ///
     /// # Errors
     /// The burst is out of range or above the cap of an `at_most` quota, or the policy has no burst.
@@ -225,15 +227,11 @@ impl Quota {
     }
 
     /// Starts a new limiter with `permits` stored, or left of its first fixed window. A number above
-    /// the burst is cut to the burst: `per_second(10).with_initial(50)` starts with 10.
-    ///
-    /// # Panics
-    /// `permits` is not 0, and this is a warm-up or leaky quota, which stores none.
-    #[track_caller]
+    /// the burst is cut to the burst: `per_second(10).with_initial(50)` starts with 10, and a
+    /// warm-up or a leaky quota with none.
     pub const fn with_initial(mut self, permits: u32) -> Self {
-        match self.policy.stores_permits() {
-            true => self.initial = Some(permits),
-            false => assert!(permits == 0, "{}", NO_INITIAL),
+        if self.policy.stores_permits() {
+            self.initial = Some(permits);
         }
         self
     }
@@ -250,7 +248,7 @@ impl Quota {
     /// Makes a [`Plan`](crate::Plan) charge this quota 1 for each request, whatever its cost above 0.
     /// In text it is `60/min counts calls`.
     ///
-    /// A limiter of one quota has no cost to tell from its calls, and refuses this quota.
+    /// A `RateLimiter` does the same. The other limiters of one quota, and bare buckets, refuse it.
     pub const fn counting_calls(mut self) -> Self {
         self.counts_calls = true;
         self
@@ -336,7 +334,7 @@ impl Quota {
 
     /// This fixed window with the same boundaries and another allowance. Nothing is checked, so
     /// `permits` must be an allowance that some fixed window of this period has.
-    pub(crate) fn with_allowance(self, permits: u64) -> Self {
+    pub(crate) const fn with_allowance(self, permits: u64) -> Self {
         Self { permits: Real(permits as f64), initial: None, ..self }
     }
 

@@ -36,10 +36,10 @@ fn a_debt_that_cannot_be_held_changes_nothing() {
 }
 
 #[test]
-fn a_charge_adds_to_a_pause_counts_an_open_lease_and_lasts_through_a_change() {
+fn a_charge_drains_in_a_pause_counts_an_open_lease_and_lasts_through_a_change() {
     let (paused, _) = limiter("10/s");
     paused.pause_for(SECOND * 5).unwrap();
-    paused.charge(10).unwrap();
+    paused.charge(69).unwrap();
     assert_eq!(delay(&paused, 1), SECOND * 6);
 
     let (leasing, _) = limiter("10/s burst 100 slack 1s");
@@ -47,7 +47,7 @@ fn a_charge_adds_to_a_pause_counts_an_open_lease_and_lasts_through_a_change() {
     leasing.charge(107).unwrap();
     assert_eq!(passes(&leasing, 1), 0);
     leasing.set_rate(1000.0).unwrap();
-    assert_eq!(delay(&leasing, 1), ms(1001));
+    assert_eq!(delay(&leasing, 1), ms(11));
 }
 
 #[test]

@@ -60,18 +60,15 @@ fn a_sleep_and_a_slack_are_the_clocks_to_give() {
 #[test]
 fn the_real_clocks_count_from_the_unix_epoch_and_their_windows_from_midnight() {
     fn check(clock: impl Clock) {
-        // Far more than a test can be held up, and far less than a wrong origin would give.
-        let tolerance = SECOND * 600;
         let unix = || SystemTime::UNIX_EPOCH.elapsed().unwrap();
-        assert_close(Duration::from_nanos(clock.now().as_nanos()), unix(), tolerance);
-        let limiter = RateLimiter::with_clock(quota("5/3650day fixed"), clock);
+        let limiter = RateLimiter::with_clock(quota("5/3650day fixed"), clock.clone());
         limiter.try_acquire_n(5).unwrap();
-        let boundary = unix() + refusal(limiter.try_acquire()).1.unwrap();
-        assert_close(
-            boundary,
-            DAY * 3650 * (unix().as_secs() / (86_400 * 3650) + 1) as u32,
-            tolerance * 100,
-        );
+        let before = unix();
+        let (wall, wait) = (clock.wall_time(), refusal(limiter.try_acquire()).1.unwrap());
+        let after = unix();
+        assert!((before..=after).contains(&Duration::from_nanos(wall.as_nanos())));
+        let midnight = DAY * 3650 * (after.as_secs() / (86_400 * 3650) + 1) as u32;
+        assert!((before - ms(10)..=after + ms(10)).contains(&(midnight - wait)), "{wait:?}");
     }
     check(SystemClock::new());
     check(DefaultClock::new());

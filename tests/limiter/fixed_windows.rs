@@ -2,8 +2,6 @@ use std::collections::HashMap;
 
 use super::*;
 
-const HOUR: Duration = Duration::from_secs(3600);
-
 #[test]
 fn the_whole_allowance_comes_back_at_each_multiple_of_the_period_and_not_before() {
     let (limiter, clock) = limiter("1000/day fixed slack 1h");
@@ -48,7 +46,7 @@ fn no_window_releases_more_than_its_allowance_whatever_is_reserved() {
 }
 
 #[test]
-fn a_pause_keeps_the_allowance_and_a_change_keeps_its_share_and_the_period() {
+fn a_pause_keeps_the_allowance_and_a_change_keeps_what_is_used_and_the_period() {
     let (limiter, clock) = limiter("1000/day fixed");
     limiter.try_acquire_n(600).unwrap();
     limiter.pause_for(HOUR).unwrap();
@@ -56,9 +54,9 @@ fn a_pause_keeps_the_allowance_and_a_change_keeps_its_share_and_the_period() {
     clock.advance(HOUR);
     assert_eq!(limiter.available(), 400);
     limiter.set_rate(2000.0 / 86_400.0).unwrap();
-    assert_eq!((limiter.quota(), limiter.available()), (quota("2000/day fixed"), 800));
+    assert_eq!((limiter.quota(), limiter.available()), (quota("2000/day fixed"), 1400));
     limiter.set_quota(quota("10/s")).unwrap();
-    limiter.set_quota(quota("100/h fixed")).unwrap();
+    limiter.set_quota(quota("640/h fixed")).unwrap();
     limiter.refund(5);
     assert_eq!((limiter.available(), delay(&limiter, 46)), (45, HOUR));
     limiter.set_rate(1e-8).unwrap();
@@ -96,10 +94,34 @@ fn a_change_to_the_same_window_keeps_the_rest_of_the_next() {
 
 #[test]
 fn a_windows_debt_holds_under_a_steady_quota_or_a_longer_window() {
-    for (to, wait) in [("60/min", SECOND * 61), ("60/day fixed", DAY)] {
+    for (to, wait) in [("60/min", SECOND * 2), ("60/day fixed", DAY)] {
         let (limiter, _) = limiter("60/min fixed");
         limiter.charge(61).unwrap();
         limiter.set_quota(quota(to)).unwrap();
         assert_eq!(refusal(limiter.try_acquire()), (Reason::NotYet, Some(wait)), "{to}");
     }
+}
+
+#[test]
+fn what_a_window_has_used_lasts_through_any_other_quota() {
+    for between in ["0/s", "unlimited", "1000/day fixed"] {
+        let (limiter, clock) = limiter("5000/day fixed");
+        limiter.try_acquire_n(3000).unwrap();
+        limiter.set_quota(quota(between)).unwrap();
+        clock.advance(SECOND);
+        limiter.set_quota(quota("5000/day fixed")).unwrap();
+        assert_eq!(limiter.available(), 2000, "{between}");
+    }
+}
+
+#[test]
+fn a_smaller_window_owes_only_what_the_larger_one_owed() {
+    let (limiter, clock) = limiter("5000/day fixed");
+    limiter.charge(5001).unwrap();
+    limiter.set_quota(quota("1000/day fixed")).unwrap();
+    assert_eq!(limiter.available(), 0);
+    clock.advance(DAY);
+    assert_eq!(limiter.available(), 999);
+    limiter.set_quota(quota("5000/day fixed")).unwrap();
+    assert_eq!(limiter.available(), 4999);
 }

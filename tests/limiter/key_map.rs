@@ -139,10 +139,9 @@ fn a_limiter_is_sync_for_keys_that_are_only_send() {
 }
 
 #[test]
-fn a_key_in_debt_needs_no_place_once_there_is_no_limit() {
-    let (keyed, _) = keyed("5/h");
+fn no_key_needs_a_place_once_there_is_no_limit() {
+    let keyed = keyed("5/h").0.with_max_keys(1);
     keyed.charge(&1, 24).unwrap();
     keyed.set_quota(Quota::unlimited()).unwrap();
-    keyed.sweep();
-    assert_eq!(keyed.len(), 0);
+    assert_eq!((keyed.try_acquire(&1), keyed.try_acquire(&2), keyed.len()), (Ok(()), Ok(()), 1));
 }

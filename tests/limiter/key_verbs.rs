@@ -19,7 +19,7 @@ fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes()
         "0.3/s burst 7",
         "7/min smooth initial 7",
         "5/s leaky queue 4",
-        "1e12/s burst 1000",
+        "1e12/s burst 8",
         "9/min fixed",
         "0/s",
         "unlimited",
@@ -29,6 +29,7 @@ fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes()
         let mut random = fastrand::Rng::with_seed(seed);
         let (keyed, clock) = keyed::<u64>(random.choice(quotas).unwrap());
         let single = RateLimiter::with_clock(keyed.quota(), clock.clone());
+        let mut was_closed = false;
         for step in 0..100 {
             let (permits, context) =
                 (random.u64(..5), format!("seed {seed}, step {step}, {}", keyed.quota()));
@@ -51,6 +52,12 @@ fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes()
                 3 => _ = (keyed.refund(&1, permits * 5), single.refund(permits * 5)),
                 4 | 5 => {
                     let next = quota(random.choice(quotas).unwrap());
+                    // After a rate of zero a steady bucket is empty. For a key that is not held, that is no use.
+                    let is_window = |quota: Quota| quota.to_string().contains("fixed");
+                    if was_closed && is_window(next) {
+                        break;
+                    }
+                    was_closed |= keyed.quota().rate() == 0.0 && !is_window(next);
                     keyed.set_quota(next).unwrap();
                     if single.set_quota(next).is_err() {
                         break;
@@ -67,8 +74,8 @@ fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes()
 
 #[test]
 fn a_debt_beyond_the_new_horizon_is_kept_whole() {
-    let (limiter, clock) = keyed::<u64>("1/day");
-    limiter.charge(&1, 151).unwrap();
+    let (limiter, clock) = keyed::<u64>("1/day smooth burst 0");
+    limiter.charge(&1, 150).unwrap();
     limiter.set_quota(quota("1e12/s burst 1")).unwrap();
     assert_close(refusal(limiter.try_acquire(&1)).1.unwrap(), DAY * 150, ms(1));
     clock.advance(DAY * 151);
@@ -87,7 +94,6 @@ fn a_paused_key_keeps_its_place_and_its_pause_until_it_is_reset() {
         assert_eq!(refusal(limiter.try_acquire(&1)), (Reason::NotYet, Some(SECOND)), "{text}");
         limiter.reset(&1);
         assert_eq!((limiter.len(), limiter.try_acquire_n(&1, 5)), (0, Ok(())), "{text}");
-        assert_eq!(refusal(limiter.pause_for(&1, Duration::MAX)), (Reason::BeyondHorizon, None));
 
         limiter.pause_for(&1, SECOND).unwrap();
         clock.advance(DAY);
@@ -96,13 +102,13 @@ fn a_paused_key_keeps_its_place_and_its_pause_until_it_is_reset() {
 }
 
 #[test]
-fn usage_survives_a_restart_and_a_smaller_quota_leaves_no_debt() {
+fn usage_survives_a_restart_under_any_quota() {
     let (old, clock) = keyed::<String>("1000/day fixed");
     old.try_acquire_n("ann", 400).unwrap();
     let [(key, used)] = &old.usage()[..] else { panic!("one key has used something") };
     assert_eq!(*used, Usage::new(old.quota(), 400, clock.now()).unwrap());
     for (text, available, wait) in
-        [("1000/day fixed", 600, DAY), ("10/day fixed", 0, DAY), ("1/s", 0, SECOND)]
+        [("1000/day fixed", 600, DAY), ("10/day fixed", 0, DAY), ("1/s", 0, SECOND * 400)]
     {
         let (new, _) = keyed::<String>(text);
         (0..2).for_each(|_| new.restore(key, used).unwrap());
@@ -110,6 +116,35 @@ fn usage_survives_a_restart_and_a_smaller_quota_leaves_no_debt() {
             (new.available("ann"), refusal(new.try_acquire_n("ann", available + 1)).1),
             (available, Some(wait))
         );
+    }
+}
+
+#[test]
+fn a_ban_holds_until_it_is_lifted_and_keeps_what_was_used() {
+    for (text, left) in [("1000/day fixed", 600), ("1000/s", 1), ("unlimited", u64::MAX)] {
+        let (limiter, clock) = keyed::<u64>(text);
+        limiter.try_acquire_n(&1, 400).unwrap();
+        limiter.pause_for(&1, Duration::MAX).unwrap();
+        clock.advance(HOUR);
+        limiter.sweep();
+        assert_eq!(refusal(limiter.try_acquire(&1)), (Reason::NotYet, None), "{text}");
+        limiter.resume(&1);
+        assert_eq!(limiter.available(&1), left, "{text}");
+    }
+}
+
+#[test]
+fn what_a_keys_window_has_used_lasts_through_any_other_quota() {
+    for between in ["0/s", "unlimited", "500/day fixed"] {
+        let (limiter, clock) = keyed::<u64>("5000/day fixed");
+        limiter.try_acquire_n(&1, 1000).and(limiter.try_acquire_n(&2, 5000)).unwrap();
+        limiter.set_quota(quota(between)).unwrap();
+        clock.advance(SECOND);
+        limiter.sweep();
+        limiter.set_quota(quota("5000/day fixed")).unwrap();
+        assert_eq!([1, 2, 3].map(|key| limiter.available(&key)), [4000, 0, 5000], "{between}");
+        limiter.set_quota(quota("10000/day fixed")).unwrap();
+        assert_eq!(limiter.available(&2), 5000, "{between}");
     }
 }
 

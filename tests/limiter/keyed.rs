@@ -69,7 +69,10 @@ fn each_key_answers_as_a_limiter_of_its_own_would() {
                         )
                     }) {
                         keyed.set_quota(next).unwrap();
-                        singles.iter().for_each(|single| single.set_quota(next).unwrap());
+                        // Only a single limiter refuses a change, for a debt beyond the new horizon.
+                        if singles.iter().any(|single| single.set_quota(next).is_err()) {
+                            break;
+                        }
                     }
                 }
                 30 => clock.advance(YEAR * random.u32(..10)),

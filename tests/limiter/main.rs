@@ -38,6 +38,7 @@ use tickbucket::{Denied, ManualClock, Quota, RateLimiter, Reason};
 type Limiter = RateLimiter<ManualClock>;
 
 const SECOND: Duration = Duration::from_secs(1);
+const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(86_400);
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 

@@ -322,7 +322,10 @@ fn errors_and_debug_output_say_what_matters() {
     let reservation = limiter.reserve(1).unwrap();
     let denied = limiter.try_acquire().unwrap_err();
     assert_eq!(denied.to_string(), "rate limited: not yet; retry after 200ms");
-    assert_eq!(format!("{denied:?}"), "Denied { reason: NotYet, retry_after: Some(200ms) }");
+    assert_eq!(
+        format!("{denied:?}"),
+        "Denied { reason: NotYet, retry_after: Some(200ms), quota_index: None, is_fallback: false }"
+    );
     assert_eq!(Err(denied), limiter.try_acquire());
     assert_ne!(Err(denied), limiter.try_acquire_n(2));
     assert_eq!(

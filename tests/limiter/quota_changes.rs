@@ -27,8 +27,8 @@ fn a_burst_in_permits_stays_and_any_other_follows_the_rate() {
 }
 
 #[test]
-fn promised_waits_stand_between_any_two_policies_and_through_zero() {
-    for (from, to) in POLICIES.into_iter().flat_map(|from| POLICIES.map(|to| (from, to))) {
+fn a_debt_that_is_paid_later_keeps_its_time_under_any_policy_and_through_zero() {
+    for (from, to) in POLICIES.into_iter().skip(1).flat_map(|from| POLICIES.map(|to| (from, to))) {
         for through_zero in [false, true] {
             let (limiter, _) = limiter(from);
             let last_due = (0..20).map(|_| delay(&limiter, 1)).max().unwrap();
@@ -147,9 +147,58 @@ fn a_pause_does_not_shorten_debt_or_count_against_a_queue() {
 }
 
 #[test]
-fn a_pause_of_zero_or_of_over_a_century_changes_nothing() {
+fn a_pause_of_zero_and_a_needless_resume_change_nothing() {
     let (limiter, _) = limiter("10/s");
     assert_eq!(limiter.pause_for(Duration::ZERO), Ok(()));
-    assert_eq!(refusal(limiter.pause_for(Duration::MAX)), (Reason::BeyondHorizon, None));
+    limiter.resume();
     assert_eq!(limiter.available(), 10);
+}
+
+#[test]
+fn resume_ends_any_pause_and_only_a_quick_quota_loses_by_it() {
+    for (text, left) in
+        [("1000/day fixed", 600), ("1000/365day", 600), ("1000/min", 1), ("unlimited", u64::MAX)]
+    {
+        for pause in [DAY / 2, Duration::MAX] {
+            let (limiter, clock) = limiter(text);
+            limiter.try_acquire_n(400).unwrap();
+            limiter.pause_for(pause).unwrap();
+            clock.advance(HOUR);
+            let wait = (pause < Duration::MAX).then(|| pause - HOUR);
+            assert_eq!(refusal(limiter.try_acquire()), (Reason::NotYet, wait), "{text}");
+            limiter.resume();
+            assert_eq!(limiter.available(), left, "{text}");
+        }
+    }
+}
+
+#[test]
+fn resume_does_not_wait_for_a_reservation_that_was_made_in_the_pause() {
+    let (limiter, _) = limiter("10/s");
+    limiter.pause_for(HOUR).unwrap();
+    assert_eq!([delay(&limiter, 1), delay(&limiter, 1)], [HOUR, HOUR + ms(100)]);
+    limiter.resume();
+    assert_eq!(passes(&limiter, 10), 1);
+}
+
+#[test]
+fn a_token_buckets_debt_is_earned_back_at_the_new_rate() {
+    for through_zero in [false, true] {
+        let (limiter, _) = limiter("1000/s");
+        limiter.charge(1_000_000).unwrap();
+        if through_zero {
+            limiter.set_rate(0.0).unwrap();
+        }
+        limiter.set_rate(1e8).unwrap();
+        assert_eq!(delay(&limiter, 1), Duration::from_nanos(9_990_010));
+    }
+}
+
+#[test]
+fn a_quota_that_counts_calls_takes_one_for_a_request_of_any_cost() {
+    let (limiter, _) = limiter("60/min slack 1h counts calls");
+    limiter.try_acquire().and(limiter.try_acquire_n(800)).and(limiter.charge(5)).unwrap();
+    assert_eq!(delay(&limiter, 800), Duration::ZERO);
+    limiter.refund(5);
+    assert_eq!(limiter.available(), 57);
 }

@@ -160,20 +160,15 @@ fn a_fixed_window_starts_with_its_initial_permits() {
 
 #[test]
 fn a_setting_that_a_policy_lacks_is_named() {
-    let panic_of = |modify: fn(Quota) -> Quota, base: Quota| {
-        let panic = std::panic::catch_unwind(|| modify(base)).unwrap_err();
-        let text = panic.downcast_ref::<&str>().map(|text| text.to_string());
-        text.unwrap_or_else(|| *panic.downcast().unwrap())
-    };
+    assert_eq!(quota("1000/day fixed").with_burst(10), quota("10/day fixed"));
     for text in ["1000/day fixed", "5/s leaky queue 2", "5/s warmup 1s"] {
-        assert!(panic_of(|quota| quota.with_burst(10), quota(text)).contains("no burst"));
+        assert_eq!(quota(text).with_burst(1000), quota(text));
         assert_names(quota(text).try_with_burst(10), &["no burst"]);
         assert_names(text.replacen(" ", " window 1s ", 1).parse(), &["no burst"]);
     }
     for text in ["5/s leaky queue 2", "5/s warmup 1s"] {
-        assert!(panic_of(|quota| quota.with_initial(1), quota(text)).contains("no initial"));
         assert_names(format!("{text} initial 1").parse(), &["no initial"]);
-        assert_eq!(quota(text).with_initial(0), quota(text));
+        assert_eq!(quota(text).with_initial(1), quota(text));
     }
 }
 

@@ -73,7 +73,9 @@ pub struct Model {
     pub stored: Exact,
     /// When all that has been taken is paid for, and idleness starts to count.
     pub free_at: Exact,
-    paused_until: Exact,
+    paused_until: Option<Exact>,
+    /// From the pause's end on, [`Self::busy_until`] is no earlier than this.
+    pause_floor: Exact,
 }
 
 impl Model {
@@ -82,12 +84,32 @@ impl Model {
             stored: stored.min(limit.capacity()),
             limit,
             free_at: now.clone(),
-            paused_until: now.clone(),
+            paused_until: None,
+            pause_floor: Exact::zero(),
         }
     }
 
     /// Earns permits for the idle time up to `now`.
     pub fn advance(&mut self, now: &Exact) {
+        let is_over = self.paused_until.as_ref().is_some_and(|end| end <= now);
+        self.earn(now);
+        if is_over {
+            self.keep_to_pause_floor();
+            self.earn(now);
+        }
+    }
+
+    fn keep_to_pause_floor(&mut self) {
+        if self.pause_floor > self.busy_until() {
+            self.free_at = self.pause_floor.clone();
+            if !self.is_warm_up() {
+                (self.free_at, self.stored) =
+                    (&self.free_at - self.limit.refill_time(), Exact::zero());
+            }
+        }
+    }
+
+    fn earn(&mut self, now: &Exact) {
         if *now > self.free_at {
             let capacity = self.limit.capacity();
             if capacity.is_positive() {
@@ -109,14 +131,28 @@ impl Model {
     /// The wait for `permits`, which is zero if they are there.
     pub fn wait(&self, permits: u64, now: &Exact) -> Exact {
         let mut after = self.clone();
-        after.advance(now);
+        let resumes_at = now + self.paused_for(now);
+        after.advance(&resumes_at);
         if self.limit.policy == Policy::PayFirst {
-            after.take(permits, now);
+            after.take(permits, &resumes_at);
         }
         after.free_at - now
     }
 
+    /// In a pause, a bucket that would be at rest by the end has the permits charged twice: now, and on
+    /// top of what the pause leaves.
     pub fn take(&mut self, permits: u64, now: &Exact) {
+        let resumes_at = now + self.paused_for(now);
+        if resumes_at > *now && self.busy_until() >= resumes_at {
+            self.keep_to_pause_floor();
+        } else if resumes_at > *now {
+            let mut resumed = self.clone();
+            resumed.advance(&resumes_at);
+            let before = resumed.busy_until();
+            resumed.take(permits, &resumes_at);
+            self.pause_floor =
+                self.pause_floor.clone().max(resumes_at) + resumed.busy_until() - before;
+        }
         self.advance(now);
         let from_store = exact(permits).min(self.stored.clone());
         let left = &self.stored - &from_store;
@@ -127,9 +163,9 @@ impl Model {
 
     /// Pays off debt first, and stores the rest.
     pub fn refund(&mut self, permits: u64, now: &Exact) {
-        self.advance(now);
+        self.earn(now);
         let credit = exact(permits) * &self.limit.interval;
-        let repaid = credit.clone().min(&self.free_at - now.max(&self.paused_until));
+        let repaid = credit.clone().min(&self.free_at - now);
         self.free_at -= &repaid;
         if !matches!(self.limit.policy, Policy::WarmUp { .. }) {
             self.stored = (&self.stored + (credit - repaid) / &self.limit.interval)
@@ -137,29 +173,61 @@ impl Model {
         }
     }
 
-    /// Guava's rule: the store keeps its share, and the debt its end.
+    /// The store keeps its share. A token bucket's debt keeps its permits, and any other debt its end.
     pub fn change(&mut self, limit: Limit, now: &Exact) {
-        self.advance(now);
+        self.earn(now);
         let capacity = self.limit.capacity();
         let starts_cold = matches!(limit.policy, Policy::WarmUp { .. });
         let share =
             if capacity.is_zero() { exact(u8::from(starts_cold)) } else { &self.stored / capacity };
         self.stored = share * limit.capacity();
+        if self.limit.policy == Policy::PayFirst {
+            self.free_at = now + (&self.free_at - now) / &self.limit.interval * &limit.interval;
+        }
         self.limit = limit;
+        self.set_pause_floor();
     }
 
     pub fn paused_for(&self, now: &Exact) -> Exact {
-        now.max(&self.paused_until) - now
+        self.paused_until.as_ref().map_or(now, |end| end.max(now)) - now
     }
 
-    pub fn pause(&mut self, until: &Exact) {
-        self.paused_until = until.max(&self.paused_until).clone();
-        self.advance(until);
-        match self.limit.policy {
-            Policy::PayFirst => self.stored = self.stored.clone().min(exact(1)),
-            Policy::PayLater => self.stored = Exact::zero(),
-            Policy::WarmUp { .. } => {}
+    pub fn pause(&mut self, now: &Exact, until: Exact) {
+        self.earn(now);
+        if self.paused_until.as_ref().is_none_or(|end| *end < until) {
+            let reserved_until = self.pause_floor.clone();
+            self.paused_until = Some(until);
+            self.set_pause_floor();
+            self.pause_floor = reserved_until.max(self.pause_floor.clone());
         }
+    }
+
+    /// A bucket that refills within a minute has one permit at the pause's end, or none if it pays later.
+    fn set_pause_floor(&mut self) {
+        let (refill, is_paid_first) =
+            (self.limit.refill_time(), self.limit.policy == Policy::PayFirst);
+        self.pause_floor = match &self.paused_until {
+            Some(end) if !self.is_warm_up() && refill <= exact(60_000_000_000_u64) => {
+                end + refill
+                    - if is_paid_first { self.limit.interval.clone() } else { Exact::zero() }
+            }
+            _ => Exact::zero(),
+        };
+    }
+
+    /// When the limiter will be as if nobody had come, or paused it.
+    pub fn at_ease_at(&self) -> Exact {
+        let after_floor = &self.pause_floor + self.limit.refill_time();
+        self.rested_at().max(after_floor).max(self.paused_until.clone().unwrap_or_default())
+    }
+
+    /// When a bucket is full, or a warm-up's requests are paid for.
+    fn busy_until(&self) -> Exact {
+        if self.is_warm_up() { self.free_at.clone() } else { self.rested_at() }
+    }
+
+    fn is_warm_up(&self) -> bool {
+        matches!(self.limit.policy, Policy::WarmUp { .. })
     }
 
     /// A warm-up squares its store at each step, which would double the digits each time. It is

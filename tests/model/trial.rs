@@ -27,6 +27,7 @@ struct Trial {
     now_nanos: u64,
     /// The end of the last pause, by the clock.
     resumes_at: Duration,
+    has_reserved_in_pause: bool,
     latest_reading: Duration,
     model: Model,
     /// When the model was last at rest. Errors in the rate count from there.
@@ -55,6 +56,7 @@ pub fn run(choices: &mut impl Choices, warm_up: bool, calls: usize) -> Checked {
         settings,
         now_nanos,
         resumes_at: Duration::ZERO,
+        has_reserved_in_pause: false,
         latest_reading: clock.elapsed(),
         busy_since_nanos: now_nanos,
         early_nanos: 0.0,
@@ -101,7 +103,10 @@ impl Trial {
             26 => self.take_stored(0),
             27 => self.handles[choices.below(3) as usize] = None,
             // Debt that was carried into a warm-up may be held as a pause, which no refund shortens.
-            28 if !warm_up || self.checked.changes == 0 => self.refund(permits),
+            // Nor does a refund shorten what was reserved in a pause.
+            28 if (!warm_up || self.checked.changes == 0) && !self.has_reserved_in_pause => {
+                self.refund(permits)
+            }
             29 => self.change(Settings::choose(choices, warm_up)),
             30 => self.pause(self.span(choices).min(CENTURY_NANOS / 8)),
             // A step back shortens idleness, which leaves a warm-up warmer: early, and rightly so.
@@ -131,10 +136,11 @@ impl Trial {
         self.now_nanos += nanos;
         self.latest_reading = self.latest_reading.max(self.clock.elapsed());
         let behind_nanos = (self.latest_reading - self.clock.elapsed()).as_nanos() as f64;
-        let rested_nanos = float(&(self.now() - self.model.rested_at()));
+        let rested_nanos = float(&(self.now() - self.model.at_ease_at()));
         if rested_nanos > self.late_limit(0.0) + self.early_limit(0.0) && self.undoable.is_none() {
             (self.early_nanos, self.late_nanos, self.busy_since_nanos) =
                 (0.0, behind_nanos, self.now_nanos);
+            self.has_reserved_in_pause = false;
         }
     }
 
@@ -157,7 +163,11 @@ impl Trial {
             max_wait,
             answer.as_ref().map(Reservation::delay).map_err(|denied| *denied),
         );
-        if let Ok(reservation) = answer {
+        self.has_reserved_in_pause |= answer.is_ok() && self.clock.elapsed() < self.resumes_at;
+        // A reservation in a pause may be final.
+        if let Ok(reservation) = answer
+            && self.clock.elapsed() >= self.resumes_at
+        {
             self.undoable = Some((reservation, before));
         }
     }
@@ -220,7 +230,7 @@ impl Trial {
             self.resumes_at =
                 self.resumes_at.max(self.clock.elapsed() + Duration::from_nanos(nanos));
             self.amplify_rounding();
-            self.model.pause(&(self.now() + exact(nanos)));
+            self.model.pause(&self.now(), self.now() + exact(nanos));
         }
     }
 
@@ -228,10 +238,17 @@ impl Trial {
         let Some(settings) = settings else { return };
         self.log.push(format!("change to {}", settings.quota));
         self.start_new_stretch();
-        let debt_nanos = float(&(&self.model.free_at - self.now())).max(0.0);
+        let mut changed = self.model.clone();
+        changed.change(settings.limit.clone(), &self.now());
+        let owed_nanos = |model: &Model| float(&(&model.free_at - self.now())).max(0.0);
+        let debt_nanos = owed_nanos(&self.model);
+        // An error in a token bucket's debt is as many permits at the new rate.
+        let is_in_permits = self.settings.limit.policy == Policy::PayFirst;
+        let slowdown = float(&(&settings.limit.interval / &self.settings.limit.interval));
+        let debt_gain = if is_in_permits { slowdown.max(1.0) } else { 1.0 };
         if self.limiter.set_quota(settings.quota).is_err() {
-            let is_far =
-                debt_nanos + self.late_limit(debt_nanos) > least_horizon_nanos(&settings).min(1e18);
+            let most_nanos = owed_nanos(&changed) + self.late_limit(debt_nanos) * debt_gain;
+            let is_far = most_nanos > least_horizon_nanos(&settings).min(1e18);
             return self
                 .require(is_far && self.limiter.quota() == self.settings.quota, "change refused");
         }
@@ -239,12 +256,13 @@ impl Trial {
         let (old_refill, new_refill) =
             (float(&self.settings.limit.refill_time()), float(&settings.limit.refill_time()));
         let gain = if old_refill > 0.0 { (new_refill / old_refill).max(1.0) } else { 1.0 };
+        let gain = gain.max(debt_gain);
         (self.early_nanos, self.late_nanos) =
             (self.early_limit(debt_nanos) * gain, self.late_limit(debt_nanos) * gain);
         if matches!(settings.limit.policy, Policy::WarmUp { .. }) {
             self.early_nanos = self.early_nanos.max(self.late_nanos);
         }
-        self.model.change(settings.limit.clone(), &self.now());
+        self.model = changed;
         self.settings = settings;
         self.amplify_rounding();
         self.checked.changes += 1;
