@@ -103,7 +103,7 @@ fn a_forecast_counts_every_queued_permit() {
 #[test]
 fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
     let rules = rules("1/s burst 4 slack 1s", 0);
-    let full_at = |found, since_second| {
+    let full_at = |found, since_second: u64| {
         let dated_back = Duration::from_secs(100 - since_second);
         let after = rules.read(found, 100 * SECOND).take_dated(4, dated_back).ok()?;
         Some(after.time_units / u128::from(SECOND))

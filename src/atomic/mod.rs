@@ -87,9 +87,10 @@ impl<C: Clock> AtomicState<C> {
 
     /// Sends checks the long way while a claim holds. They already compare the time with the end of a pause,
     /// so this costs them no instruction. Only the long way reads the claim, so a hold that lasts too long
-    /// changes no answer.
+    /// changes no answer. A lease that is open is still spent, but none opens.
     pub(crate) fn follow_claim(&self, _writer: &mut RulesWriter) {
-        // With the writer held, the cell of any word is the current one.
+        // With the writer held, the cell of any word is the current one. The store is Relaxed: the writer's lock
+        // orders it with changes, and a check that sees it late counts as made before the claim.
         let cell = &self.cells[self.load().cell_index()];
         cell.hold_until(self.hold_tick(&cell.rules(&cell.codec())));
     }

@@ -40,7 +40,7 @@ pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sle
 }
 
 /// Sleeps for about `length` by the OS clock, or returns `false` if there is no timer for that.
-pub(super) async fn delay(length: Duration) -> bool {
+pub(crate) async fn delay(length: Duration) -> bool {
     if !has_timer() {
         return false;
     }

@@ -238,11 +238,14 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
         let (timeline, mut row) = (lock(&self.timeline), Account::default());
         let own = Some(timeline.counted.first_term().1).filter(|own| own.quota == usage.quota());
         row.restore(usage, &own.cloned().unwrap_or_else(|| usage.prepare()), self.map.now())?;
-        let counted = timeline.counted.clone();
+        // The quota must not change meanwhile, and no task may be woken under that lock.
+        let waiting = self.map.update(key, self.map.hash(key), |key, now| {
+            key.account.restore_lone(row.clone(), &timeline.counted, now);
+            key.waiting.clone()
+        })?;
         drop(timeline);
-        self.map.change(key, self.map.hash(key), |key, now| {
-            key.account.restore_lone(row.clone(), &counted, now)
-        })
+        waiting.inspect(|(queue, _)| queue.wake_first(1));
+        Ok(())
     }
 
     /// Changes every key's quota, by the rule of

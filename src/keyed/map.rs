@@ -260,18 +260,16 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
     }
 
     /// [`Self::update`], after which the key's waiters look at it again.
-    pub(super) fn change<Q: AsKey<K> + ?Sized>(
+    pub(super) fn change<Q: AsKey<K> + ?Sized, T>(
         &self,
         key: &Q,
         hash: u64,
-        work: impl Fn(&mut OpenKey<L::Clock>, Now),
-    ) -> Result<(), Denied> {
-        let waiting = self.update(key, hash, |key, now| {
-            work(key, now);
-            key.waiting.clone()
-        })?;
+        work: impl Fn(&mut OpenKey<L::Clock>, Now) -> T,
+    ) -> Result<T, Denied> {
+        let (outcome, waiting) =
+            self.update(key, hash, |key, now| (work(key, now), key.waiting.clone()))?;
         waiting.inspect(|(queue, _)| queue.wake_first(1));
-        Ok(())
+        Ok(outcome)
     }
 
     /// Fails as a try would, if `key` is new and the cap leaves no place for it.

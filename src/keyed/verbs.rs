@@ -122,7 +122,8 @@ impl<'a, K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?S
         if cost == 0 {
             return Ok(());
         }
-        self.map.update(self.key, self.hash, |key, now| {
+        // A charge may give the count a higher rate, and so bring a waiter nearer.
+        self.map.change(self.key, self.hash, |key, now| {
             let plan = self.plan(key).clone();
             key.account.charge(&plan, cost, now)?;
             if key.waiting.is_none() {

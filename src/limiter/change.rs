@@ -1,6 +1,5 @@
 //! Changes of rules. They are made one at a time, under a lock, for which no check ever waits.
 
-use std::convert::Infallible;
 use std::ops::DerefMut;
 use std::time::Duration;
 
@@ -139,13 +138,14 @@ impl<C: Clock> RateLimiter<C> {
     fn change_pause(&self, new_end: impl Fn(u64, u64) -> Option<u64>) {
         let mut source = self.rules_source();
         let RulesSource { quota, writer, resume_tick, kept, .. } = &mut *source;
-        let Some(end) = new_end(resume_tick.unwrap_or(0), self.state.clock.ticks()) else { return };
-        *resume_tick = Some(end);
-        let Ok(()) = self.state.replace_rules::<Infallible>(writer, |reading| {
-            let rules =
-                held(*reading.rules, quota, Some(end), kept.held_tick).behind(reading.rules);
-            Ok((rules.changed_as(rules.version.next()), reading.used()))
+        let (old_end, mut end) = (resume_tick.unwrap_or(0), None);
+        let _unchanged = self.state.replace_rules(writer, |reading| {
+            end = new_end(old_end, reading.tick);
+            let rules = held(*reading.rules, quota, Some(end.ok_or(())?), kept.held_tick)
+                .behind(reading.rules);
+            Ok::<_, ()>((rules.changed_as(rules.version.next()), reading.used()))
         });
+        *resume_tick = end.or(*resume_tick);
         drop(source);
         self.queue.wake_first(1);
     }
@@ -167,9 +167,12 @@ impl<C: Clock> RateLimiter<C> {
                     "a debt of {owed:?} is beyond the horizon of the quota \"{quota}\""
                 ))
             })?;
-            let held_tick = if rules.keeps_count() { kept.held_tick } else { 0 };
-            let rules =
-                held(rules, &quota, resume_tick.filter(|end| is_recent(*end, reading)), held_tick);
+            let rules = held(
+                rules,
+                &quota,
+                resume_tick.filter(|end| is_recent(*end, reading)),
+                kept.held_tick,
+            );
             Ok::<_, QuotaError>((rules.changed_as(reading.rules.version.next()), state))
         })?;
 
@@ -213,6 +216,19 @@ impl<C: Clock> RateLimiter<C> {
         fits.then_some((state, kept)).ok_or_else(|| before.forecast(0, 0).wait())
     }
 
+    /// Of `permits` that come back to a fixed window, those that it can grant again. After a cut of the
+    /// allowance, a refund pays what is owed, and then what was used beyond the new allowance.
+    pub(super) fn beyond_excess(&self, permits: u64) -> u64 {
+        let kept = &mut self.rules_source().kept;
+        let from_excess = self.inspect(|reading| match reading.rules.moment(reading.tick).units {
+            units if units == kept.window_units => permits.saturating_sub(reading.debt_permits()),
+            _ => 0,
+        });
+        let from_excess = from_excess.min(kept.excess_permits);
+        kept.excess_permits -= from_excess;
+        permits - from_excess
+    }
+
     pub(super) fn rules_source(&self) -> impl DerefMut<Target = RulesSource> {
         lock(&self.rules_source)
     }
@@ -225,6 +241,7 @@ pub(super) fn rules_on<C: Clock>(clock: &C, quota: &Quota, lent_permits: u64) ->
 
 /// `rules` with the pause that ends at `resume_tick`, and with nothing released before `held_tick`.
 fn held(rules: Rules, quota: &Quota, resume_tick: Option<u64>, held_tick: u64) -> Rules {
+    let held_tick = if rules.keeps_count() { held_tick } else { 0 };
     match resume_tick {
         Some(resume_tick) => rules.paused_until(resume_tick.max(held_tick), quota),
         None => Rules { resume_tick: held_tick, ..rules },

@@ -223,16 +223,24 @@ impl<C: Clock> RateLimiter<C> {
         if permits == 0 {
             return;
         }
-        self.update(|reading| {
-            let is_too_late = reading.rules.with_origin(0).window.is_some_and(|window| {
+        let is_in_time = |reading: &Reading<'_>| {
+            reading.rules.with_origin(0).window.is_none_or(|window| {
                 window.number_at(paid_at)
-                    < window.number_at(self.state.wall_at(reading.tick).latest)
-            });
+                    >= window.number_at(self.state.wall_at(reading.tick).latest)
+            })
+        };
+        let (permits, is_window) = self.inspect(|reading| {
             let permits = if reading.rules.counts_calls { calls } else { permits };
-            let refunded = || {
-                reading.rules.without_floor().read(reading.used(), reading.tick).refunded(permits)
-            };
-            ((!is_too_late).then(refunded), ())
+            (permits, reading.rules.window.is_some() && is_in_time(reading))
+        });
+        let permits = if is_window { self.beyond_excess(permits) } else { permits };
+        self.update(|reading| {
+            let rules = reading.rules.without_floor();
+            (
+                is_in_time(reading)
+                    .then(|| rules.read(reading.found, reading.tick).refunded(permits)),
+                (),
+            )
         });
         self.queue.wake_first(1);
     }

@@ -127,7 +127,9 @@ impl<C: Clock> RateLimiter<C> {
             let before = reading.undone(debit).filter(|_| was_last.get());
             (before, before.is_some())
         });
-        self.queue.wake_first(is_undone.into());
+        if is_undone {
+            self.queue.wake_first(1);
+        }
         is_undone
     }
 }

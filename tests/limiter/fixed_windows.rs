@@ -125,3 +125,14 @@ fn a_smaller_window_owes_only_what_the_larger_one_owed() {
     limiter.set_quota(quota("5000/day fixed")).unwrap();
     assert_eq!(limiter.available(), 4999);
 }
+
+#[test]
+fn a_refund_after_a_cut_first_pays_for_what_was_used_beyond_it() {
+    let (limiter, _) = limiter("40/h fixed");
+    limiter.try_acquire_n(20).unwrap();
+    limiter.set_quota(quota("8/h fixed")).unwrap();
+    for (refund, available) in [(2, 0), (9, 0), (3, 2)] {
+        limiter.refund(refund);
+        assert_eq!(limiter.available(), available);
+    }
+}

@@ -202,3 +202,12 @@ fn a_quota_that_counts_calls_takes_one_for_a_request_of_any_cost() {
     limiter.refund(5);
     assert_eq!(limiter.available(), 57);
 }
+
+#[test]
+fn a_longer_pause_keeps_later_callers_behind_what_was_reserved_in_it() {
+    let (limiter, _) = limiter("1/s burst 2");
+    limiter.pause_for(SECOND * 10).unwrap();
+    assert_eq!(delay(&limiter, 2), SECOND * 11);
+    limiter.pause_for(ms(10_001)).unwrap();
+    assert_eq!(delay(&limiter, 2), SECOND * 13);
+}
