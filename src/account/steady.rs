@@ -85,7 +85,8 @@ impl<'a> Steady<'a> {
         let amount = used_units.saturating_add(permits.saturating_mul(permit_units));
         let new = Count::begin(self.id, quota, Tally { at, amount }, self.count);
         let continued = self.count.filter(|_| seen.deficit_units() > 0);
-        Count { fraction, serial: continued.map_or(new.serial, |count| count.serial), ..new }
+        let (fraction, serial) = continued.map_or((0, new.serial), |it| (fraction, it.serial));
+        Count { fraction, serial, ..new }
     }
 }
 

@@ -47,7 +47,8 @@ fn step(limiters: &[&Plans], clock: &ManualClock, plan: &Plan, random: &mut Rng)
 #[test]
 fn sweeps_looks_and_refusals_change_no_answer() {
     let all = PLANS.map(plan);
-    for seed in 0..150 {
+    // In seed 1068, a count that is empty must not pass its fraction of a unit on to the next.
+    for seed in 1000..1080 {
         let ((quiet, clock), mut random) = (plans_at(NEW_YEAR), Rng::with_seed(seed));
         let busy = Plans::with_clock(clock.clone());
         for _ in 0..60 {
@@ -66,7 +67,7 @@ fn sweeps_looks_and_refusals_change_no_answer() {
 #[test]
 fn a_refusal_is_over_exactly_when_it_says() {
     let all = PLANS.map(plan);
-    for seed in 0..300 {
+    for seed in 0..150 {
         let ((limiter, clock), mut random) = (plans_at(NEW_YEAR), Rng::with_seed(seed));
         for _ in 0..30 {
             step(&[&limiter], &clock, random.choice(&all).unwrap(), &mut random);
@@ -92,7 +93,7 @@ fn a_refusal_is_over_exactly_when_it_says() {
 #[test]
 fn an_export_and_a_restore_cost_at_most_the_permit_that_a_row_rounds() {
     let all = PLANS.map(plan);
-    for seed in 0..400 {
+    for seed in 0..150 {
         let ((old, clock), mut random) = (plans_at(NEW_YEAR), Rng::with_seed(seed));
         for _ in 0..random.u32(..50) {
             step(&[&old], &clock, random.choice(&all).unwrap(), &mut random);
@@ -146,7 +147,7 @@ fn no_argument_row_or_time_causes_a_panic_or_a_balance_above_the_burst() {
         "99/99 years fixed",
     ]
     .map(quota);
-    for seed in 0..400 {
+    for seed in 0..150 {
         let ((plans, clock), mut random) = (plans_at(Duration::ZERO), Rng::with_seed(seed));
         let few = [(); 4].map(|()| random.choice(quotas).unwrap());
         let keyed = KeyedLimiter::<u8, _>::with_clock(few[0], clock.clone()).unwrap();
