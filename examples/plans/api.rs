@@ -1,6 +1,7 @@
 //! The routes that need an API key.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
@@ -47,19 +48,23 @@ fn name_and_plan(request: &Parts) -> (String, Plan) {
     (customer.name.clone(), customer.plan.clone())
 }
 
-/// A JSON list, with an entry for each of the customer's quotas that has a limit.
+/// A JSON list, with an entry for each of the customer's quotas that has a limit. Only a fixed window,
+/// such as the month, has an end.
 async fn usage(
     State(ledger): State<Ledger<impl Clock>>,
     Extension(customer): Extension<Arc<Customer>>,
 ) -> Result<impl IntoResponse, StatusCode> {
     let balances = ledger.balances(&customer).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+    let seconds = |wait: Duration| wait.as_secs_f64().ceil() as u64;
     let page: Value = (customer.plan.quotas().iter().zip(balances))
         .filter(|(quota, _)| quota.rate().is_finite())
         .map(|(quota, balance)| {
             json!({
                 "quota": quota.to_string(),
+                "used": balance.used(),
                 "remaining": balance.remaining(),
-                "full_after_seconds": balance.full_after().as_secs_f64().ceil() as u64,
+                "full_after_seconds": seconds(balance.full_after()),
+                "window_ends_after_seconds": balance.window_ends_after().map(seconds),
             })
         })
         .collect();

@@ -1,7 +1,8 @@
 //! An API that sells plans, and bills each customer by the month from their own billing date.
 //!
 //! The plans are read from a file that may be edited while the server runs. A request that fails is
-//! not charged, `/usage` shows what is left, and failed logins have a limit of their own.
+//! not charged, `/usage` shows what was used and when the month ends, and failed logins have a limit of
+//! their own.
 //!
 //! ```sh
 //! cargo run --release --features tower --example plans -- \
@@ -34,7 +35,7 @@ use std::thread;
 use std::time::Duration;
 
 use server::Server;
-use tickbucket::SystemClock;
+use tickbucket::DefaultClock;
 use tokio::net::TcpListener;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
@@ -60,8 +61,7 @@ async fn run() -> Result<(), Error> {
     let listener = TcpListener::bind(address.trim())
         .await
         .map_err(|error| format!("cannot listen on {address}: {error}"))?;
-    // A time daemon corrects this clock, so billing dates do not drift as the months go by.
-    let clock = SystemClock::new();
+    let clock = DefaultClock::new();
     let server = if usage_place.contains("://") {
         Server::open_on_redis(config_path.into(), usage_place.trim(), clock)?
     } else {
@@ -76,7 +76,7 @@ async fn run() -> Result<(), Error> {
 }
 
 /// Reloads the plans and saves the usage, for ever. A fault that lasts is reported once.
-fn keep_up(server: &Server<SystemClock>) {
+fn keep_up(server: &Server<DefaultClock>) {
     let mut reported = Vec::new();
     loop {
         thread::sleep(UPKEEP_INTERVAL);

@@ -36,13 +36,32 @@ async fn the_month_survives_a_restart_and_ends_on_the_billing_date() {
     assert_eq!(second.served("studio-key").await, 10);
     assert_eq!(second.data("studio-key").await.headers()["retry-after"], "3600");
     let quota = "70/month fixed from 2027-01-31 in America/New_York";
-    let page = json!([{ "quota": quota, "remaining": 0, "full_after_seconds": 3600 }]);
+    let page = json!([{
+        "quota": quota,
+        "used": 70,
+        "remaining": 0,
+        "full_after_seconds": 3600,
+        "window_ends_after_seconds": 3600,
+    }]);
     assert_eq!(second.usage("studio-key").await, page);
 
     machine.clock.set(BILLING_DATE);
+    // Until 31 March, less the hour that summer time skips. The end shows before anything is used.
+    let month = &second.usage("studio-key").await[0];
+    assert_eq!(month["window_ends_after_seconds"], (31 * 24 - 1) * 3600);
+    assert_eq!(month["used"], 0);
     assert_eq!(second.served("studio-key").await, 60);
-    // Until 31 March, less the hour that summer time skips.
-    assert_eq!(second.usage("studio-key").await[0]["full_after_seconds"], (31 * 24 - 1) * 3600);
+}
+
+#[tokio::test]
+async fn the_usage_page_shows_all_that_was_used_after_a_downgrade() {
+    let machine = at_the_end_of_a_month("downgrade");
+    let api = machine.start().await;
+    assert_eq!(api.served("studio-key").await, 60);
+    machine.write("plans.toml", &PLANS.replace("20/s; 5000/month", "10/month"));
+    api.server.reload().unwrap();
+    let month = &api.usage("studio-key").await[0];
+    assert_eq!([&month["used"], &month["remaining"]], [60, 0]);
 }
 
 #[tokio::test]
@@ -51,8 +70,20 @@ async fn the_usage_page_is_free_and_a_failed_request_is_refunded() {
     let api = machine.start().await;
     assert_eq!(api.data("hobby-key").await.status(), 200);
     let page = json!([
-        { "quota": "2/s", "remaining": 1, "full_after_seconds": 1 },
-        { "quota": "100/day fixed", "remaining": 99, "full_after_seconds": 86_400 },
+        {
+            "quota": "2/s",
+            "used": 1,
+            "remaining": 1,
+            "full_after_seconds": 1,
+            "window_ends_after_seconds": null,
+        },
+        {
+            "quota": "100/day fixed",
+            "used": 1,
+            "remaining": 99,
+            "full_after_seconds": 86_400,
+            "window_ends_after_seconds": 86_400,
+        },
     ]);
     for _ in 0..3 {
         assert_eq!(api.get("/broken", "hobby-key").await.status(), 500);
