@@ -25,8 +25,11 @@ impl Claim {
         self.until_nanos.store(until.as_nanos(), Relaxed);
     }
 
-    pub(crate) fn end(&self) {
+    /// Says whether there was a claim to end.
+    pub(crate) fn end(&self) -> bool {
+        let was_set = self.until_nanos.load(Relaxed) > 0;
         self.until_nanos.store(0, Relaxed);
+        was_set
     }
 
     pub(crate) fn until(&self) -> Timestamp {

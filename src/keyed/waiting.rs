@@ -128,20 +128,23 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized
     }
 
     async fn wait(&self, cost: u64, options: WaitOptions) -> Receipt {
-        let is_worth_waiting = |denied: Denied| {
-            denied.reason() == Reason::NotYet
-                && denied.retry_after().is_none_or(|wait| wait <= options.max_wait())
-        };
-        if let Some(receipt) =
-            self.spend_unqueued(cost).filter(|receipt| !receipt.result.is_err_and(is_worth_waiting))
+        if let Some(receipt) = self.spend_unqueued(cost)
+            && !receipt.result.is_err_and(|denied| {
+                denied.reason() == Reason::NotYet
+                    && denied.retry_after().is_none_or(|wait| wait <= options.max_wait())
+            })
         {
             return receipt;
         }
-        let answer = async {
-            let waiter = TaskWaiter::new(self.join(cost)?, options);
-            waiter.wait(|attempt| self.spend_in_full(cost, attempt).into_grant()).await
+        let mut waiter = match self.join(cost) {
+            Ok(places) => TaskWaiter::new(places, options),
+            Err(denied) => return Receipt::of_wait(Err(denied), cost, || self.look()),
         };
-        Receipt::of_wait(answer.await, cost, || self.look())
+        let take = |attempt| self.spend_in_full(cost, attempt).into_grant();
+        let answer = std::future::poll_fn(|context| waiter.poll_take(context, take)).await;
+        // A refusal names the plan that the waiters follow, which the key has for as long as `waiter` lives.
+        let refuse = |denied| self.pay_with(cost, false, |_, _, _| Err(denied));
+        answer.map_or_else(refuse, |(receipt, waited)| Receipt { waited, ..receipt })
     }
 }
 

@@ -60,23 +60,25 @@ impl<C: Clock> RateLimiter<C> {
         self.block(permits, WaitOptions::new().with_max_wait(max_wait), false).map(|(_, wait)| wait)
     }
 
-    /// Blocks until `permits` are taken. Returns the wall time of the payment, and the wait.
+    /// Blocks until `permits` are taken. Returns the wall time of the payment, and the wait. A transfer
+    /// passes no waiter, so that it gets its share and no more, and is let into a leaky bucket's full queue.
     pub(crate) fn block(
         &self,
         permits: u64,
         options: WaitOptions,
-        always_has_room: bool,
+        is_transfer: bool,
     ) -> Result<(Timestamp, Duration), Denied> {
         let is_leaky = self.inspect(|reading| reading.rules.overflow_reason() == Reason::QueueFull);
+        let joins_at_once = is_leaky || (is_transfer && self.queue.waiters() > 0);
         let mut paid_at = Timestamp::default();
         let take = |attempt| self.take(permits, attempt).map(|at| paid_at = at);
         let join = |max_wait| {
             let mut waiter =
                 Waiter::new(vec![self.place(self, permits)], options.with_max_wait(max_wait));
-            waiter.always_has_room = always_has_room;
+            waiter.always_has_room = is_transfer;
             Ok(waiter)
         };
-        let wait = block(&self.state.clock, options.max_wait(), is_leaky, take, join)?;
+        let wait = block(&self.state.clock, options.max_wait(), joins_at_once, take, join)?;
         Ok((paid_at, wait))
     }
 

@@ -1,113 +1,118 @@
-//! A timer that belongs to no task. When it ends it runs a function, on whichever thread ends it.
+//! The queue's one timer, which belongs to no task. It passes late waiters on whichever thread ends it.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Wake, Waker};
+use std::time::Duration;
 
-use crate::clock::{Clock, Sleep, Ticks};
-use crate::sync::{Mutex, lock};
+use super::order::{NEVER, Queue};
+use crate::clock::{Clock, Sleep, SystemClock, Ticks};
+use crate::sync::lock;
 use crate::units::Timestamp;
 
-pub(super) struct Alarm {
-    waker: Waker,
-    timer: Arc<Mutex<Timer>>,
-}
+/// If a clock's own sleep is of no use, as when its runtime has shut down, the OS timer rings this often.
+const FALLBACK_INTERVAL: Duration = Duration::from_millis(10);
+/// An OS sleep is this much longer than asked, since the CPU's counter may be a little behind the OS clock.
+const OS_MARGIN: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
-struct Timer {
-    ends_at: Option<Timestamp>,
-    sleep: Option<Sleep>,
+pub(super) struct Alarm {
+    set: Option<(Timestamp, Sleep)>,
     /// The runtime of the last waiter that had one. A refund may come from a thread that has none.
     #[cfg(feature = "tokio")]
     runtime: Option<tokio::runtime::Handle>,
 }
 
-struct Bell<F> {
-    timer: std::sync::Weak<Mutex<Timer>>,
-    ring: F,
+/// The waker of one sleep. It rings once, and only if the sleep has become the alarm. So a sleep that wakes
+/// its waker from inside `poll` cannot make the alarm set itself again and again.
+struct Bell<C> {
+    queue: Weak<Queue<C>>,
+    /// Relaxed: it publishes nothing, and only decides who rings.
+    state: AtomicU8,
+}
+
+const STARTING: u8 = 0;
+const SET: u8 = 1;
+const WOKEN: u8 = 2;
+
+impl<C: Clock> Queue<C> {
+    /// Makes sure that the alarm rings no later than `at`. Ringing early does no harm.
+    pub(super) fn set_alarm(self: &Arc<Self>, at: Timestamp, now: Timestamp) {
+        if at == NEVER || lock(&self.alarm).rings_between(now, at) {
+            return;
+        }
+        let os_length = if self.clock.is_real() { now.until(at) } else { FALLBACK_INTERVAL };
+        let is_set = self.start(self.own_sleep(at), at, now)
+            || (self.clock.now() < at && self.start(os_sleep(os_length + OS_MARGIN), at, now));
+        if !is_set && self.clock.now() >= at {
+            self.pass_late_waiters();
+        }
+    }
+
+    /// Makes `sleep` the alarm, unless it is over already. Says whether the alarm is set.
+    fn start(self: &Arc<Self>, sleep: Option<Sleep>, at: Timestamp, now: Timestamp) -> bool {
+        let Some(mut sleep) = sleep else { return false };
+        let bell = Arc::new(Bell { queue: Arc::downgrade(self), state: STARTING.into() });
+        let waker = Waker::from(Arc::clone(&bell));
+        if sleep.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
+            return false;
+        }
+
+        let mut alarm = lock(&self.alarm);
+        if !alarm.rings_between(now, at)
+            && bell.state.compare_exchange(STARTING, SET, Relaxed, Relaxed).is_ok()
+        {
+            let _dropped_after_the_lock = alarm.set.replace((at, sleep));
+            drop(alarm);
+            return true;
+        }
+        alarm.rings_between(now, at)
+    }
+
+    /// `None` for a real clock, which the OS timer serves, except on WASI. Any other clock may need tokio's
+    /// timer, which must not be used outside its runtime or from inside a waker, so it sleeps in a task.
+    fn own_sleep(&self, at: Timestamp) -> Option<Sleep> {
+        if self.clock.is_real() && !cfg!(target_os = "wasi") {
+            return None;
+        }
+        #[cfg(feature = "tokio")]
+        {
+            let mut alarm = lock(&self.alarm);
+            alarm.runtime = tokio::runtime::Handle::try_current().ok().or(alarm.runtime.take());
+            if let Some(runtime) = alarm.runtime.clone() {
+                drop(alarm);
+                // A set aborts its tasks when it is dropped.
+                let (clock, mut task) = (self.clock.clone(), tokio::task::JoinSet::new());
+                task.spawn_on(async move { Some(clock.sleep_until_async(at)?.await) }, &runtime);
+                // Unconstrained: the task that sets the alarm may have spent its budget.
+                let end = async move { _ = task.join_next().await };
+                return Some(Box::pin(tokio::task::coop::unconstrained(end)));
+            }
+        }
+        self.clock.sleep_until_async(at)
+    }
+}
+
+fn os_sleep(length: Duration) -> Option<Sleep> {
+    let clock = SystemClock::new();
+    clock.sleep_until_async(clock.now().after(length))
 }
 
 impl Alarm {
-    pub(super) fn new(ring: impl Fn() + Send + Sync + 'static) -> Self {
-        let timer = Arc::new(Mutex::new(Timer::default()));
-        Self { waker: Arc::new(Bell { timer: Arc::downgrade(&timer), ring }).into(), timer }
-    }
-
-    /// Makes sure that the alarm rings no later than `at`, which may be never. Ringing early does no harm.
-    pub(super) fn ring_by(&self, clock: &impl Clock, at: Timestamp, now: Timestamp) {
-        if at.as_nanos() == u64::MAX {
-            return;
-        }
-        let mut timer = lock(&self.timer);
-        // An alarm that is overdue may be on a runtime that stands still, and is set again.
-        if timer.ends_at.is_some_and(|ends_at| now <= ends_at && ends_at <= at) {
-            return;
-        }
-        timer.ends_at = Some(at);
-        let start = timer.starter(clock, at);
-        drop(timer);
-
-        let mut sleep = start();
-        let context = &mut Context::from_waker(&self.waker);
-        sleep.take_if(|sleep| sleep.as_mut().poll(context).is_ready());
-        if sleep.is_none() && clock.now() >= at {
-            return self.waker.wake_by_ref();
-        }
-
-        let mut timer = lock(&self.timer);
-        if timer.ends_at == Some(at) {
-            // With no sleep, the clock has no timer or its runtime has shut down. The next waiter tries again.
-            timer.ends_at = sleep.as_ref().map(|_| at);
-            std::mem::swap(&mut timer.sleep, &mut sleep);
-        }
-        drop(timer);
+    /// An alarm that is overdue does not count, since it may be on a runtime that stands still.
+    fn rings_between(&self, now: Timestamp, latest: Timestamp) -> bool {
+        self.set.as_ref().is_some_and(|(at, _)| (now..=latest).contains(at))
     }
 }
 
-impl Timer {
-    /// What starts the sleep, once no lock is held. The real clocks' sleeps can be started anywhere. Any
-    /// other may need tokio's timer, which must not be used outside its runtime or from inside a waker.
-    fn starter<C: Clock>(
-        &mut self,
-        clock: &C,
-        at: Timestamp,
-    ) -> impl FnOnce() -> Option<Sleep> + use<C> {
-        let clock = clock.clone();
-        #[cfg(feature = "tokio")]
-        let runtime = {
-            let current = tokio::runtime::Handle::try_current().ok().filter(|_| !clock.is_real());
-            self.runtime = current.or(self.runtime.take());
-            self.runtime.clone()
-        };
-        move || {
-            #[cfg(feature = "tokio")]
-            if let Some(runtime) = runtime {
-                return Some(sleep_in_task(&runtime, clock, at));
-            }
-            clock.sleep_until_async(at)
-        }
-    }
-}
-
-#[cfg(feature = "tokio")]
-fn sleep_in_task(runtime: &tokio::runtime::Handle, clock: impl Clock, at: Timestamp) -> Sleep {
-    // A set aborts its tasks when it is dropped.
-    let mut task = tokio::task::JoinSet::new();
-    let sleep = async move {
-        match clock.sleep_until_async(at) {
-            Some(sleep) => sleep.await,
-            None => std::future::pending().await,
-        }
-    };
-    task.spawn_on(sleep, runtime);
-    // Unconstrained: the task that sets the alarm may have spent its budget.
-    Box::pin(tokio::task::coop::unconstrained(async move { _ = task.join_next().await }))
-}
-
-impl<F: Fn()> Wake for Bell<F> {
+impl<C: Clock> Wake for Bell<C> {
     fn wake(self: Arc<Self>) {
-        if let Some(timer) = self.timer.upgrade() {
-            lock(&timer).ends_at = None;
-            (self.ring)();
+        if self.state.swap(WOKEN, Relaxed) == SET
+            && let Some(queue) = self.queue.upgrade()
+        {
+            let _dropped_after_the_lock = lock(&queue.alarm).set.take();
+            queue.pass_late_waiters();
         }
     }
 }

@@ -29,6 +29,7 @@ pub(super) struct Ticket {
 }
 
 /// Waiters in their order, each with its cost and an `Entry`.
+#[derive(Default)]
 pub(super) struct Line<Entry> {
     entries: BTreeMap<Ticket, (u64, Entry)>,
     tenants: BTreeMap<(Priority, u64), Tenant>,
@@ -40,6 +41,7 @@ pub(super) struct Line<Entry> {
 /// A priority, a tag, the number of the ticket to break a tie, and the ticket.
 type Turn = (Priority, u128, u64, Ticket);
 
+#[derive(Default)]
 struct Tenant {
     load: Load,
     start: u128,
@@ -72,12 +74,7 @@ impl Ticket {
     }
 }
 
-impl<Entry> Line<Entry> {
-    pub(super) fn new() -> Self {
-        let (entries, tenants, turns, lanes) = Default::default();
-        Self { entries, tenants, turns, lanes }
-    }
-
+impl<Entry: Default> Line<Entry> {
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }
@@ -104,14 +101,20 @@ impl<Entry> Line<Entry> {
         (higher.plus(own), higher.plus(self.lanes[&ticket.priority].load))
     }
 
-    pub(super) fn insert(&mut self, ticket: Ticket, cost: u64, entry: Entry) {
-        let lane = self.lanes.entry(ticket.priority).or_default();
-        let newcomer = Tenant { load: Load::default(), start: lane.last_granted_tag, turn: None };
-        let tenant = self.tenants.entry((ticket.priority, ticket.tenant)).or_insert(newcomer);
-        lane.load = lane.load.plus(Load::of(cost));
-        tenant.load = tenant.load.plus(Load::of(cost));
-        self.entries.insert(ticket, (cost, entry));
-        self.file_tenant_of(ticket);
+    /// The entry of `ticket`, which is added if need be. A waiter that `has_stood` here, and has no entry,
+    /// was passed at the front. If its tenant was forgotten meanwhile, it comes back to the front.
+    pub(super) fn join(&mut self, ticket: Ticket, cost: u64, has_stood: bool) -> &mut Entry {
+        if !self.entries.contains_key(&ticket) {
+            let lane = self.lanes.entry(ticket.priority).or_default();
+            let start = if has_stood { 0 } else { lane.last_granted_tag };
+            let tenant = self.tenants.entry((ticket.priority, ticket.tenant));
+            let tenant = tenant.or_insert(Tenant { start, ..Tenant::default() });
+            lane.load = lane.load.plus(Load::of(cost));
+            tenant.load = tenant.load.plus(Load::of(cost));
+            self.entries.insert(ticket, (cost, Entry::default()));
+            self.file_tenant_of(ticket);
+        }
+        &mut self.entries.entry(ticket).or_default().1
     }
 
     pub(super) fn remove(&mut self, ticket: Ticket, is_granted: bool) -> Option<Entry> {

@@ -5,8 +5,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Waker;
 use std::time::Duration;
 
-#[cfg(feature = "async")]
-use super::alarm::Alarm;
 use super::line::{Line, Ticket};
 use crate::clock::Clock;
 use crate::demand::{Claim, Load};
@@ -17,7 +15,7 @@ pub(super) const NEVER: Timestamp = Timestamp::from_nanos(u64::MAX);
 /// How long a claim outlasts the patience of a waiter that is not polled.
 const CLAIM_GRACE: Duration = Duration::from_millis(20);
 /// For each late waiter, this many more are woken. So 1,000 waiters that nobody polls are passed in
-/// four rounds, and not one by one.
+/// five rounds, and not one by one.
 const WOKEN_PER_LATE_WAITER: usize = 8;
 
 pub(crate) struct Queue<C> {
@@ -25,26 +23,32 @@ pub(crate) struct Queue<C> {
     pub(crate) claim: Arc<Claim>,
     /// The length of the line, for callers that must not take the lock.
     waiters: AtomicU64,
+    /// How often the limit has changed while anyone waited. Relaxed: it is used only under the lock.
+    changes: AtomicU64,
     line: Mutex<Line<Entry>>,
     #[cfg(feature = "async")]
-    alarm: Alarm,
+    pub(super) alarm: Mutex<super::alarm::Alarm>,
 }
 
+#[derive(Default)]
 struct Entry {
     /// `None` from when the waiter is woken until it runs.
     waker: Option<Waker>,
-    patience: Duration,
-    /// When the waiter is expected to run. It is late if it has not run by `patience` after that.
+    /// When the waiter is expected to run: when it was woken, or when its own timer ends. It is `NEVER`
+    /// while the waiter runs, or waits to be woken. So only a waiter that will be woken can be late.
     expected_at: Timestamp,
+    /// How long after that time the waiter is late.
+    patience: Duration,
     /// When the waiter's claim begins, if the waiter has made one.
     claims_from: Option<Timestamp>,
+    /// The queue's `changes` when the waiter last ran.
+    changes_seen: u64,
 }
 
 /// What a waiter learns when it stands in the line.
+#[derive(Clone, Copy)]
 pub(super) struct Standing {
     pub(super) is_first: bool,
-    /// Whether the waiter had to be put in the line: it is new, had stepped out, or was late.
-    pub(super) has_joined: bool,
     /// Bounds on what goes before the waiter, as if it were the last of its tenant.
     pub(super) least_ahead: Load,
     pub(super) most_ahead: Load,
@@ -54,7 +58,8 @@ pub(super) struct Standing {
 
 /// The line while it is locked. Waking or dropping a waker can run a task's own code, so both wait
 /// until the lock is released.
-struct Locked<'a> {
+struct Locked<'a, C> {
+    queue: &'a Queue<C>,
     line: &'a mut Line<Entry>,
     now: Timestamp,
     to_wake: Vec<Waker>,
@@ -63,16 +68,14 @@ struct Locked<'a> {
 
 impl<C: Clock> Queue<C> {
     pub(crate) fn new(clock: C) -> Arc<Self> {
-        Arc::new_cyclic(|_queue| Self {
+        Arc::new(Self {
             clock,
             claim: Arc::default(),
             waiters: AtomicU64::default(),
-            line: Mutex::new(Line::new()),
+            changes: AtomicU64::default(),
+            line: Mutex::default(),
             #[cfg(feature = "async")]
-            alarm: {
-                let queue = _queue.clone();
-                Alarm::new(move || _ = queue.upgrade().map(|queue: Arc<Self>| queue.ring()))
-            },
+            alarm: Mutex::default(),
         })
     }
 
@@ -84,45 +87,41 @@ impl<C: Clock> Queue<C> {
 
     /// Wakes the first `count` waiters to look at the limit again. Call this after every refund, change,
     /// pause and resume. One waiter is enough, since each that leaves wakes the next.
-    pub(crate) fn wake_first(&self, count: usize) {
+    pub(crate) fn wake_first(self: &Arc<Self>, count: usize) {
         // SeqCst, paired with `stand`: either we see the waiter, or the waiter sees the change.
         fence(SeqCst);
         if self.waiters() > 0 {
-            self.with_line(None, |locked| locked.wake_first(count));
+            self.with_line(None, |locked| {
+                self.changes.fetch_add(1, Relaxed);
+                locked.wake_first(count);
+            });
         }
     }
 
     /// Puts a running waiter in the line, unless it is there already. The waiter looks at the limit after
-    /// this, and if it is first it must then call [`Self::expect`].
+    /// this, and if it is first it must then leave or call [`Self::expect`].
     pub(super) fn stand(
-        &self,
+        self: &Arc<Self>,
         ticket: Ticket,
         cost: u64,
+        has_stood: bool,
         patience: Duration,
         waker: &Waker,
     ) -> Standing {
         let standing = self.with_line(Some(ticket), |locked| {
-            let has_joined = locked.line.entry(ticket).is_none();
-            let entry = Entry {
-                waker: Some(waker.clone()),
-                patience,
-                expected_at: NEVER,
-                claims_from: None,
-            };
-            match locked.line.entry(ticket) {
-                Some(own) => locked.to_drop.extend(std::mem::replace(own, entry).waker),
-                None => locked.line.insert(ticket, cost, entry),
-            }
+            let entry = locked.line.join(ticket, cost, has_stood);
+            locked.to_drop.extend(entry.waker.replace(waker.clone()));
+            (entry.expected_at, entry.patience) = (NEVER, patience);
+            entry.changes_seen = self.changes.load(Relaxed);
             locked.pass_late_waiters();
 
             let (now, (least, most)) = (locked.now, locked.line.least_and_most_load(ticket));
-            let next_event = |first: &mut Entry| match first.expected_at {
-                expected_at if expected_at > now => expected_at,
-                _ => first.late_at(),
+            let next_event = |first: &mut Entry| match first.expected_at > now {
+                true => first.expected_at,
+                false => first.late_at(),
             };
             Standing {
                 is_first: locked.line.first() == Some(ticket),
-                has_joined,
                 least_ahead: least.less(Load::of(cost)),
                 most_ahead: most.less(Load::of(cost)),
                 next_event_at: locked.first().map_or(NEVER, next_event),
@@ -134,7 +133,12 @@ impl<C: Clock> Queue<C> {
     }
 
     /// Notes when a first waiter will run next, unless it has just been woken, and whether it claims.
-    pub(super) fn expect(&self, ticket: Ticket, at: Timestamp, claims_from: Option<Timestamp>) {
+    pub(super) fn expect(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        at: Timestamp,
+        claims_from: Option<Timestamp>,
+    ) {
         self.with_line(Some(ticket), |locked| {
             if let Some(entry) = locked.line.entry(ticket) {
                 entry.expected_at = if entry.waker.is_some() { at } else { entry.expected_at };
@@ -143,37 +147,45 @@ impl<C: Clock> Queue<C> {
         });
     }
 
-    pub(super) fn leave(&self, ticket: Ticket, is_granted: bool) {
+    /// Says whether the claim may have changed: it has ended, or is now the next waiter's.
+    pub(super) fn leave(self: &Arc<Self>, ticket: Ticket, is_granted: bool) -> bool {
         self.with_line(None, |locked| {
-            let entry = locked.line.remove(ticket, is_granted);
-            locked.to_drop.extend(entry.and_then(|entry| entry.waker));
+            locked.to_drop.extend(locked.line.remove(ticket, is_granted).and_then(|it| it.waker));
             // The claim may be that of a waiter which was passed, and so has no entry.
-            if locked.first().is_none_or(|first| first.claims_from.is_none()) {
-                self.claim.end();
-            }
-        });
+            locked.first().is_some_and(|first| first.claims_from.is_some()) || self.claim.end()
+        })
     }
 
     #[cfg(feature = "async")]
-    fn ring(&self) {
-        self.with_line(None, |locked| locked.pass_late_waiters());
+    pub(super) fn pass_late_waiters(self: &Arc<Self>) {
+        self.with_line(None, |_| ());
     }
 
-    /// Runs `work` under the lock, on behalf of the waiter that is `running`, if any. Then wakes a waiter
-    /// that has become first, and brings the claim and the alarm up to date.
-    fn with_line<T>(&self, running: Option<Ticket>, work: impl FnOnce(&mut Locked<'_>) -> T) -> T {
+    /// Runs `work` under the lock, on behalf of the waiter that is `running`, if any. Then passes late
+    /// waiters, wakes a waiter that has become first, and brings the claim and the alarm up to date.
+    fn with_line<T>(
+        self: &Arc<Self>,
+        running: Option<Ticket>,
+        work: impl FnOnce(&mut Locked<'_, C>) -> T,
+    ) -> T {
         let mut line = lock(&self.line);
         let (old_first, now) = (line.first(), self.clock.now());
-        let mut locked = Locked { line: &mut line, now, to_wake: Vec::new(), to_drop: Vec::new() };
+        let mut locked =
+            Locked { queue: self, line: &mut line, now, to_wake: vec![], to_drop: vec![] };
         let outcome = work(&mut locked);
 
-        if ![old_first, running].contains(&locked.line.first()) {
-            // Where a sleep moves the time there is no alarm, so every waiter has to watch the first.
-            locked.wake_first(if C::SLEEP_MOVES_TIME { usize::MAX } else { 1 });
+        locked.pass_late_waiters();
+        // A waiter that is first again may still have a timer that will do. If it were woken all the same, two
+        // waiters that each look in at the other's line would wake each other for ever.
+        let has_timer = |first: &mut Entry| {
+            first.expected_at < NEVER && first.changes_seen == self.changes.load(Relaxed)
+        };
+        if ![old_first, running].contains(&locked.line.first())
+            && !locked.first().is_some_and(has_timer)
+        {
+            locked.wake_first(1);
         }
-        if let Some(first @ &mut Entry { claims_from: Some(from), .. }) = locked.first() {
-            self.claim.set(from, first.expected_at, first.late_at().after(CLAIM_GRACE));
-        }
+        locked.first().inspect(|first| first.publish(&self.claim));
         // Relaxed: the lock orders the stores.
         self.waiters.store(locked.line.len() as u64, Relaxed);
         // A late waiter that is alone holds nobody up.
@@ -185,7 +197,7 @@ impl<C: Clock> Queue<C> {
         drop(to_drop);
         to_wake.into_iter().for_each(Waker::wake);
         #[cfg(feature = "async")]
-        self.alarm.ring_by(&self.clock, _alarm_at.unwrap_or(NEVER), now);
+        self.set_alarm(_alarm_at.unwrap_or(NEVER), now);
         outcome
     }
 }
@@ -194,14 +206,23 @@ impl Entry {
     fn late_at(&self) -> Timestamp {
         self.expected_at.after(self.patience)
     }
+
+    /// Makes this waiter's claim, if it has one, the queue's. One that is running has yet to give its time.
+    fn publish(&self, claim: &Claim) {
+        if let Some(from) = self.claims_from.filter(|_| self.expected_at < NEVER) {
+            claim.set(from, self.expected_at, self.late_at().after(CLAIM_GRACE));
+        }
+    }
 }
 
-impl Locked<'_> {
+impl<C: Clock> Locked<'_, C> {
     fn first(&mut self) -> Option<&mut Entry> {
         self.line.entry(self.line.first()?)
     }
 
     fn wake_first(&mut self, count: usize) {
+        // Where a sleep moves the time there is no alarm, so every waiter has to watch the first.
+        let count = if C::SLEEP_MOVES_TIME && count > 0 { usize::MAX } else { count };
         for ticket in self.line.front().take(count).collect::<Vec<_>>() {
             if let Some(entry) = self.line.entry(ticket)
                 && let Some(waker) = entry.waker.take()
@@ -212,13 +233,15 @@ impl Locked<'_> {
         }
     }
 
-    /// Takes the late waiters at the front out of the line. Each has been woken, by us or by its timer,
-    /// and comes back by its ticket if it is ever polled.
+    /// Takes the late waiters at the front out of the line. Each comes back by its ticket if it is polled.
     fn pass_late_waiters(&mut self) {
         let (now, mut passed) = (self.now, 0);
-        while self.first().is_some_and(|first| first.late_at() <= now && first.late_at() < NEVER) {
-            let entry = self.line.first().and_then(|first| self.line.remove(first, false));
-            self.to_drop.extend(entry.and_then(|entry| entry.waker));
+        while self.first().is_some_and(|first| first.late_at() <= now && first.late_at() < NEVER)
+            && let Some(entry) = self.line.first().and_then(|first| self.line.remove(first, false))
+        {
+            // The claim may still have the time that this waiter was due at before it was woken.
+            entry.publish(&self.queue.claim);
+            self.to_drop.extend(entry.waker);
             passed += 1;
         }
         self.wake_first(passed * WOKEN_PER_LATE_WAITER);

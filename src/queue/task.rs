@@ -33,11 +33,11 @@ impl<C: Clock, L: Limit> TaskWaiter<C, L> {
     }
 
     /// Waits until `take` succeeds in the waiter's turn. Returns what it gave, and the wait.
-    pub(crate) async fn wait<T>(
+    pub(crate) fn wait<T>(
         mut self,
         mut take: impl FnMut(Attempt) -> Result<T, Denied>,
-    ) -> Result<(T, Duration), Denied> {
-        poll_fn(move |context| self.poll_take(context, &mut take)).await
+    ) -> impl Future<Output = Result<(T, Duration), Denied>> {
+        poll_fn(move |context| self.poll_take(context, &mut take))
     }
 
     /// [`Self::wait`], from a `poll` function.
@@ -81,7 +81,7 @@ impl<C: Clock, L: Limit> TaskWaiter<C, L> {
         let clock = self.waiter.clock();
         let cannot_wait =
             || Denied::new(Reason::CannotWait, (until < NEVER).then(|| now.until(until)));
-        let start = |from, extra| {
+        let start = |from, until: Timestamp, extra| {
             let sleep = match until {
                 NEVER => Some(runtime::idle()),
                 _ => clock.sleep_until_async(until.after(extra)),
@@ -90,12 +90,15 @@ impl<C: Clock, L: Limit> TaskWaiter<C, L> {
         };
 
         let current = self.timer.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let kept = current.take().filter(|timer| timer.until == until);
-        let mut next = kept.map_or_else(|| start(now, Duration::ZERO), Ok)?;
+        // A timer that ends early will do. On a real clock, each step's `until` differs a little from the last,
+        // and a timer that was replaced at every poll would never be seen to end at a shutdown.
+        let kept = current.take().filter(|timer| now < timer.until && timer.until <= until);
+        let mut next = kept.map_or_else(|| start(now, until, Duration::ZERO), Ok)?;
         loop {
             let timer = current.insert(next);
             ready!(timer.sleep.as_mut().poll(context));
-            let (woke_at, from, extra) = (clock.now(), timer.from, timer.extra);
+            let Timer { from, until, extra, .. } = *timer;
+            let woke_at = clock.now();
             *current = None;
             if woke_at < until && runtime::has_shut_down() {
                 return Poll::Ready(Err(cannot_wait()));
@@ -103,7 +106,7 @@ impl<C: Clock, L: Limit> TaskWaiter<C, L> {
             if woke_at != from || woke_at >= until {
                 return Poll::Ready(Ok(()));
             }
-            next = start(from, longer_sleep(extra).ok_or_else(cannot_wait)?)?;
+            next = start(from, until, longer_sleep(extra).ok_or_else(cannot_wait)?)?;
         }
     }
 }

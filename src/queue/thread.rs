@@ -22,7 +22,7 @@ const SLICE: Duration = Duration::from_millis(10);
 struct Unparker(Thread);
 
 /// Blocks until `take` succeeds, and returns the wait. `join` makes the waiter, given what is left of
-/// `max_wait`. Under a leaky bucket the thread must `join_at_once`, or it would not count in the queue.
+/// `max_wait`. A thread must `join_at_once` to count in a leaky bucket's queue, or to keep its turn.
 pub(crate) fn block<C: Clock, L: Limit>(
     clock: &C,
     max_wait: Duration,
@@ -34,11 +34,10 @@ pub(crate) fn block<C: Clock, L: Limit>(
     while !join_at_once {
         let attempt = Attempt { dated_back: waited.min(MAX_DATING), is_turn: false };
         let Err(denied) = take(attempt) else { return Ok(waited) };
-        let is_short = |wait: &Duration| waited + *wait <= TIME_OUTSIDE_THE_LINE.min(max_wait);
-        let wait = denied.retry_after().filter(|wait| *wait <= TIME_OUTSIDE_THE_LINE);
-        let now = clock.now();
-        let has_slept =
-            wait.filter(is_short).is_some_and(|wait| clock.sleep_until(now.after(wait)));
+        let (now, left) = (clock.now(), TIME_OUTSIDE_THE_LINE.min(max_wait).saturating_sub(waited));
+        let wait =
+            denied.retry_after().filter(|it| *it <= left && denied.reason() == Reason::NotYet);
+        let has_slept = wait.is_some_and(|wait| clock.sleep_until(now.after(wait)));
         waited = arrival.until(clock.now());
         if !has_slept || clock.now() <= now {
             break;
@@ -74,13 +73,15 @@ fn sleep<C: Clock>(
     if !clock.can_block() {
         return Err(cannot_wait);
     }
-    if clock.is_real() || until == NEVER {
-        return Ok(park_for(now.until(until)));
+    if clock.is_real() || (is_first && until == NEVER) {
+        park_for(now.until(until));
+        return Ok(());
     }
     if !is_first {
-        // The first waiter may be about to move this clock, so the others leave it alone for a while.
+        // The first waiter may be about to move this clock, so the others leave it alone for a while. They do
+        // not count on the alarm, whose runtime may be the one that this thread blocks.
         park_for(SLICE);
-        if !C::SLEEP_MOVES_TIME || clock.now() != now {
+        if !C::SLEEP_MOVES_TIME || until == now || until == NEVER || clock.now() != now {
             return Ok(());
         }
     }

@@ -12,10 +12,12 @@ use crate::demand::{Attempt, Forecast, Load, MAX_DATING};
 use crate::error::{Denied, Reason};
 use crate::units::Timestamp;
 
-/// How long after it is woken or due a task becomes late. Each missed turn doubles that.
+/// How long after it is woken or due a task becomes late. Each turn that it misses as the first waiter
+/// doubles that, so a slow task is served in the end. The most bounds how long one can hold up the others.
 const PATIENCE: Duration = Duration::from_millis(2);
-/// The longest sleep of a first waiter on a real clock, whose wall time may jump, and the shortest of any
-/// other waiter on a limit that is a copy.
+const MAX_PATIENCE: Duration = Duration::from_millis(1024);
+/// The longest sleep for a fixed window on a real clock, whose wall time may jump. Also the shortest sleep
+/// of a waiter that is not first, on a limit that is a copy.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What stands behind a queue.
@@ -23,7 +25,7 @@ pub(crate) trait Limit {
     /// When `cost` should be due, after the load `ahead` has been taken. Fails if it never can be.
     fn forecast(&self, ahead: Load, cost: u64) -> Result<Forecast, Denied>;
 
-    /// Called after this waiter has made a claim or given one up.
+    /// Called after this waiter has changed the queue's claim.
     fn follow_claim(&self) {}
 }
 
@@ -37,16 +39,15 @@ impl<P: std::ops::Deref<Target: Limit>> Limit for P {
     }
 }
 
-/// A waiter's part in one queue.
+/// A waiter's part in one queue. Each time is by that queue's clock.
 pub(crate) struct Place<C, L> {
     queue: Arc<Queue<C>>,
     limit: L,
     cost: u64,
     arrival: Timestamp,
-    /// The earliest time at which the waiter has been told that its permits are due.
+    /// The earliest time at which the waiter has been told that it will be served.
     promised_at: Timestamp,
     is_standing: bool,
-    has_claimed: bool,
 }
 
 /// It joins its lines at its first step, and leaves them when it is dropped.
@@ -55,6 +56,8 @@ pub(crate) struct Waiter<C: Clock, L: Limit> {
     ticket: Ticket,
     max_wait: Duration,
     pub(super) patience: Duration,
+    /// When the waiter will have missed its turn, if it was first at its last step.
+    late_at: Timestamp,
     /// The place with the longest wait at the last step, and how often that has changed.
     slowest: Option<usize>,
     switches: u32,
@@ -73,10 +76,11 @@ pub(super) enum Step {
 }
 
 /// What a waiter sees from one place.
+#[derive(Clone, Copy)]
 struct Outlook {
     standing: Standing,
+    /// Exact for the first waiter. For any other it leaves out the other tenants.
     forecast: Forecast,
-    wait: Duration,
     may_go: bool,
     now: Timestamp,
 }
@@ -84,49 +88,48 @@ struct Outlook {
 impl<C: Clock, L: Limit> Place<C, L> {
     /// The place of a request for a `cost` above 0, which arrives now.
     pub(crate) fn new(queue: Arc<Queue<C>>, limit: L, cost: u64) -> Self {
-        let arrival = queue.clock.now();
-        Self {
-            queue,
-            limit,
-            cost,
-            arrival,
-            promised_at: NEVER,
-            is_standing: false,
-            has_claimed: false,
-        }
+        let (arrival, promised_at) = (queue.clock.now(), NEVER);
+        Self { queue, limit, cost, arrival, promised_at, is_standing: false }
     }
 
-    fn look(&mut self, standing: Standing, needs_room: bool) -> Result<Outlook, Denied> {
-        let most_ahead = if standing.is_first { Load::default() } else { standing.most_ahead };
-        let mut forecast = self.limit.forecast(most_ahead, self.cost)?;
-        let (may_go, no_room) =
-            (forecast.not_yet.is_none(), forecast.no_room.filter(|_| needs_room));
-        if !may_go && !standing.is_first && standing.least_ahead != most_ahead {
-            forecast = self.limit.forecast(standing.least_ahead, self.cost)?;
-        }
-
-        let (wait, now) = (forecast.wait(), self.queue.clock.now());
-        self.promised_at = self.promised_at.min(now.after(wait));
-        Ok(Outlook { standing, forecast: Forecast { no_room, ..forecast }, wait, may_go, now })
+    /// Stands in the line, and looks at the limit. Only a waiter that `needs_room` is told of a full queue.
+    fn look(
+        &mut self,
+        ticket: Ticket,
+        patience: Duration,
+        waker: &Waker,
+        needs_room: bool,
+    ) -> Result<Outlook, Denied> {
+        let has_stood = std::mem::replace(&mut self.is_standing, true);
+        let standing = self.queue.stand(ticket, self.cost, has_stood, patience, waker);
+        let is_first = standing.is_first;
+        let ahead = if is_first { Load::default() } else { standing.least_ahead };
+        let forecast = self.limit.forecast(ahead, self.cost)?;
+        let behind_all = match standing.most_ahead != ahead && (needs_room || !is_first) {
+            true => self.limit.forecast(standing.most_ahead, self.cost)?,
+            false => forecast,
+        };
+        Ok(Outlook {
+            standing,
+            forecast: Forecast { no_room: behind_all.no_room.filter(|_| needs_room), ..forecast },
+            may_go: if is_first { forecast } else { behind_all }.not_yet.is_none(),
+            now: self.queue.clock.now(),
+        })
     }
 
-    /// Tells the queue to expect a first waiter after `wait`. One that is past its promised time claims,
-    /// but does not hold tries back from the present fixed window for the sake of a later one.
-    fn expect(&mut self, ticket: Ticket, outlook: &Outlook, wait: Duration) {
-        let claims = outlook.now >= self.promised_at && wait < Duration::MAX;
-        let claims_from = claims.then(|| outlook.now.after(outlook.forecast.window_wait));
-        self.queue.expect(ticket, outlook.now.after(wait), claims_from);
-        if claims {
-            self.has_claimed = true;
+    /// Tells the queue to expect a first waiter once `slowest` is due. One that is past its promised time
+    /// claims, but does not hold tries back from the present fixed window for the sake of a later one.
+    fn expect(&mut self, ticket: Ticket, own: &Outlook, slowest: &Forecast) {
+        let window_wait = own.forecast.window_wait.max(slowest.window_wait);
+        let claims_from = (own.now >= self.promised_at).then(|| own.now.after(window_wait));
+        self.queue.expect(ticket, own.now.after(slowest.wait()), claims_from);
+        if claims_from.is_some() {
             self.limit.follow_claim();
         }
     }
 
     fn leave(&mut self, ticket: Ticket, is_granted: bool) {
-        if std::mem::take(&mut self.is_standing) {
-            self.queue.leave(ticket, is_granted);
-        }
-        if std::mem::take(&mut self.has_claimed) {
+        if std::mem::take(&mut self.is_standing) && self.queue.leave(ticket, is_granted) {
             self.limit.follow_claim();
         }
     }
@@ -140,6 +143,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
             ticket: Ticket::next(options),
             max_wait: options.max_wait(),
             patience: PATIENCE,
+            late_at: NEVER,
             slowest: None,
             switches: 0,
             always_has_room: false,
@@ -153,8 +157,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
 
     /// Leaves the lines, and returns the time since the arrival. A further step comes back by the same ticket.
     pub(crate) fn leave(&mut self, is_granted: bool) -> Duration {
-        let waited = |place: &Place<C, L>| place.arrival.until(place.queue.clock.now());
-        let waited = self.places.iter().map(waited).max().unwrap_or_default();
+        let waited = self.places[self.slowest.unwrap_or(0)].arrival.until(self.clock().now());
         self.places.iter_mut().for_each(|place| place.leave(self.ticket, is_granted));
         self.ticket = if is_granted { self.ticket.with_turn_paid() } else { self.ticket };
         waited
@@ -162,55 +165,57 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
 
     /// Stands in every line, and looks at every limit. `waker` is woken when it is time to step again.
     pub(super) fn step(&mut self, waker: &Waker) -> Result<Step, Denied> {
-        let is_arrival = self.slowest.is_none();
-        let mut outlooks = Vec::with_capacity(self.places.len());
-        for (index, place) in self.places.iter_mut().enumerate() {
-            let standing = place.queue.stand(self.ticket, place.cost, self.patience, waker);
-            if standing.has_joined && place.is_standing && self.slowest == Some(index) {
-                self.patience = self.patience.saturating_mul(2);
-            }
-            place.is_standing = true;
-            outlooks.push(place.look(standing, is_arrival && !self.always_has_room)?);
+        let has_missed_a_turn = std::mem::replace(&mut self.late_at, NEVER) < self.clock().now();
+        if has_missed_a_turn && self.patience < MAX_PATIENCE {
+            self.patience *= 2;
         }
+        let is_arrival = self.slowest.is_none();
+        let needs_room = is_arrival && !self.always_has_room;
+        let look = |it: &mut Place<C, L>| it.look(self.ticket, self.patience, waker, needs_room);
+        let outlooks = self.places.iter_mut().map(look).collect::<Result<Vec<_>, _>>()?;
 
-        let longest = |index: &usize| (outlooks[*index].wait, !outlooks[*index].may_go);
+        let longest = |index: &usize| (outlooks[*index].forecast.wait(), !outlooks[*index].may_go);
         let slowest = (0..outlooks.len()).max_by_key(longest).unwrap_or(0);
-        self.switches +=
-            u32::from(self.slowest.replace(slowest).is_some_and(|last| last != slowest));
-        let Outlook { ref standing, forecast, wait, may_go, now } = outlooks[slowest];
-        let arrival = self.places[slowest].arrival;
-        let deadline = arrival.after(self.max_wait);
+        self.switches += u32::from(self.slowest.replace(slowest).is_some_and(|it| it != slowest));
+        let Outlook { standing: Standing { is_first, next_event_at, .. }, forecast, may_go, now } =
+            outlooks[slowest];
+        let (arrival, due) = (self.places[slowest].arrival, now.after(forecast.wait()));
+        let (deadline, is_shut) = (arrival.after(self.max_wait), forecast.wait() == Duration::MAX);
 
         // Behind others, a later forecast may count those who came since, and so is no ground for a refusal.
-        let is_hopeless =
-            (standing.is_first || is_arrival) && wait < Duration::MAX && now.after(wait) > deadline;
+        let is_hopeless = (is_first || is_arrival) && !is_shut && due > deadline;
         if !may_go && (is_hopeless || (now >= deadline && deadline < NEVER)) {
             return Err(forecast.not_yet.unwrap_or(Denied::new(Reason::NotYet, Some(PATIENCE))));
         }
-        if let Some(no_room) = outlooks.iter().find_map(|outlook| outlook.forecast.no_room) {
-            return Err(no_room);
-        }
+        outlooks.iter().find_map(|outlook| outlook.forecast.no_room).map_or(Ok(()), Err)?;
         if may_go {
             let dated_back = arrival.until(now).min(MAX_DATING);
             return Ok(Step::Take(Attempt { dated_back, is_turn: true }));
         }
-        if wait < Duration::MAX && now.after(wait) == NEVER {
+        if due == NEVER && !is_shut {
             // The wait would end after the clock does.
-            return Err(Denied::new(Reason::CannotWait, None));
+            return Err(Reason::CannotWait.into());
         }
 
         self.keep_needed_places(&outlooks, slowest);
-        let until = match (standing.is_first, forecast.stale_after) {
-            (true, Some(Duration::ZERO)) => return Ok(Step::Refresh),
-            (true, Some(stale_after)) => now.after(wait.min(stale_after)),
-            (true, None) if self.clock().is_real() => now.after(wait.min(RECHECK_INTERVAL)),
-            (true, None) => now.after(wait),
-            (false, _) if C::SLEEP_MOVES_TIME => standing.next_event_at,
+        let until = match forecast.stale_after {
+            Some(Duration::ZERO) if is_first => return Ok(Step::Refresh),
+            stale_after if is_first => {
+                self.late_at = due.after(self.patience);
+                let follows_wall = self.clock().is_real() && !forecast.window_wait.is_zero();
+                let recheck = stale_after.or(follows_wall.then_some(RECHECK_INTERVAL));
+                // It wakes at its promised time too, to claim.
+                let promised_at = Some(self.places[slowest].promised_at).filter(|at| *at > now);
+                promised_at.unwrap_or(due).min(now.after(recheck.unwrap_or(Duration::MAX)))
+            }
+            // A first waiter with no time is running, or is a thread that is about to. The clock waits for it.
+            _ if C::SLEEP_MOVES_TIME && next_event_at == NEVER && !is_shut => now,
+            _ if C::SLEEP_MOVES_TIME => next_event_at,
             // The waiters ahead, and the alarm, may be on a runtime that stands still.
-            (false, Some(_)) => now.after(wait.max(RECHECK_INTERVAL)),
-            (false, None) => NEVER,
+            Some(_) => due.max(now.after(RECHECK_INTERVAL)),
+            None => NEVER,
         };
-        Ok(Step::Sleep { now, until: until.min(deadline), is_first: standing.is_first })
+        Ok(Step::Sleep { now, until: until.min(deadline), is_first })
     }
 
     /// While the waiter waits for its slowest limit, it should not hold up the others. So it steps out of
@@ -218,14 +223,15 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
     /// it comes back, that limit becomes the slowest. Each such switch doubles the margin that the waiter
     /// needs before it steps out, so it is not sent to and fro for ever.
     fn keep_needed_places(&mut self, outlooks: &[Outlook], slowest: usize) {
-        let (wait, margin) = (outlooks[slowest].wait, 2_u32.saturating_pow(self.switches));
+        let (forecast, margin) = (outlooks[slowest].forecast, 2_u32.saturating_pow(self.switches));
+        let can_spare = |twice: Forecast| twice.wait().saturating_mul(margin) < forecast.wait();
         for (index, (place, outlook)) in self.places.iter_mut().zip(outlooks).enumerate() {
-            let can_spare = |twice: Forecast| twice.wait().saturating_mul(margin) < wait;
+            place.promised_at = place.promised_at.min(outlook.now.after(forecast.wait()));
             let twice = || place.limit.forecast(Load::of(place.cost), place.cost);
             if index != slowest && twice().is_ok_and(can_spare) {
                 place.leave(self.ticket, false);
             } else if outlook.standing.is_first {
-                place.expect(self.ticket, outlook, wait);
+                place.expect(self.ticket, outlook, &forecast);
             }
         }
     }
@@ -233,6 +239,6 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
 
 impl<C: Clock, L: Limit> Drop for Waiter<C, L> {
     fn drop(&mut self) {
-        self.places.iter_mut().for_each(|place| place.leave(self.ticket, false));
+        self.leave(false);
     }
 }

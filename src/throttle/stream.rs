@@ -35,13 +35,10 @@ pub struct ThrottledStream<S: Stream, C: Clock = DefaultClock> {
     /// An item that was taken from `inner` and is not yet paid for, and its cost.
     unpaid: Option<(S::Item, u64)>,
     credit: Credit<C>,
-    /// Set after an error, so that a consumer that skips errors does not spin.
-    after_error: Option<AfterError<C>>,
-}
-
-enum AfterError<C: Clock> {
-    WaitForRate(TaskWaiter<C, Reopening<C>>),
-    YieldOnce,
+    /// After an error the stream yields once, and at a rate of zero it then waits for another rate. So a
+    /// consumer that skips errors does not spin.
+    must_yield: bool,
+    reopening: Option<TaskWaiter<C, Reopening<C>>>,
 }
 
 /// A limit that is due as soon as the limiter's rate is not zero.
@@ -67,7 +64,8 @@ impl<S: Stream, C: Clock> ThrottledStream<S, C> {
             cost: Box::new(|_| 1),
             unpaid: None,
             credit: Credit::new(limiter.into()),
-            after_error: None,
+            must_yield: false,
+            reopening: None,
         }
     }
 
@@ -89,16 +87,14 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        match &mut this.after_error {
-            Some(AfterError::WaitForRate(waiter)) => _ = ready!(waiter.poll_turn(context)),
-            Some(AfterError::YieldOnce) => {
-                this.after_error = None;
-                context.waker().wake_by_ref();
-                return Poll::Pending;
-            }
-            None => {}
+        if std::mem::take(&mut this.must_yield) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
         }
-        this.after_error = None;
+        if let Some(waiter) = &mut this.reopening {
+            let _payment_gives_the_answer = ready!(waiter.poll_turn(context));
+            this.reopening = None;
+        }
         let cost = match &this.unpaid {
             Some((_, cost)) => *cost,
             None => {
@@ -111,14 +107,11 @@ impl<S: Stream, C: Clock> Stream for ThrottledStream<S, C> {
             }
         };
         ready!(this.credit.poll_pay(context, cost, cost)).inspect_err(|denied| {
-            this.after_error = Some(match denied.reason() {
-                Reason::ZeroRate => {
-                    let limiter = &this.credit.limiter;
-                    let place = limiter.place(Reopening(Arc::clone(limiter)), 1);
-                    AfterError::WaitForRate(TaskWaiter::new(vec![place], WaitOptions::new()))
-                }
-                _ => AfterError::YieldOnce,
-            });
+            let Credit { limiter, options, .. } = &this.credit;
+            let place = || limiter.place(Reopening(Arc::clone(limiter)), 1);
+            this.must_yield = true;
+            this.reopening = (denied.reason() == Reason::ZeroRate)
+                .then(|| TaskWaiter::new(vec![place()], *options));
         })?;
         this.credit.spend(cost);
         Poll::Ready(this.unpaid.take().map(|(item, _)| Ok(item)))

@@ -112,8 +112,9 @@ async fn one_that_is_not_polled_is_passed_and_served_later() {
     let (a, b) = (limiter("10/s burst 1 initial 0"), limiter("10/s burst 1 initial 0"));
     let mut unpolled = pin!(acquire_all_async([(&a, 1), (&b, 1)]));
     assert!(poll!(&mut unpolled).is_pending());
-    assert_eq!(caller([(&b, 1), (&a, 1)]).await.await.0, 200);
-    assert_eq!(unpolled.await, Ok(ms(300)));
+    assert_eq!(caller([(&b, 1), (&a, 1)]).await.await.0, 102);
+    // The grant at 102 ms was dated back to when its permit was there.
+    assert_eq!(unpolled.await, Ok(ms(200)));
 }
 
 #[tokio::test]

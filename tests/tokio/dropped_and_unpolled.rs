@@ -3,11 +3,11 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::Poll;
 
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, poll, stream};
-use tickbucket::{ManualClock, Quota, RateLimiter};
+use tickbucket::{Clock, ManualClock, Quota, RateLimiter, Timestamp};
 use tokio::time::{Instant, sleep};
 
 use crate::{limiter, ms, start, timed_wait, unpolled};
@@ -17,8 +17,10 @@ async fn the_loser_of_a_select_holds_nobody_up() {
     let (limiter, start) = (limiter("10/s burst 1 initial 0"), Instant::now());
     let mut loser = pin!(limiter.acquire_async(1));
     assert!(poll!(&mut loser).is_pending());
-    assert_eq!((limiter.acquire_async(1).await, start.elapsed()), (Ok(ms(200)), ms(200)));
-    assert!(loser.now_or_never().unwrap().is_ok());
+    assert_eq!((limiter.acquire_async(1).await, start.elapsed()), (Ok(ms(102)), ms(102)));
+    // The loser has its place again, ahead of a waiter that came after it.
+    let later = timed_wait(&limiter, 1).await;
+    assert_eq!((loser.await, later.await), (Ok(ms(200)), 198));
 }
 
 #[tokio::test(start_paused = true)]
@@ -30,13 +32,14 @@ async fn a_buffered_stream_whose_consumer_also_waits_gets_the_whole_rate() {
         while items.next().await.is_some() {
             limiter.acquire_async(1).await.unwrap();
         }
-        assert_eq!(start.elapsed(), ms(200) * (buffered as u32 + 6));
+        let least = ms(200) * (buffered as u32 + 6);
+        assert!((least..least.mul_f64(1.02)).contains(&start.elapsed()), "{:?}", start.elapsed());
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_waiter_behind_an_unpolled_one_follows_a_change_a_refund_and_a_drop() {
-    for (change, expected_ms) in [(0, 1200), (1, 2000), (2, 2000)] {
+    for (change, expected_ms) in [(0, 1004), (1, 1002), (2, 1002)] {
         let limiter = limiter("1/s burst 4 initial 0");
         let (mut dropped, mut unpolled) =
             (Box::pin(limiter.acquire_async(1)), pin!(limiter.acquire_async(1)));
@@ -76,18 +79,20 @@ async fn in_a_long_queue_a_waiter_behind_unpolled_ones_follows_every_drop() {
             drop(future);
             sleep(ms(1)).await;
         }
-        assert_eq!(wait.await, 100 * (ahead + between + 1), "{ahead}, {between}, {behind}");
+        let (due, waited) = (100 * (ahead + 1), wait.await);
+        assert!((due..=due + 8).contains(&waited), "{ahead}, {between}, {behind}: {waited}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn permits_that_were_taken_for_an_unpolled_waiter_come_back_when_it_is_dropped() {
+async fn nothing_is_taken_for_an_unpolled_waiter() {
     let limiter = limiter("10/s initial 0");
     let mut unpolled = Box::pin(limiter.acquire_async(5));
     assert!(poll!(&mut unpolled).is_pending());
-    assert_eq!(timed_wait(&limiter, 1).await.await, 600);
+    assert_eq!(timed_wait(&limiter, 1).await.await, 502);
+    assert_eq!(limiter.available(), 4);
     drop(unpolled);
-    assert_eq!(limiter.available(), 5);
+    assert_eq!(limiter.available(), 4);
 }
 
 #[tokio::test(start_paused = true)]
@@ -108,7 +113,7 @@ async fn on_the_manual_clock_a_crowd_gets_exact_waits_and_an_unpolled_waiter_hol
     assert!(waits.into_iter().eq((1..=300).map(|hours| Ok(ms(3_600_000) * hours))));
     let mut unpolled = pin!(limiter.acquire_async(1));
     assert!(poll!(&mut unpolled).is_pending());
-    assert_eq!(limiter.acquire_async(1).await, Ok(ms(7_200_000)));
+    assert_eq!(limiter.acquire_async(1).await, Ok(ms(3_600_002)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -172,7 +177,7 @@ async fn a_waiter_behind_an_unpolled_one_is_on_time_however_often_its_forecast_h
         tokio::time::sleep(ms(900)).await;
     }
     limiter.pause_for(ms(3_600_000)).unwrap();
-    assert_eq!(second.await, 12 * 900 + 3_600_000 + 100);
+    assert_eq!(second.await, 12 * 900 + 3_600_000);
 }
 
 #[tokio::test(start_paused = true)]
@@ -183,9 +188,91 @@ async fn a_waiter_behind_an_unpolled_one_follows_the_refusal_of_the_first() {
     let _second = unpolled(limiter.acquire_async(1));
     let third = timed_wait(&limiter, 1).await;
     tokio::time::sleep(ms(100)).await;
-    // The try pushes the first waiter past its limit, and the next arrival finds that out.
+    // The try pushes the first waiter past its limit, which it finds out at its promised time.
     limiter.try_acquire().unwrap();
-    assert!(limiter.acquire_async_within(1, Duration::ZERO).await.is_err());
     assert!(first.await.unwrap().is_err());
-    assert_eq!(third.await, 300);
+    assert_eq!(third.await, 10_002);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_thousand_unpolled_waiters_are_passed_in_five_rounds() {
+    let limiter = limiter("10/s burst 1 initial 0");
+    let join = |_| tokio::task::coop::unconstrained(limiter.acquire_async(1));
+    let _kept: Vec<_> = (0..1000).map(join).map(unpolled).collect();
+    assert_eq!(timed_wait(&limiter, 1).await.await, 110);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_misses_every_turn_holds_the_others_up_for_a_second_at_most() {
+    let limiter = limiter("10/s burst 1 initial 0");
+    let (mut loser, mut delays) = (pin!(limiter.acquire_async(1)), Vec::new());
+    for _ in 0..12 {
+        assert!(poll!(&mut loser).is_pending());
+        delays.push(timed_wait(&limiter, 1).await.await);
+        sleep(ms(1)).await;
+    }
+    // Each grant is dated 3 ms back and followed by a sleep of 1 ms, so a permit is due after 96 ms.
+    assert_eq!(delays[2..], [8, 16, 32, 64, 128, 256, 512, 1024, 1024, 1024].map(|it| 96 + it));
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_the_manual_clock_resume_reaches_a_waiter_behind_an_unpolled_one() {
+    let limiter = Arc::new(RateLimiter::with_clock(Quota::per_hour(1), ManualClock::new()));
+    limiter.pause_for(std::time::Duration::MAX).unwrap();
+    let (_first, own) = (unpolled(limiter.acquire_async(1)), Arc::clone(&limiter));
+    let second = start(async move { own.acquire_async(1).await }).await;
+    sleep(ms(10)).await;
+    limiter.resume();
+    assert!(tokio::time::timeout(ms(10), second).await.unwrap().unwrap().is_ok());
+}
+
+/// Has no timer: a sleep asks to be polled again until its time has come.
+#[derive(Clone, Debug, Default)]
+struct SpinningClock(tickbucket::SystemClock);
+
+impl Clock for SpinningClock {
+    fn now(&self) -> Timestamp {
+        self.0.now()
+    }
+
+    fn sleep_until_async(
+        &self,
+        deadline: Timestamp,
+    ) -> Option<std::pin::Pin<Box<dyn Future<Output = ()> + Send>>> {
+        let clock = self.clone();
+        Some(Box::pin(poll_fn(move |context| {
+            context.waker().wake_by_ref();
+            if clock.now() < deadline { Poll::Pending } else { Poll::Ready(()) }
+        })))
+    }
+}
+
+#[test]
+fn an_unpolled_waiter_is_passed_on_a_clock_whose_sleep_wakes_itself() {
+    let limiter =
+        RateLimiter::with_clock("1/h initial 0".parse().unwrap(), SpinningClock::default());
+    let _first = unpolled(limiter.acquire_async(1));
+    let second = unpolled(limiter.acquire_async(1));
+    limiter.set_rate(20.0).unwrap();
+    assert!(futures_executor::block_on(second).is_ok());
+}
+
+#[test]
+fn an_unpolled_waiter_is_passed_after_the_runtime_that_set_the_alarm_is_gone() {
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let limiter = RateLimiter::new("5/s burst 1 initial 0".parse().unwrap());
+    let (mut first, mut second) = (pin!(limiter.acquire_async(1)), pin!(limiter.acquire_async(1)));
+    // On a busy machine a permit may be there already.
+    let is_served = runtime.block_on(async {
+        (&mut first).now_or_never().is_some() | (&mut second).now_or_never().is_some()
+    });
+    let mut third = Box::pin(limiter.acquire_async(1));
+    let is_served = is_served | (&mut third).now_or_never().is_some();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(ms(50));
+            drop(runtime);
+        });
+        assert!(is_served || futures_executor::block_on(third).is_ok());
+    });
 }

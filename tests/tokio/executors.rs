@@ -31,8 +31,8 @@ async fn wait_in_every_way() {
     acquire_all_async([(&limiter, 1)]).await.unwrap();
     let items = ThrottledStream::new(stream::iter([1, 2]), limiter.clone());
     assert_eq!(items.try_collect::<Vec<_>>().await, Ok(vec![1, 2]));
-    // Seven permits, less what the counter and the OS clock may differ by.
-    assert!(start.elapsed() >= ms(34));
+    // Six permits, less what the counter and the OS clock may differ by.
+    assert!(start.elapsed() >= ms(29));
 }
 
 #[test]

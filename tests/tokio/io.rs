@@ -132,7 +132,8 @@ async fn writers_that_leave_or_stall_neither_share_a_slot_nor_hold_others_up() {
     sleep(ms(1)).await;
     writers.drain(..50).for_each(|writer| writer.abort());
     writers.extend((0..50).map(write));
-    for (turn, writer) in (2..).zip(writers) {
-        assert_eq!(writer.await.unwrap().unwrap(), ms(100) * turn);
+    for (turn, writer) in (1..).zip(writers) {
+        // The first waits 2 ms for the stalled one.
+        assert_eq!(writer.await.unwrap().unwrap(), (ms(100) * turn).max(ms(102)));
     }
 }

@@ -1,9 +1,17 @@
-//! Async waiting and throttled async I/O, on paused time.
+//! Waiting and throttled async I/O. Tasks run on paused time.
 
 mod acquire_all_async;
 #[cfg(feature = "keyed")]
+mod blocked_threads;
+#[cfg(feature = "keyed")]
+mod changes;
+#[cfg(feature = "keyed")]
+mod claims;
+#[cfg(feature = "keyed")]
 mod crowds;
 mod dropped_and_unpolled;
+#[cfg(feature = "keyed")]
+mod every_limiter;
 mod executors;
 mod io;
 mod io_shares;
@@ -13,7 +21,7 @@ mod plans;
 #[cfg(feature = "keyed")]
 mod priority;
 #[cfg(feature = "keyed")]
-mod rollbacks;
+mod tenants;
 mod verbs_while_waiting;
 mod waiting;
 

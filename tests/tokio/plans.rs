@@ -16,7 +16,8 @@ async fn a_waiter_is_released_when_its_call_and_its_cost_are_both_there() {
     let (plans, plan) = plans("2/s counts calls; 1000/s");
     let costs = [10, 10, 10, 1000, 900];
     let waits = join_all(costs.map(|cost| plans.acquire_async(&7, &plan, cost))).await;
-    assert_eq!(waits, [0, 0, 500, 1000, 1900].map(|millis| Ok(ms(millis))));
+    // The cost of 1,000 waited for its call, and was dated 3 ms back.
+    assert_eq!(waits, [0, 0, 500, 1000, 1897].map(|millis| Ok(ms(millis))));
 }
 
 #[tokio::test(start_paused = true)]

@@ -70,7 +70,8 @@ async fn a_crowd_gets_the_whole_rate_in_order_at_few_polls_each() {
                 })
                 .await
                 .unwrap();
-                assert!(polls <= 3 && start.elapsed() >= Duration::from_micros(50) * index);
+                // A yield, the arrival, becoming first, and the timer.
+                assert!(polls <= 4 && start.elapsed() >= Duration::from_micros(50) * index);
                 served.lock().unwrap().push(index);
             })
         });
@@ -104,7 +105,7 @@ async fn a_loop_of_grants_or_refusals_lets_other_tasks_run() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_future_dropped_while_it_yields_gives_its_permits_back() {
+async fn a_future_dropped_while_it_yields_has_taken_nothing() {
     let limiter = limiter("1000/day");
     let granted =
         (0..1000).take_while(|_| limiter.acquire_async(1).now_or_never().is_some()).count();
@@ -199,8 +200,8 @@ async fn a_limit_on_the_wait_holds_through_a_pause() {
         (head.await.unwrap().unwrap_err().reason(), start.elapsed()),
         (Reason::NotYet, ms(0))
     );
-    assert_eq!(last.await.unwrap().unwrap_err().retry_after(), Some(ms(60_100 - 1003)));
-    assert_eq!(start.elapsed(), ms(1003));
+    assert_eq!(last.await.unwrap().unwrap_err().retry_after(), Some(ms(60_100 - 1000)));
+    assert_eq!(start.elapsed(), ms(1000));
 }
 
 #[tokio::test(start_paused = true)]
@@ -231,10 +232,10 @@ async fn an_overtaken_waiter_that_is_dropped_leaves_no_debt() {
     sleep(ms(900)).await;
     limiter.try_acquire_n(9).unwrap();
     sleep(ms(300)).await;
-    assert_eq!(limiter.available(), 0);
+    assert_eq!(limiter.try_acquire().unwrap_err().retry_after(), Some(ms(700)));
     large.abort();
     assert!(large.await.is_err());
-    assert_eq!(limiter.available(), 3);
+    assert_eq!(limiter.try_acquire_up_to(10), 3);
 }
 
 #[tokio::test]
