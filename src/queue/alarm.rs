@@ -7,7 +7,7 @@ use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use super::order::{NEVER, Queue};
-use crate::clock::{Clock, Sleep, SystemClock, Ticks};
+use crate::clock::{Clock, Sleep, Ticks, runtime};
 use crate::sync::lock;
 use crate::units::Timestamp;
 
@@ -43,16 +43,17 @@ impl<C: Clock> Queue<C> {
             return;
         }
         let os_length = if self.clock.is_real() { now.until(at) } else { FALLBACK_INTERVAL };
-        let is_set = self.start(self.own_sleep(at), at, now)
-            || (self.clock.now() < at && self.start(os_sleep(os_length + OS_MARGIN), at, now));
+        // Unlike a clock's sleep, this outlasts the runtime of the task that sets it.
+        let os_sleep = async move { _ = runtime::delay(os_length + OS_MARGIN).await };
+        let is_set = self.own_sleep(at).is_some_and(|sleep| self.start(sleep, at, now))
+            || (self.clock.now() < at && self.start(Box::pin(os_sleep), at, now));
         if !is_set && self.clock.now() >= at {
             self.pass_late_waiters();
         }
     }
 
     /// Makes `sleep` the alarm, unless it is over already. Says whether the alarm is set.
-    fn start(self: &Arc<Self>, sleep: Option<Sleep>, at: Timestamp, now: Timestamp) -> bool {
-        let Some(mut sleep) = sleep else { return false };
+    fn start(self: &Arc<Self>, mut sleep: Sleep, at: Timestamp, now: Timestamp) -> bool {
         let bell = Arc::new(Bell { queue: Arc::downgrade(self), state: STARTING.into() });
         let waker = Waker::from(Arc::clone(&bell));
         if sleep.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
@@ -92,11 +93,6 @@ impl<C: Clock> Queue<C> {
         }
         self.clock.sleep_until_async(at)
     }
-}
-
-fn os_sleep(length: Duration) -> Option<Sleep> {
-    let clock = SystemClock::new();
-    clock.sleep_until_async(clock.now().after(length))
 }
 
 impl Alarm {

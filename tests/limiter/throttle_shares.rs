@@ -41,6 +41,9 @@ fn what_was_kept_does_not_pass_a_pause_or_a_rate_of_zero_and_comes_back_on_drop(
     limiter.set_rate(0.0).unwrap();
     assert_eq!(writer.write(&bytes).unwrap_err().kind(), ErrorKind::QuotaExceeded);
     limiter.set_rate(1e7).unwrap();
+    // At the very end of a pause, not even a refund stores a burst.
+    clock.advance(ms(500));
+    limiter.try_acquire_n(limiter.available()).unwrap();
     drop(writer);
     assert_eq!(limiter.available(), 1_000_000 - 16_000 + 1 - 5);
 }
