@@ -18,7 +18,7 @@ pub(super) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 /// One request's limiter, key and cost, and what it has paid.
 pub(super) struct Bill<P: ?Sized = dyn Payer> {
     pub(super) cost: u64,
-    options: WaitOptions,
+    pub(super) options: WaitOptions,
     /// The limiter's last answer. Before the first, and after a refund, it is a grant of nothing.
     pub(super) receipt: Receipt,
     /// The sum of the request's waits.
@@ -44,10 +44,6 @@ pub(super) fn take_ready<S: Clone>(inner: &mut S) -> S {
 }
 
 impl Bill {
-    pub(super) fn new(payer: impl Payer, cost: u64, options: WaitOptions) -> Box<Self> {
-        Box::new(Bill { cost, options, receipt: Ok(()).into(), waited: Duration::ZERO, payer })
-    }
-
     /// Gets the limiter's answer, and waits if that is allowed. `inner` is ready at the start, and is
     /// ready again after a grant.
     ///

@@ -81,14 +81,18 @@ impl<Request> Gate<Request> {
                 });
                 return rule(result, &look);
             }
-            let Some(receipt) = limiter.spend_now(&key, cost, options.max_wait()) else {
-                return Start::Pending(Bill::new((limiter.clone(), key), cost, options));
+            // The receipt is large, so it is moved only into a bill.
+            let spent = limiter.spend_now(&key, cost, options.max_wait());
+            let start = spent.as_ref().map(|receipt| rule(&receipt.result(), &receipt));
+            let bill = |receipt| -> Box<Bill> {
+                let payer = (Arc::clone(&limiter), key);
+                Box::new(Bill { cost, options, receipt, waited: Duration::ZERO, payer })
             };
-            let mut start = rule(&receipt.result(), &&receipt);
-            if let (true, Start::Passed(bill)) = (gate.may_refund, &mut start) {
-                bill.insert(Bill::new((limiter.clone(), key), cost, options)).receipt = receipt;
+            match start {
+                None => Start::Pending(bill(Ok(()).into())),
+                Some(Start::Passed(_)) if gate.may_refund => Start::Passed(spent.map(bill)),
+                Some(start) => start,
             }
-            start
         });
         Self { ask, cost: None, options: None, max_wait: None, is_outgoing, may_refund: false }
     }

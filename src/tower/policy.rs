@@ -44,12 +44,12 @@ pub(super) fn headers_for(
     if denied.is_some_and(|denied| denied.reason().is_fault()) {
         return None;
     }
-    let is_wanted =
-        |kept: &HeaderPolicy| Arc::ptr_eq(&kept.name, name) && *kept.quotas == *receipt.quotas();
+    let quotas = receipt.quotas();
+    let is_wanted = |it: &HeaderPolicy| Arc::ptr_eq(&it.name, name) && it.quotas.iter().eq(quotas);
     let write = |kept: &mut Vec<HeaderPolicy>| {
         let index = kept.iter().position(is_wanted).unwrap_or_else(|| {
             kept.truncate(MAX_KEPT_POLICIES - 1);
-            kept.insert(0, HeaderPolicy::new(name, receipt.quotas()));
+            kept.insert(0, HeaderPolicy::new(name, quotas));
             0
         });
         let balances = kept[index].describe(receipt.balances(), denied);
