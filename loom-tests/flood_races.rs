@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::keyed::{KeyedLimiter, PlanLimiter};
+use crate::loom_clock::LoomClock;
 use crate::plan::Plan;
-use crate::race::{LoomClock, explore, quota, spawn};
+use crate::race::{explore, quota, spawn};
 use crate::sync::LOCKS_SEEM_CONTENDED;
 
 type Keyed = Arc<KeyedLimiter<u64, LoomClock>>;
@@ -88,7 +89,7 @@ fn a_flood_sees_a_reset_alone_and_an_old_copy_is_not_used_under_a_new_mark() {
 fn a_flood_gets_each_permit_once_and_its_wait_counts_the_grant() {
     explore(Some(2), || {
         let (limiter, clock) = flooded();
-        clock.advance(1_000_000_000);
+        clock.advance(SECOND);
         let other = Arc::clone(&limiter);
         let theirs = spawn(move || other.try_acquire(&1).is_ok());
         assert_ne!(limiter.try_acquire(&1).is_ok(), theirs.join().unwrap());
@@ -100,7 +101,7 @@ fn a_flood_gets_each_permit_once_and_its_wait_counts_the_grant() {
 fn a_copy_that_is_made_just_before_a_grant_is_not_used_after_it() {
     explore(Some(2), || {
         let (limiter, clock) = flooded();
-        clock.advance(1_000_000_000);
+        clock.advance(SECOND);
         let other = Arc::clone(&limiter);
         let copier = spawn(move || wait_for_two(&other));
         limiter.try_acquire(&1).unwrap();
@@ -113,7 +114,7 @@ fn a_copy_that_is_made_just_before_a_grant_is_not_used_after_it() {
 fn a_flood_of_a_key_that_is_forgotten_gets_one_burst() {
     explore(Some(2), || {
         let (limiter, clock) = flooded();
-        clock.advance(2_000_000_000);
+        clock.advance(2 * SECOND);
         let other = Arc::clone(&limiter);
         let sweeper = spawn(move || other.sweep());
         assert_eq!(wait_for_two(&limiter), Duration::ZERO);

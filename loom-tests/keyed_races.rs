@@ -1,17 +1,16 @@
 //! The map of keys: its count, its cap, and forgetting keys while they are in use.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::error::Reason;
 use crate::keyed::{KeyedLimiter, PlanLimiter};
+use crate::loom_clock::LoomClock;
 use crate::plan::Plan;
-use crate::race::{LoomClock, explore, quota, spawn};
+use crate::race::{explore, on_thread, quota, spawn};
 
-type Keyed = Arc<KeyedLimiter<u64, LoomClock>>;
+pub type Keyed = Arc<KeyedLimiter<u64, LoomClock>>;
 
-const SECOND_NANOS: u64 = 1_000_000_000;
-
-fn keyed(text: &str, max_keys: usize) -> (Keyed, LoomClock) {
+pub fn keyed(text: &str, max_keys: usize) -> (Keyed, LoomClock) {
     let clock = LoomClock::default();
     (
         Arc::new(
@@ -31,7 +30,7 @@ fn race<const N: usize>(limiter: &Keyed, keys: [u64; N]) -> [bool; N] {
 }
 
 /// With two shards, these pairs include keys that share one and keys that do not.
-const PAIRS: [[u64; 2]; 3] = [[1, 2], [1, 3], [2, 3]];
+pub const PAIRS: [[u64; 2]; 3] = [[1, 2], [1, 3], [2, 3]];
 
 #[test]
 fn a_new_key_is_added_once() {
@@ -59,7 +58,7 @@ fn a_key_that_is_forgotten_as_it_is_used_loses_no_debit_and_no_place() {
         explore(Some(3), move || {
             let (limiter, clock) = keyed("1/s", 1);
             limiter.try_acquire(&old).unwrap();
-            clock.advance(SECOND_NANOS);
+            clock.advance(Duration::from_secs(1));
             let [a, b] = race(&limiter, [old, new]);
             assert_eq!((a != b, limiter.len()), (true, 1));
             assert!(limiter.try_acquire(&old).is_err() && limiter.try_acquire(&new).is_err());
@@ -96,51 +95,15 @@ fn two_plans_at_once_mint_nothing() {
     });
 }
 
-#[cfg(feature = "async")]
 #[test]
-fn a_key_with_a_waiter_keeps_its_place_and_misses_no_refund() {
-    use crate::queue_races::Task;
-
-    for [waited_for, new] in PAIRS {
-        explore(Some(3), move || {
-            let (limiter, clock) = keyed("1/s", 1);
-            limiter.try_acquire(&waited_for).unwrap();
-            let wait = || {
-                let limiter = Arc::clone(&limiter);
-                Task::start(async move { limiter.acquire_async(&waited_for, 1).await })
-            };
-            let mut task = wait();
-            clock.advance(SECOND_NANOS);
-            let newcomer = Arc::clone(&limiter);
-            let newcomer =
-                spawn(move || newcomer.try_acquire(&new).map_err(|denied| denied.reason()));
-            limiter.refund(&waited_for, 1);
-            assert_eq!(
-                (newcomer.join().unwrap(), task.is_granted()),
-                (Err(Reason::TooManyKeys), true)
-            );
-        });
-    }
-}
-
-#[cfg(feature = "async")]
-#[test]
-fn permits_that_are_rolled_back_as_their_key_is_reset_do_not_come_back_after_it() {
-    use crate::queue_races::Task;
-
-    explore(Some(3), || {
-        let (limiter, _) = keyed("4/s", 1);
-        limiter.try_acquire_n(&1, 4).unwrap();
-        let waiting = Arc::clone(&limiter);
-        let task = Task::start(async move { waiting.acquire_async(&1, 4).await });
-        limiter.refund(&1, 4);
-        let resetter = Arc::clone(&limiter);
-        let reset = spawn(move || {
-            resetter.reset(&1);
-            resetter.try_acquire_n(&1, 4).unwrap();
-        });
-        drop(task);
-        reset.join().unwrap();
-        assert_eq!(limiter.available(&1), 0);
+fn a_row_that_is_restored_during_a_change_of_period_still_counts() {
+    explore(Some(2), || {
+        let (saved, _) = keyed("4/min", 1);
+        saved.try_acquire_n(&1, 3).unwrap();
+        let ((limiter, _), (_, row)) = (keyed("4/min", 1), saved.usage().remove(0));
+        let change = on_thread(&limiter, |limiter| limiter.set_quota(quota("4/h")).unwrap());
+        limiter.restore(&1, &row).unwrap();
+        change.join().unwrap();
+        assert_eq!(limiter.available(&1), 1);
     });
 }

@@ -38,17 +38,24 @@ mod units;
 
 #[path = "../tests/model/exact.rs"]
 mod exact;
+mod loom_clock;
 mod race;
 mod sequential;
+#[cfg(feature = "async")]
+mod task;
 
 mod bare_races;
+mod blocking_races;
+#[cfg(feature = "async")]
+mod claim_races;
 mod exact_races;
 #[cfg(feature = "keyed")]
 mod flood_races;
+#[cfg(all(feature = "async", feature = "keyed"))]
+mod key_queue_races;
 #[cfg(feature = "keyed")]
 mod keyed_races;
-#[cfg(all(feature = "async", feature = "keyed"))]
-mod plan_queue_races;
+mod pause_races;
 #[cfg(feature = "async")]
 mod queue_races;
 mod slack_races;

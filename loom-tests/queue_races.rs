@@ -1,77 +1,19 @@
-//! The queue of async waiters. No timer ever ends here, so a lost wake-up stays lost.
+//! The queue's order, its wake-ups and its alarm. No model lets a waiter's own timer make up for a lost
+//! wake-up: the clock moves by milliseconds at most, and the permits come from refunds.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
-use crate::error::Denied;
-use crate::limiter::{RateLimiter, acquire_all_async};
-use crate::race::{LoomClock, explore, quota, spawn};
+use crate::limiter::acquire_all_async;
+use crate::loom_clock::LoomClock;
+use crate::queue::WaitOptions;
+use crate::race::{Limiter, explore, limiter, on_thread, quota, spawn};
+use crate::task::{Task, granted, wait, wait_with};
 
-type Limiter = Arc<RateLimiter<LoomClock>>;
-type Answer = Result<Duration, Denied>;
-
-const SECOND_NANOS: u64 = 1_000_000_000;
-
-/// A future that has been polled once, and is polled again only if it has been woken.
-pub struct Task {
-    future: Pin<Box<dyn Future<Output = Answer> + Send>>,
-    is_woken: Arc<Flag>,
-    answer: Option<Answer>,
-}
-
-struct Flag(AtomicBool);
-
-impl Wake for Flag {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
-    }
-}
-
-impl Task {
-    pub fn start(future: impl Future<Output = Answer> + Send + 'static) -> Self {
-        let mut task =
-            Self { future: Box::pin(future), is_woken: Arc::new(Flag(true.into())), answer: None };
-        task.poll_if_woken();
-        task
-    }
-
-    pub fn is_granted(&mut self) -> bool {
-        while self.poll_if_woken() {}
-        self.answer.is_some_and(|answer| answer.is_ok())
-    }
-
-    fn poll_if_woken(&mut self) -> bool {
-        let is_due = self.answer.is_none() && self.is_woken.0.swap(false, Relaxed);
-        let waker = Waker::from(Arc::clone(&self.is_woken));
-        if is_due
-            && let Poll::Ready(answer) = self.future.as_mut().poll(&mut Context::from_waker(&waker))
-        {
-            self.answer = Some(answer);
-        }
-        is_due
-    }
-}
-
-fn limiter(text: &str, clock: &LoomClock) -> Limiter {
-    Arc::new(RateLimiter::with_clock(quota(text), clock.clone()))
-}
-
-fn wait(limiter: &Limiter, permits: u64) -> Task {
-    let limiter = Arc::clone(limiter);
-    Task::start(async move { limiter.acquire_async(permits).await })
-}
-
-fn on_thread<T: Send + 'static>(
-    limiter: &Limiter,
-    work: impl FnOnce(&Limiter) -> T + Send + 'static,
-) -> loom::thread::JoinHandle<T> {
-    let limiter = Arc::clone(limiter);
-    spawn(move || work(&limiter))
-}
+const EMPTY: &str = "1/s burst 2 initial 0";
+/// How long after it is woken a task is late.
+const PATIENCE: Duration = Duration::from_millis(2);
 
 #[test]
 fn an_arrival_misses_no_refund_and_no_change() {
@@ -79,86 +21,186 @@ fn an_arrival_misses_no_refund_and_no_change() {
         [|limiter| limiter.refund(2), |limiter| limiter.set_quota(quota("unlimited")).unwrap()];
     for change in changes {
         explore(Some(3), move || {
-            let limiter = limiter("1/s burst 2 initial 0", &LoomClock::default());
-            let (task, change) =
-                (on_thread(&limiter, |limiter| wait(limiter, 2)), on_thread(&limiter, change));
-            change.join().unwrap();
+            let limiter = limiter(EMPTY, &LoomClock::default());
+            let task = on_thread(&limiter, |limiter| wait(limiter, 2));
+            change(&limiter);
             assert!(task.join().unwrap().is_granted());
         });
     }
 }
 
 #[test]
-fn a_newcomer_never_passes_a_waiter() {
-    explore(Some(2), || {
-        let limiter = limiter("1/s burst 3 initial 0", &LoomClock::default());
-        let mut first = wait(&limiter, 2);
-        let (second, refund) = (
-            on_thread(&limiter, |limiter| wait(limiter, 1)),
-            on_thread(&limiter, |limiter| limiter.refund(2)),
-        );
-        refund.join().unwrap();
-        let mut second = second.join().unwrap();
-        assert_eq!(
-            (first.is_granted(), second.is_granted(), limiter.available()),
-            (true, false, 0)
-        );
+fn an_arrival_misses_no_resume_and_no_cancel() {
+    explore(Some(3), || {
+        let limiter = limiter("1/s burst 2", &LoomClock::default());
+        limiter.pause_for(Duration::MAX).unwrap();
+        let task = on_thread(&limiter, |limiter| wait(limiter, 1));
+        limiter.resume();
+        assert!(task.join().unwrap().is_granted());
+    });
+    explore(Some(3), || {
+        let limiter = limiter("1/s burst 2", &LoomClock::default());
+        let reservation = limiter.reserve(2).unwrap();
+        let task = on_thread(&limiter, |limiter| wait(limiter, 1));
+        assert!(limiter.cancel(reservation));
+        assert!(task.join().unwrap().is_granted());
     });
 }
 
 #[test]
-fn a_drop_that_races_its_grant_passes_the_permits_on() {
-    explore(Some(2), || {
-        let limiter = limiter("1/s burst 2 initial 0", &LoomClock::default());
+fn a_newcomer_never_passes_a_waiter() {
+    explore(Some(3), || {
+        let limiter = limiter(EMPTY, &LoomClock::default());
+        let mut first = wait(&limiter, 2);
+        let second = on_thread(&limiter, |limiter| wait(limiter, 1));
+        limiter.refund(2);
+        assert_eq!(granted([&mut second.join().unwrap(), &mut first]), [false, true]);
+        assert_eq!(limiter.available(), 0);
+    });
+}
+
+#[test]
+fn a_higher_priority_goes_first_and_then_wakes_the_waiter_that_it_passed() {
+    explore(Some(3), || {
+        let limiter = limiter(EMPTY, &LoomClock::default());
+        let options = WaitOptions::new().with_priority(1);
+        let urgent = on_thread(&limiter, move |limiter| wait_with(limiter, 1, options));
+        let (mut plain, mut urgent) = (wait(&limiter, 1), urgent.join().unwrap());
+        limiter.refund(1);
+        assert_eq!(granted([&mut plain, &mut urgent]), [false, true]);
+        limiter.refund(1);
+        assert!(plain.is_granted());
+    });
+}
+
+#[test]
+fn a_dropped_waiter_passes_its_wake_up_on() {
+    explore(Some(3), || {
+        let limiter = limiter(EMPTY, &LoomClock::default());
         let (first, mut second) = (wait(&limiter, 2), wait(&limiter, 1));
-        let threads =
-            [spawn(move || drop(first)), on_thread(&limiter, |limiter| limiter.refund(2))];
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        let dropper = spawn(move || drop(first));
+        limiter.refund(2);
+        dropper.join().unwrap();
         assert_eq!((second.is_granted(), limiter.available()), (true, 1));
     });
+    explore(Some(3), || {
+        let limiter = limiter("1/s burst 2 initial 1", &LoomClock::default());
+        let first = wait(&limiter, 2);
+        let second = on_thread(&limiter, |limiter| wait(limiter, 1));
+        drop(first);
+        assert!(second.join().unwrap().is_granted());
+    });
 }
 
 #[test]
-fn a_try_gets_nothing_while_a_claim_is_lifted_for_a_change() {
-    explore(Some(2), || {
+fn the_alarm_is_set_for_the_earlier_of_two_times() {
+    // The arrival sets it for when the first waiter is due, and the refund for 2 ms from now.
+    explore(Some(3), || {
         let clock = LoomClock::default();
-        let limiter = limiter("1/s burst 4 initial 0", &clock);
-        let mut waiter = wait(&limiter, 4);
-        clock.advance(4 * SECOND_NANOS);
-        limiter.try_acquire_n(2).unwrap();
-        // Any look at the queue finds the waiter overtaken, and claims its permits.
-        drop(wait(&limiter, 1));
-        let change = on_thread(&limiter, |limiter| limiter.set_rate(2.0).unwrap());
-        assert!(on_thread(&limiter, |limiter| limiter.try_acquire()).join().unwrap().is_err());
-        change.join().unwrap();
-        clock.advance(SECOND_NANOS);
-        drop(wait(&limiter, 1));
-        assert_eq!((waiter.is_granted(), limiter.available()), (true, 0));
+        let limiter = limiter(EMPTY, &clock);
+        let _never_polled = wait(&limiter, 1);
+        let second = on_thread(&limiter, |limiter| wait(limiter, 1));
+        limiter.refund(1);
+        let mut second = second.join().unwrap();
+        assert!(!second.is_granted());
+        clock.advance(PATIENCE);
+        assert!(second.is_granted());
     });
 }
 
 #[test]
-fn a_handle_takes_no_seat_out_of_a_waiters_request() {
-    explore(Some(2), || {
-        let limiter = limiter("1/s burst 128 initial 64 slack 100s", &LoomClock::default());
-        let mut waiter = wait(&limiter, 128);
-        let handle = on_thread(&limiter, |limiter| {
-            let mut local = limiter.local_owned();
-            local.try_acquire().map(|()| local)
-        });
+fn the_alarm_rings_though_its_time_comes_while_it_is_being_set() {
+    explore(Some(3), || {
+        let clock = LoomClock::moving();
+        let limiter = limiter(EMPTY, &clock);
+        let _never_polled = wait(&limiter, 1);
         limiter.refund(1);
-        let _local = handle.join().unwrap().unwrap();
-        limiter.refund(128);
-        assert!(waiter.is_granted());
+        let second = on_thread(&limiter, |limiter| wait(limiter, 1));
+        clock.advance(PATIENCE);
+        assert!(second.join().unwrap().is_granted());
     });
+}
+
+#[test]
+fn the_alarm_is_set_again_while_it_rings() {
+    // The ring for the first waiter wakes the second, which is not polled either.
+    explore(Some(3), || {
+        let clock = LoomClock::moving();
+        let limiter = limiter(EMPTY, &clock);
+        let _never_polled = [wait(&limiter, 1), wait(&limiter, 1)];
+        limiter.refund(1);
+        let third = on_thread(&limiter, |limiter| wait(limiter, 1));
+        clock.advance(PATIENCE);
+        let mut third = third.join().unwrap();
+        assert!(!third.is_granted());
+        clock.advance(PATIENCE);
+        assert!(third.is_granted());
+    });
+}
+
+#[test]
+fn the_alarm_races_the_poll_of_a_late_waiter_which_keeps_its_place() {
+    explore(Some(3), || {
+        let clock = LoomClock::moving();
+        let limiter = limiter(EMPTY, &clock);
+        let (first, mut second) = (wait(&limiter, 2), wait(&limiter, 1));
+        limiter.refund(1);
+        let first = spawn(move || first.polled());
+        clock.advance(PATIENCE);
+        let mut first = first.join().unwrap();
+        assert_eq!(granted([&mut first, &mut second]), [false, false]);
+        limiter.refund(1);
+        assert_eq!(granted([&mut second, &mut first]), [false, true]);
+        limiter.refund(1);
+        assert!(second.is_granted());
+    });
+}
+
+/// Takes each of the limiter's locks when it is woken and when it is dropped.
+struct CallsBack(Limiter);
+
+impl Wake for CallsBack {
+    fn wake(self: Arc<Self>) {}
+}
+
+impl Drop for CallsBack {
+    fn drop(&mut self) {
+        self.0.set_rate(1.0).unwrap();
+    }
+}
+
+#[test]
+fn no_waker_is_woken_or_dropped_under_a_lock() {
+    let events: [fn(&Limiter); 4] = [
+        |limiter| limiter.refund(1),
+        |limiter| limiter.set_rate(2.0).unwrap(),
+        |limiter| limiter.pause_for(PATIENCE).unwrap(),
+        |_| (),
+    ];
+    for event in events {
+        explore(None, move || {
+            let limiter = limiter(EMPTY, &LoomClock::default());
+            // The second has no timer, so the queue has the only clone of its waker.
+            let first = wait(&limiter, 2);
+            let mut second = Box::pin(limiter.acquire_async(1));
+            let mut poll = || {
+                let waker = Waker::from(Arc::new(CallsBack(Arc::clone(&limiter))));
+                assert!(second.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+            };
+            poll();
+            poll();
+            drop(first);
+            poll();
+            event(&limiter);
+        });
+    }
 }
 
 #[test]
 fn callers_of_two_limiters_in_opposite_orders_never_block_each_other() {
-    explore(Some(1), || {
+    explore(Some(2), || {
         let clock = LoomClock::default();
-        let (a, b) =
-            (limiter("1/s burst 2 initial 0", &clock), limiter("1/s burst 2 initial 0", &clock));
+        let (a, b) = (limiter(EMPTY, &clock), limiter(EMPTY, &clock));
         let threads = [(&a, &b), (&b, &a)].map(|(first, second)| {
             let (first, second) = (Arc::clone(first), Arc::clone(second));
             spawn(move || {
@@ -166,14 +208,10 @@ fn callers_of_two_limiters_in_opposite_orders_never_block_each_other() {
             })
         });
         let mut tasks = threads.map(|thread| thread.join().unwrap());
-        for granted in [1, 2] {
+        for expected in [1, 2] {
             a.refund(1);
             b.refund(1);
-            tasks.iter_mut().for_each(|task| _ = task.is_granted());
-            assert_eq!(
-                tasks.iter_mut().filter_map(|task| task.is_granted().then_some(())).count(),
-                granted
-            );
+            assert_eq!(granted(tasks.each_mut()).into_iter().filter(|it| *it).count(), expected);
             assert_eq!((a.available(), b.available()), (0, 0));
         }
     });

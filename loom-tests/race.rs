@@ -1,15 +1,13 @@
 //! A race: some calls made first, then several threads' calls at once, then a look at the result.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::clock::{Clock, Sleep};
 use crate::error::Denied;
 use crate::limiter::{LocalLimiter, RateLimiter, Reservation};
+use crate::loom_clock::{LoomClock, last_reading_nanos};
 use crate::quota::Quota;
 use crate::sync::SPURIOUS_FAILURES;
-use crate::units::Timestamp;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Call {
@@ -23,6 +21,7 @@ pub enum Call {
     Charge(u64),
     Change(&'static str),
     Pause(Duration),
+    Resume,
     /// Through this thread's handle. The first thread inherits the set-up's.
     Local(u64),
     DropLocal,
@@ -53,6 +52,12 @@ pub struct Race {
 
 /// The answers of each thread, and then those of the calls after the race.
 pub type Outcome = Vec<Vec<Answer>>;
+
+pub type Limiter = Arc<RateLimiter<LoomClock>>;
+
+pub fn limiter(text: &str, clock: &LoomClock) -> Limiter {
+    Arc::new(RateLimiter::with_clock(quota(text), clock.clone()))
+}
 
 pub fn quota(text: &str) -> Quota {
     text.parse().unwrap()
@@ -86,8 +91,8 @@ impl Race {
 
     fn run(&self) -> Outcome {
         let moves = self.threads.iter().flatten().any(|call| matches!(call, Call::Advance(_)));
-        let clock = LoomClock { ordered: moves.then(Arc::default), ..LoomClock::default() };
-        let limiter = Arc::new(RateLimiter::with_clock(quota(self.quota), clock.clone()));
+        let clock = if moves { LoomClock::moving() } else { LoomClock::default() };
+        let limiter = limiter(self.quota, &clock);
         let caller = || Caller {
             limiter: Arc::clone(&limiter),
             clock: clock.clone(),
@@ -120,7 +125,7 @@ impl Race {
 }
 
 struct Caller {
-    limiter: Arc<RateLimiter<LoomClock>>,
+    limiter: Limiter,
     clock: LoomClock,
     reservations: Vec<Reservation>,
     local: Option<LocalLimiter<'static, LoomClock>>,
@@ -133,8 +138,7 @@ impl Caller {
 
     fn call(&mut self, call: Call) -> Answer {
         let limiter = &self.limiter;
-        let after =
-            |wait: Duration| LAST_READING.with(|reading| reading.get()) + wait.as_nanos() as u64;
+        let after = |wait: Duration| last_reading_nanos() + wait.as_nanos() as u64;
         let answer = |permits, result: Result<Duration, Denied>| match result {
             Ok(wait) => Answer::Granted(permits, after(wait)),
             Err(denied) => Answer::Refused(denied.retry_after().map(after)),
@@ -167,46 +171,10 @@ impl Caller {
             Call::Charge(permits) => limiter.charge(permits).unwrap(),
             Call::Change(text) => limiter.set_quota(quota(text)).unwrap(),
             Call::Pause(pause) => limiter.pause_for(pause).unwrap(),
-            Call::Advance(by) => _ = self.clock.advance(by.as_nanos() as u64),
+            Call::Resume => limiter.resume(),
+            Call::Advance(by) => self.clock.advance(by),
         }
         Answer::Nothing
-    }
-}
-
-loom::thread_local! {
-    static LAST_READING: std::cell::Cell<u64> = std::cell::Cell::new(0);
-}
-
-/// Always gives the latest time, as a real clock does, and orders no other memory.
-#[derive(Clone, Debug, Default)]
-pub struct LoomClock {
-    nanos: Arc<std::sync::atomic::AtomicU64>,
-    /// Touched before each use of a clock that moves during the race, so that loom tries the uses
-    /// in every order. For a clock that stands still that would only repeat executions.
-    ordered: Option<Arc<loom::sync::atomic::AtomicU64>>,
-}
-
-impl LoomClock {
-    pub fn advance(&self, by_nanos: u64) -> u64 {
-        if let Some(ordered) = &self.ordered {
-            ordered.fetch_add(0, Relaxed);
-        }
-        self.nanos.fetch_add(by_nanos, Relaxed)
-    }
-}
-
-impl Clock for LoomClock {
-    const KEY_GRACE: Duration = Duration::ZERO;
-
-    fn now(&self) -> Timestamp {
-        let nanos = self.advance(0);
-        LAST_READING.with(|reading| reading.set(nanos));
-        Timestamp::from_nanos(nanos)
-    }
-
-    /// No timer ever ends, so a waiter that is not woken stays asleep.
-    fn sleep_until_async(&self, _: Timestamp) -> Option<Sleep> {
-        Some(Box::pin(std::future::pending()))
     }
 }
 
@@ -215,6 +183,15 @@ pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> loom::thread::JoinHandle<T> {
     loom::thread::Builder::new().stack_size(1 << 15).spawn(work).unwrap()
+}
+
+/// Runs `work` on a thread of the model, with a clone of `shared`.
+pub fn on_thread<S: Clone + Send + 'static, T: Send + 'static>(
+    shared: &S,
+    work: impl FnOnce(&S) -> T + Send + 'static,
+) -> loom::thread::JoinHandle<T> {
+    let shared = shared.clone();
+    spawn(move || work(&shared))
 }
 
 /// Runs `model` in each order that loom finds with up to that many preemptions, or with any number.

@@ -135,8 +135,9 @@ impl World {
             Call::UpTo(_) | Call::Available => {
                 let mut model = self.model.clone();
                 model.advance(&now);
-                let has_store =
-                    model.free_at == now && !matches!(model.limit.policy, Policy::WarmUp { .. });
+                let has_store = model.free_at == now
+                    && model.paused_for(&now) == exact(0)
+                    && !matches!(model.limit.policy, Policy::WarmUp { .. });
                 let stored = if has_store { whole(model.stored) } else { 0 };
                 let Call::UpTo(permits) = call else { return Answer::Count(stored) };
                 if stored > 0 {
@@ -154,8 +155,9 @@ impl World {
             Call::Charge(permits) => self.changed().take(permits, &now),
             Call::Refund(permits) => self.changed().refund(permits, &now),
             Call::Change(text) => self.changed().change(limit(text), &now),
-            Call::Pause(pause) => self.changed().pause(&(now + exact(pause.as_nanos()))),
+            Call::Pause(pause) => self.changed().pause(&now, &now + exact(pause.as_nanos())),
             Call::Advance(by) => self.now_nanos += by.as_nanos() as u64,
+            Call::Resume => unreachable!("the exact model cannot resume"),
             Call::Local(_) | Call::DropLocal => {
                 unreachable!("handles need slack, and so have no exact order")
             }
