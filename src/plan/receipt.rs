@@ -175,16 +175,3 @@ impl From<Result<(), Denied>> for Receipt {
         }
     }
 }
-
-/// To a limiter of plans, a receipt that no plan answered is one of `unlimited`, which counts nothing.
-#[cfg(feature = "keyed")]
-impl std::ops::Deref for ReceiptPlan {
-    type Target = Plan;
-
-    fn deref(&self) -> &Plan {
-        static UNLIMITED: std::sync::LazyLock<Plan> = std::sync::LazyLock::new(|| {
-            Plan::new([Quota::unlimited()]).expect("`unlimited` may stand in a plan")
-        });
-        if let Self::Plan(plan) = self { plan } else { &UNLIMITED }
-    }
-}
