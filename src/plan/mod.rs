@@ -13,14 +13,14 @@ use std::sync::Arc;
 
 use crate::bucket::PreparedQuota;
 use crate::quota::{Policy, Quota, QuotaError};
-#[cfg(feature = "keyed")]
-pub(crate) use terms::{CountId, slot_order};
+#[cfg(any(feature = "async", feature = "keyed"))]
+pub(crate) use balance::Balances;
 #[cfg(any(feature = "async", feature = "keyed"))]
 pub use {balance::Balance, receipt::Receipt};
-#[cfg(any(feature = "async", feature = "keyed"))]
+#[cfg(feature = "keyed")]
 pub(crate) use {
-    balance::Balances,
     receipt::{ReceiptPlan, Serials},
+    terms::{CountId, slot_order},
 };
 
 pub(crate) const MAX_QUOTAS: usize = 8;
