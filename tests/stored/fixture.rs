@@ -5,8 +5,6 @@ use std::time::Duration;
 use serde::Deserialize;
 use tickbucket::{Balance, Denied, Plan, Reason};
 
-use crate::EXPECTS_V0_2;
-
 #[derive(Deserialize)]
 pub struct Fixture<Stored> {
     pub name: String,
@@ -82,10 +80,6 @@ impl Step {
         self.granted.or(self.refused)
     }
 
-    pub fn differs_by_release(&self) -> bool {
-        self.v0_2.is_some()
-    }
-
     fn fault(&self, answer: &Answer) -> Option<String> {
         assert_eq!(self.v0_2.is_some(), self.why.is_some(), "a new answer needs its reason");
         let tried = answer.tried.map(|tried| tried.map_err(|denied| denied.reason()));
@@ -93,7 +87,7 @@ impl Step {
         if tried != expected {
             return Some(format!("the try gave {tried:?}, and not {expected:?}"));
         }
-        let expected = self.v0_2.as_ref().filter(|_| EXPECTS_V0_2).unwrap_or(&self.v0_1);
+        let expected = self.v0_2.as_ref().unwrap_or(&self.v0_1);
         let left = answer.remaining_text();
         (left != *expected).then(|| format!("{left} left, and not {expected}"))
     }

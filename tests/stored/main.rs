@@ -16,9 +16,6 @@ use server::Server;
 use tickbucket::Quota;
 use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
 
-/// Whether a step that has an answer `v0_2` must give that one, and not its `v0_1`.
-const EXPECTS_V0_2: bool = true;
-
 fn quota(text: &str) -> Quota {
     text.parse().unwrap()
 }

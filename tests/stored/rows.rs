@@ -6,7 +6,7 @@ use serde::Deserialize;
 use tickbucket::{KeyedLimiter, ManualClock, PlanLimiter, Timestamp, Usage};
 
 use crate::fixture::{self, Answer, Fixture, Limit, Step};
-use crate::{EXPECTS_V0_2, quota};
+use crate::quota;
 
 const KEY: &u64 = &7;
 
@@ -85,16 +85,20 @@ fn rows_that_are_restored_twice_count_once() {
 fn rows_that_are_restored_later_give_the_same_answers() {
     let mut found = Vec::new();
     for fixture in fixtures() {
-        // In 0.1, the time of the restore changed what carried over to another quota, and a
-        // `KeyedLimiter` rounded the count up again as it restored.
-        let depended_on_time =
-            |step: &Step| step.differs_by_release() || matches!(step.limit(), Limit::Lone(_));
-        if EXPECTS_V0_2 || !fixture.steps.iter().any(depended_on_time) {
-            let looks = fixture.steps.iter().take_while(|step| step.cost().is_none()).count();
-            for first_step in 1..fixture.steps.len().min(looks + 1) {
-                found.extend(faults(&fixture, 1, first_step));
-            }
+        let looks = fixture.steps.iter().take_while(|step| step.cost().is_none()).count();
+        for first_step in 1..fixture.steps.len().min(looks + 1) {
+            found.extend(faults(&fixture, 1, first_step));
         }
+    }
+    assert!(found.is_empty(), "{found:#?}");
+}
+
+#[test]
+fn rows_may_be_restored_in_any_order() {
+    let (mut found, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
+    for mut fixture in (0..8).flat_map(|_| fixtures()) {
+        random.shuffle(&mut fixture.stored);
+        found.extend(faults(&fixture, 1, 0));
     }
     assert!(found.is_empty(), "{found:#?}");
 }
