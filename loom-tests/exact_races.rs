@@ -43,9 +43,12 @@ fn pairs(change: &'static str) -> Vec<[Call; 2]> {
 fn every_pair(quota: &'static str, change: &'static str, before: &[Call]) {
     for [a, b] in pairs(change) {
         // A warm-up's bound moves every second, and each move multiplies the executions.
-        let max_preemptions = (quota == WARM_UP).then_some(2);
+        let (max_preemptions, with_the_clock) =
+            if quota == WARM_UP { (Some(2), 1) } else { (None, 2) };
         Race { max_preemptions, ..Race::new(quota, before, &[&[a], &[b]]) }.assert_sequential();
-        Race::new(quota, before, &[&[a], &[b], &[A_MOMENT]]).preempted(2).assert_sequential();
+        Race::new(quota, before, &[&[a], &[b], &[A_MOMENT]])
+            .preempted(with_the_clock)
+            .assert_sequential();
     }
 }
 

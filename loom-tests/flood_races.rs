@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::keyed::{KeyedLimiter, PlanLimiter};
 use crate::loom_clock::LoomClock;
 use crate::plan::Plan;
-use crate::race::{explore, quota, spawn};
+use crate::race::{explore, on_thread, quota, spawn};
 use crate::sync::LOCKS_SEEM_CONTENDED;
 
 type Keyed = Arc<KeyedLimiter<u64, LoomClock>>;
@@ -83,6 +83,20 @@ fn a_flood_sees_a_reset_alone_and_an_old_copy_is_not_used_under_a_new_mark() {
         assert_eq!([wait_for_two(&limiter), marker.join().unwrap()], [3 * SECOND; 2]);
         LOCKS_SEEM_CONTENDED.set(false);
     });
+}
+
+#[test]
+fn a_thread_whose_last_call_was_refused_from_a_copy_follows_a_refund_and_spares_another_key() {
+    for key in [1, 2] {
+        explore(Some(3), move || {
+            let (limiter, _) = flooded();
+            let refund = on_thread(&limiter, |limiter| limiter.refund(&1, 2));
+            let granted_meanwhile = limiter.try_acquire_n(&key, 2).is_ok();
+            refund.join().unwrap();
+            assert!(granted_meanwhile || key == 1);
+            assert_ne!(granted_meanwhile, limiter.try_acquire_n(&key, 2).is_ok());
+        });
+    }
 }
 
 #[test]

@@ -74,6 +74,19 @@ fn a_higher_priority_goes_first_and_then_wakes_the_waiter_that_it_passed() {
 }
 
 #[test]
+fn a_waiter_that_is_first_again_hears_of_a_refund_that_came_while_it_was_not() {
+    explore(Some(3), || {
+        let limiter = limiter(EMPTY, &LoomClock::default());
+        let mut plain = wait(&limiter, 1);
+        let urgent = wait_with(&limiter, 2, WaitOptions::new().with_priority(1));
+        let dropper = spawn(move || drop(urgent));
+        limiter.refund(1);
+        dropper.join().unwrap();
+        assert!(plain.is_granted());
+    });
+}
+
+#[test]
 fn a_dropped_waiter_passes_its_wake_up_on() {
     explore(Some(3), || {
         let limiter = limiter(EMPTY, &LoomClock::default());

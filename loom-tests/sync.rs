@@ -29,6 +29,16 @@ pub fn stripe_index() -> usize {
     0
 }
 
+loom::thread_local!(static LAST_FLOODED: Cell<usize> = Cell::new(0));
+
+pub fn last_flooded() -> usize {
+    LAST_FLOODED.with(Cell::get)
+}
+
+pub fn set_last_flooded(map_id: usize) {
+    LAST_FLOODED.with(|last| last.set(map_id));
+}
+
 /// A count that went on from one run of a model to the next would make some runs yield.
 pub fn async_calls() -> u16 {
     0
