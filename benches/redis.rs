@@ -1,5 +1,5 @@
-//! Decisions a second on Redis: beside a bare `PING`, beside the least script that could decide, and
-//! for a plan beside one quota. It starts its own `redis-server`.
+//! Decisions a second on Redis, beside a bare `PING` and beside the least script that could decide. Then the rate
+//! that waiters get, on one instance and on three. It starts its own `redis-server`.
 //!
 //! `cargo bench --features redis --bench redis`
 
@@ -7,8 +7,10 @@
 mod server;
 mod support;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use futures_util::future::join_all;
 use redis::aio::MultiplexedConnection;
@@ -18,30 +20,22 @@ use support::{Load, Run, Subject, median, paired, ratio};
 use tickbucket::Plan;
 use tickbucket::redis::{RedisLimiter, RedisPlanLimiter};
 use tokio::runtime::{Builder, Runtime};
+use tokio::time::{timeout, timeout_at};
 
 /// The least that any script can do to decide on the server's clock.
 const BARE_SCRIPT: &str = "redis.call('TIME') redis.call('GET', KEYS[1]) \
     redis.call('SET', KEYS[1], 'state', 'PX', '1000') return 0";
-
-/// The least that a script can do to keep a bucket in the format that every release reads. It never
-/// refuses, and checks nothing, so no real script for that format can be as fast.
-const LEAST_TEXT_SCRIPT: &str = "local time, stored = redis.call('TIME'), redis.call('GET', KEYS[1])
-    local cost, rate, now, deficit = ARGV[1] + 0, ARGV[2] + 0, time[1] * 1e6 + time[2], 0
-    if stored then
-      local at, owed = string.match(stored, '^tb1 (%d+) (%d+) (%S+) (%S+)$')
-      deficit = owed - (now - at) * rate
-    end
-    deficit = (deficit > 0 and deficit or 0) + cost
-    local micros = #time[2] == 6 and time[2] or string.format('%06d', time[2])
-    local value = 'tb1 ' .. time[1] .. micros .. ' ' .. string.format('%d', deficit) .. ' ' .. ARGV[1] .. ' ' .. ARGV[2]
-    redis.call('SET', KEYS[1], value, 'PX', string.format('%d', deficit / rate / 1000 + 1))
-    return deficit";
 
 /// Slow enough that the key is there at every call, and large enough that no call is refused.
 const STEADY: &str = "1000/s burst 1000000000";
 const DAILY: &str = "1000000000/day fixed";
 /// Enough callers that the server's time, and not the round trip, is the limit.
 const CROWD: u64 = 32;
+/// The callers on each instance. At `40/s` that is more than can be served before they give up.
+const WAITERS: usize = 32;
+const PATIENCE: Duration = Duration::from_millis(300);
+const WARM_UP: Duration = Duration::from_millis(200);
+const WAITING_SPAN: Duration = Duration::from_secs(4);
 
 /// `tasks` callers on one thread, each waiting for an answer before it asks again.
 fn subject(runtime: &Arc<Runtime>, tasks: u64, call: impl AsyncFn() + 'static) -> Subject {
@@ -127,22 +121,13 @@ fn main() {
 
     let mut bare = redis::cmd("EVALSHA");
     bare.arg(server.query::<String>(&["SCRIPT", "LOAD", BARE_SCRIPT])).arg(1).arg("bare");
-    let mut least = redis::cmd("EVALSHA");
-    least.arg(server.query::<String>(&["SCRIPT", "LOAD", LEAST_TEXT_SCRIPT])).arg(1).arg("least");
-    // The cost, the rate and the burst of `STEADY`, as a `RedisLimiter` sends them.
-    least.arg(&["1000000", "1000", "1000000000000000"]);
     let mut table = String::new();
     for (name, mut ours) in [
-        ("PING", ping(CROWD)),
-        ("bare script", send(&runtime, CROWD, &connection, bare.clone())),
-        ("least script for the text format", send(&runtime, CROWD, &connection, least)),
         ("RedisLimiter", on_quota("lone", STEADY, CROWD)),
-        // A plan of one with this quota is stored as a `RedisLimiter` stores it, but by the plan script.
-        ("a plan of one, stored as text", on_plan("text", "1000000000/1000000s", CROWD)),
         ("a plan of one", on_plan("one", STEADY, CROWD)),
         ("a plan of two", on_plan("two", &plan_of_two, CROWD)),
-        // This one has no short way through the plan script.
         ("a plan of two that counts calls", on_plan("calls", &counting_calls, CROWD)),
+        ("the bare script", send(&runtime, CROWD, &connection, bare.clone())),
     ] {
         let mut bare = send(&runtime, CROWD, &connection, bare.clone());
         let title = format!("{name} beside the bare script, {CROWD} in flight");
@@ -157,17 +142,109 @@ fn main() {
         "\n| {CROWD} in flight | Thousand calls/s | × the bare script | µs in the script |\n|---|--:|--:|--:|\n{table}"
     );
 
-    let mut table = String::new();
-    for tasks in [1, 16] {
-        let (lone, one) = (on_quota("lone", STEADY, tasks), on_plan("one", STEADY, tasks));
-        let mut two = on_plan("two", &plan_of_two, tasks);
-        for (name, mut rival) in [("RedisLimiter", lone), ("a plan of one", one)] {
-            let title = format!("plan of two beside {name}, {tasks} in flight");
-            let pairs = paired(&mut group, &title, 1, &mut two, &mut rival);
-            if !pairs.is_empty() {
-                table += &format!("| {name} | {tasks} | {:.2} |\n", 1.0 / ratio(&pairs));
+    // criterion's filter chooses these rows too.
+    if env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .all(|word| "waiting".contains(&word))
+    {
+        print_waiting(&server);
+    }
+}
+
+/// One instance, on a thread of its own, whose callers wait for one permit after another. Returns the permits
+/// that they get between `start` and `end`.
+fn keep_waiting(
+    limiter: &RedisLimiter,
+    key: &str,
+    patience: Duration,
+    (start, end): (Instant, Instant),
+) -> u64 {
+    let granted = Cell::new(0);
+    let keep_calling = async |_| {
+        loop {
+            if let Ok(grant) = timeout(patience, limiter.acquire_async(key, 1)).await {
+                grant.unwrap();
+                granted
+                    .update(|permits| permits + u64::from((start..end).contains(&Instant::now())));
             }
         }
+    };
+    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        _ = timeout_at(end.into(), join_all((0..WAITERS).map(keep_calling))).await
+    });
+    granted.get()
+}
+
+/// Runs `fleet` on `key`, and `meanwhile` from when the burst is spent. Returns each instance's permits.
+fn run_fleet(
+    fleet: &[RedisLimiter],
+    key: &str,
+    patience: Duration,
+    meanwhile: impl FnOnce(),
+) -> Vec<u64> {
+    let start = Instant::now() + WARM_UP;
+    thread::scope(|scope| {
+        let run = |limiter| {
+            scope.spawn(move || keep_waiting(limiter, key, patience, (start, start + WAITING_SPAN)))
+        };
+        let threads = Vec::from_iter(fleet.iter().map(run));
+        thread::sleep(start.saturating_duration_since(Instant::now()));
+        meanwhile();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn print_waiting(server: &server::Server) {
+    let instance =
+        |quota: &str| RedisLimiter::new(&server.url(), "waiting", quota.parse().unwrap()).unwrap();
+    println!(
+        "\n| Quota | Instances | Callers give up | % of the rate | Shares, % | Scripts a grant |"
+    );
+    println!("|---|--:|---|--:|---|--:|");
+    for quota in ["40/s", "2000/s burst 10"] {
+        for (instances, patience) in
+            [1, 3].into_iter().flat_map(|count| [(count, None), (count, Some(PATIENCE))])
+        {
+            let (fleet, mut scripts) = (Vec::from_iter((0..instances).map(|_| instance(quota))), 0);
+            let key = format!("{quota} {instances} {patience:?}");
+            let granted = run_fleet(&fleet, &key, patience.unwrap_or(WAITING_SPAN * 2), || {
+                scripts = server.round_trips()
+            });
+            let total = granted.iter().sum::<u64>() as f64;
+            let shares = Vec::from_iter(
+                granted.iter().map(|permits| format!("{:.0}", *permits as f64 / total * 100.0)),
+            );
+            println!(
+                "| {quota} | {instances} | {} | {:.1} | {} | {:.2} |",
+                patience.map_or("never".into(), |patience| format!("after {patience:?}")),
+                total / fleet[0].quota().rate() / WAITING_SPAN.as_secs_f64() * 100.0,
+                shares.join(" / "),
+                (server.round_trips() - scripts) as f64 / total,
+            );
+        }
     }
-    println!("\n| Beside | Calls in flight | Cost of a plan of two |\n|---|--:|--:|\n{table}");
+
+    println!(
+        "\n| Quota | One large request | Its wait, ms | Alone, ms | % of the rate |\n|---|--:|--:|--:|--:|"
+    );
+    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    for (quota, permits) in [("40/s", 40), ("2000/s burst 10", 10)] {
+        let (large, mut waited) = (instance(quota), None);
+        let granted =
+            run_fleet(&[instance(quota), instance(quota)], quota, WAITING_SPAN * 2, || {
+                let grant =
+                    runtime.block_on(large.acquire_async_within(quota, permits, WAITING_SPAN));
+                waited = grant.ok().map(|grant| grant.waited());
+            });
+        let (rate, total) =
+            (large.quota().rate(), granted.iter().sum::<u64>() + waited.map_or(0, |_| permits));
+        println!(
+            "| {quota} | {permits} | {} | {:.0} | {:.1} |",
+            waited.map_or("refused".into(), |waited| waited.as_millis().to_string()),
+            permits as f64 / rate * 1e3,
+            total as f64 / rate / WAITING_SPAN.as_secs_f64() * 100.0,
+        );
+    }
 }

@@ -2,7 +2,7 @@
 
 #[cfg(feature = "keyed")]
 mod keyed;
-#[cfg(all(feature = "redis", feature = "tower"))]
+#[cfg(feature = "redis")]
 mod redis;
 mod shared;
 mod single;

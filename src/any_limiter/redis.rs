@@ -17,7 +17,7 @@ impl<K: Display> Limiter<K> for RedisLimiter {
         cost: u64,
         options: WaitOptions,
     ) -> impl Future<Output = Receipt> + Send {
-        self.key(key.to_string()).spend(cost, options)
+        self.key(key.to_string()).spend(cost, Some(options))
     }
 
     fn settle_async(

@@ -13,7 +13,6 @@ use super::fallback::Fallback;
 use super::grant::Grant;
 use super::link::Link;
 use super::store::{Key, Store};
-use super::verbs::TRY;
 use crate::account::Usage;
 use crate::error::{Denied, SetupError};
 use crate::plan::Plan;
@@ -185,7 +184,7 @@ impl RedisLimiter {
         key: impl AsRef<[u8]>,
         permits: u64,
     ) -> Result<Grant, Denied> {
-        self.acquire_async_with(key, permits, TRY).await
+        Grant::of(&self.key(key).acquire(permits, None).await)
     }
 
     /// Waits until `permits` are due for `key`.
@@ -228,7 +227,7 @@ impl RedisLimiter {
         permits: u64,
         options: WaitOptions,
     ) -> Result<Grant, Denied> {
-        Grant::of(&self.key(key).acquire(permits, options).await)
+        Grant::of(&self.key(key).acquire(permits, Some(options)).await)
     }
 
     /// Records `permits` of work that `key` has already done. It never waits for them, and may go

@@ -12,7 +12,6 @@ use super::fallback::Fallback;
 use super::grant::Grant;
 use super::link::Link;
 use super::store::{Key, Store};
-use super::verbs::TRY;
 use crate::account::Usage;
 use crate::error::{Denied, SetupError};
 use crate::plan::{Balance, Plan, Receipt};
@@ -140,7 +139,7 @@ impl RedisPlanLimiter {
         plan: &Plan,
         permits: u64,
     ) -> Result<Grant, Denied> {
-        self.acquire_async_with(key, plan, permits, TRY).await
+        Grant::of(&self.key(key, plan).acquire(permits, None).await)
     }
 
     /// Waits until `permits` are due for `key` under all of `plan`'s quotas. It waits as
@@ -184,7 +183,7 @@ impl RedisPlanLimiter {
         permits: u64,
         options: WaitOptions,
     ) -> Result<Grant, Denied> {
-        Grant::of(&self.key(key, plan).acquire(permits, options).await)
+        Grant::of(&self.key(key, plan).acquire(permits, Some(options)).await)
     }
 
     /// [`try_acquire_n`](Self::try_acquire_n), with the balances that it leaves, in one round trip.
@@ -194,7 +193,7 @@ impl RedisPlanLimiter {
     /// The receipt has no balances if the [`Fallback`] answered. For a refusal from memory, they are the
     /// server's numbers of at most 3 s ago, plus what has been earned since.
     pub async fn spend(&self, key: impl AsRef<[u8]>, plan: &Plan, permits: u64) -> Receipt {
-        self.spend_async_with(key, plan, permits, TRY).await
+        self.key(key, plan).spend(permits, None).await
     }
 
     /// [`spend`](Self::spend) for a caller that may wait, as for [`acquire_async_with`](Self::acquire_async_with).
@@ -205,7 +204,7 @@ impl RedisPlanLimiter {
         permits: u64,
         options: WaitOptions,
     ) -> Receipt {
-        self.key(key, plan).spend(permits, options).await
+        self.key(key, plan).spend(permits, Some(options)).await
     }
 
     /// Charges `key`, or gives back, the difference between `true_cost` and the receipt's cost.

@@ -5,15 +5,50 @@
 -- as the second, which is how an old format is converted. docs/redis.md lays out the value.
 --
 -- Times are in microseconds. A steady count is in units: a permit is `period` of them, rounded up, so that a
--- quota of 10 a period earns 10 units each microsecond. A window's count is in permits.
+-- quota of 10 a period earns 10 units each microsecond. A window's count is in permits. A `kind` of 32 or more
+-- is a window's.
 --
 -- A table or a string costs more here than all the arithmetic, so the value stays one string throughout.
-local pack, unpack, sub, floor, ceil = struct.pack, struct.unpack, string.sub, math.floor, math.ceil
+local pack, unpack, sub = struct.pack, struct.unpack, string.sub
 
-local TAKE, LOOK, CHARGE, REFUND, RETURN, PAUSE, RESUME, REPLACE = 0, 1, 2, 3, 4, 5, 6, 7
+local TAKE, LOOK, CHARGE, REFUND, RETURN, PAUSE, RESUME, REPLACE, PLAIN_TRY = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local DONE, REFUSED, NEEDS_CONVERSION, WRONG_WINDOW = 0, 1, 2, 3
-local REPLY, HOLD, COUNT, COUNT_BYTES = '<Bdd', '<dI4dddd', '<BdI4dddI4I4d', 53
-local WINDOW, MAX_OTHER_COUNTS, MAX_VALUE_BYTES, FOREVER = 32, 64, 2 ^ 20, 2 ^ 53
+local REPLY, COUNT, COUNT_BYTES, CALL_BYTES, QUOTA_BYTES = '<Bdd', '<BdI4dddI4I4d', 53, 38, 57
+
+local call, clock = ARGV[1], redis.call('TIME')
+local now, stored = clock[1] * 1e6 + clock[2], redis.call('GET', KEYS[1]) or 'tb4 \0'
+local head = sub(stored, 1, 5)
+
+-- A shortcut, which changes no answer and can be skipped in reading. A busy key mostly gets plain tries that only
+-- add to counts which the same plan has just paid, within the key's expiry. Any doubt leaves it to steps 1 to 4.
+local quotas = (#call - CALL_BYTES) / QUOTA_BYTES
+if string.byte(call) == PLAIN_TRY and head == 'tb4 \0' and #stored == 5 + quotas * COUNT_BYTES then
+  local value, expiry, old_expiry = head, 0, 0
+  for index = 0, quotas - 1 do
+    local kind, period, rate, amount, limit = unpack('<Bdddd', call, CALL_BYTES + 1 + index * QUOTA_BYTES)
+    local its_kind, its_period, serial, used, time, its_rate, _, _, check = unpack(COUNT, stored, 6 + index * COUNT_BYTES)
+    local id, left, new_time, old_end, new_end = (kind + 1) * period * (period % 1 + 1) * serial, used, time, time, time
+    if kind < 32 then
+      left, new_time = used - (now - time) * rate, now
+      old_end, new_end = time + used / rate + 3e3, now + (left + amount) / rate + 3e3
+    end
+    if its_kind ~= kind or its_period ~= period or its_rate ~= rate or check ~= id * (used + 1) * time * rate
+      or (now < time) == (kind < 32) or left <= 0 or left > limit then
+      expiry = -1
+      break
+    end
+    value = value .. pack(COUNT, kind, period, serial, left + amount, new_time, rate, 0, 0, id * (left + amount + 1) * new_time * rate)
+    expiry, old_expiry = new_end > expiry and new_end or expiry, old_end > old_expiry and old_end or old_expiry
+  end
+  if expiry > 0 and expiry - expiry % 1e6 == old_expiry - old_expiry % 1e6 then
+    redis.call('SET', KEYS[1], value, 'KEEPTTL')
+    -- A steady count tells the time, and then the value alone is the reply.
+    return string.byte(value, 6) < 32 and value or pack(REPLY, DONE, now, 0) .. value
+  end
+end
+
+local floor, ceil, HOLD, FOREVER = math.floor, math.ceil, '<dI4dddd', 2 ^ 53
+local MAX_COUNTS, MAX_CALENDARS, MAX_VALUE_BYTES = 72, 8, 2 ^ 20
 local MAX_DATING, PAUSE_MEMORY, MARK_GRACE, MAX_MARK_LIFE = 3e3, 60e6, 20e3, 3.1e6
 
 -- Gives a count's check, and the time until which the count must be kept. The check is a product, so that a
@@ -33,14 +68,13 @@ end
 
 -- `extra` is a pause's length, or how many permits a take would like for a batch. A waiter gives the time as
 -- of which it pays, and its `age`. It gives its `claim`, which is its cost, if it may mark the key.
-local call = ARGV[1]
 local verb, is_lone, instance, extra, paid_at, age, claim, next_quota = unpack('<BBI4dddd', call)
-local clock = redis.call('TIME')
-local now = clock[1] * 1e6 + clock[2]
+verb = verb == PLAIN_TRY and TAKE or verb
 
-local stored = redis.call('GET', KEYS[1]) or 'tb4 \0'
-local value = stored == ARGV[2] and ARGV[3] or stored
-local head = sub(value, 1, 5)
+local value = stored
+if stored == ARGV[2] then
+  value, head = ARGV[3], sub(ARGV[3], 1, 5)
+end
 if #stored > MAX_VALUE_BYTES then
   error('DAMAGED')
 elseif head ~= 'tb4 \0' and head ~= 'tb4 \1' or verb == REPLACE and stored ~= ARGV[2] then
@@ -79,17 +113,16 @@ paid_at = paid_at < now and math.min(math.max(paid_at, now - MAX_DATING, pause_e
 -- refusal undoes all. A refusal by a pause or a window is final: no mark is made for it.
 local rest, rest_first, counts, expiry, batch = value, first, '', 0, 0
 local is_final, is_refused, wait = verb <= LOOK and now < pause_end, false, 0
-local first_time
 while next_quota < #call do
   -- `rate` is a window's allowance. `amount` is what to pay or give back, which may be paid only if the count
   -- is at most `limit`. `least` is what a pause leaves used. `serial` is that of a new count, or of a receipt.
-  local kind, period, rate, burst, least, amount, limit, serial, calendar
-  kind, period, rate, burst, least, amount, limit, serial, calendar, next_quota =
+  local kind, period, rate, amount, limit, burst, least, serial, calendar
+  kind, period, rate, amount, limit, burst, least, serial, calendar, next_quota =
     unpack('<BddddddI4I4', call, next_quota)
 
   -- The present window. The caller knows a calendar's, if it has guessed the time well. `length` is that of
   -- the window after it, in seconds.
-  local window_end, length = kind >= WINDOW and now - now % period + period, 0
+  local window_end, length = kind >= 32 and now - now % period + period, 0
   if calendar > 0 then
     local start
     start, window_end, length, next_quota = unpack('<ddI4', call, next_quota)
@@ -98,8 +131,10 @@ while next_quota < #call do
     end
   end
 
-  -- Find the quota's own count. `foreign` adds up the key's windows of this period under other calendars.
-  local used, time, own_rate, own_serial, foreign, has_others = 0, window_end or paid_at, rate, 0, 0, false
+  -- Take the counts of this period out of `rest`: the quota's own, and any `foreign` windows, which are those of
+  -- other calendars.
+  local used, time, own_rate, own_serial = 0, window_end or paid_at, rate, 0
+  local foreign, foreign_used, has_others = nil, 0, false
   local at = rest_first
   while at < #rest do
     local its_kind, its_period, its_serial, its_used, its_time, its_rate, its_calendar, its_length, check, after =
@@ -117,25 +152,35 @@ while next_quota < #call do
       its_period, its_rate = period, its_rate % 1 == 0 and its_rate or its_rate * (1 + 2 ^ -40)
     end
 
-    if its_kind ~= kind or its_period ~= period then
-      has_others, at = has_others or now < kept_until, after
-    elseif its_calendar ~= calendar then
-      local passed = now < its_time and 0 or floor((now - its_time) / (its_length > 0 and its_length * 1e6 or period)) + 1
-      foreign, at = foreign + math.max(its_used - passed * its_rate, 0), after
-    else
+    local is_found = its_kind == kind and its_period == period
+    if not is_found then
+      has_others = has_others or now < kept_until
+    elseif its_calendar == calendar then
       used, time, own_rate, own_serial = its_used, its_time, its_rate, its_serial
-      if at == rest_first then
-        rest_first, at = after, after
-      else
-        rest = sub(rest, 1, at - 1) .. sub(rest, after)
+    else
+      local passed = math.max(floor((now - its_time) / (its_length > 0 and its_length * 1e6 or period)) + 1, 0)
+      local left = its_used - passed * its_rate
+      is_found = left > 0
+      if is_found then
+        foreign, foreign_used = foreign or {}, foreign_used + left
+        foreign[#foreign + 1] = { left = left, serial = its_serial, used = its_used, time = its_time,
+          rate = its_rate, calendar = its_calendar, length = its_length }
       end
-      if not window_end then
-        break
-      end
+    end
+
+    if not is_found then
+      at = after
+    elseif at == rest_first then
+      rest_first, at = after, after
+    else
+      rest = sub(rest, 1, at - 1) .. sub(rest, after)
+    end
+    if is_found and not window_end then
+      break
     end
   end
   -- Any other takeover is rare, and left to the caller.
-  if has_others and is_lone == 1 and own_serial == 0 and foreign == 0 then
+  if has_others and is_lone == 1 and own_serial == 0 and not foreign then
     return pack(REPLY, NEEDS_CONVERSION, now, 0) .. stored
   end
 
@@ -146,35 +191,27 @@ while next_quota < #call do
   left = left > 0 and left or 0
 
   if verb == REFUND or verb == RETURN then
-    -- A receipt gives back only to the count that it paid into. A refund is taken at its word, and what
-    -- the quota's own window cannot take goes to the others, beginning with the one that ends last.
+    -- A receipt gives back only to the count that it paid into. A refund is taken at its word.
     if verb == REFUND or own_serial == serial and passed == 0 then
       used, amount = used - math.min(amount, left), amount - left
     end
-    while verb == REFUND and amount > 0 and foreign > 0 do
-      local latest_at, latest_end, given = nil, 0, 0
-      for at = rest_first, #rest, COUNT_BYTES do
-        local its_kind, its_period, _, its_used, its_end, its_rate, _, its_length = unpack(COUNT, rest, at)
-        local passed = now < its_end and 0 or floor((now - its_end) / (its_length > 0 and its_length * 1e6 or period)) + 1
-        if its_kind == kind and its_period == period and its_used > passed * its_rate and its_end > latest_end then
-          latest_at, latest_end, given = at, its_end, math.min(amount, its_used - passed * its_rate)
-        end
-      end
-      local _, _, its_serial, its_used, _, its_rate, its_calendar, its_length = unpack(COUNT, rest, latest_at)
-      local check = seal(kind, period, its_serial, its_used - given, latest_end, its_rate, its_calendar, its_length)
-      local count = pack(COUNT, kind, period, its_serial, its_used - given, latest_end, its_rate, its_calendar, its_length, check)
-      rest = sub(rest, 1, latest_at - 1) .. count .. sub(rest, latest_at + COUNT_BYTES)
-      amount, foreign = amount - given, foreign - given
-    end
     rate, serial = own_rate, own_serial
   elseif window_end then
-    local room = limit - left - (verb == CHARGE and 0 or foreign)
+    local room = limit - left - (verb == CHARGE and 0 or foreign_used)
     is_final = is_final or room < 0
     batch = verb == TAKE and extra > 0 and math.min(extra, room) or 0
     -- The larger allowance stays for the rest of the window, and for a debt that the caller's could not pay.
     rate = own_rate > rate and left > (passed == 0 and 0 or rate) and own_rate or rate
+    local new_serial = serial
     serial = left > 0 and passed == 0 and own_serial or serial
     used, time = left + amount + batch, left > 0 and time > window_end and time or window_end
+    -- So that a key's counts stay few, too many calendars are merged into the caller's.
+    if foreign and #foreign >= MAX_CALENDARS then
+      for _, its in ipairs(foreign) do
+        used, rate = used + its.left, math.max(rate, its.rate, left > 0 and own_rate or 0)
+      end
+      foreign, serial = nil, new_serial
+    end
   else
     -- The count drains at the higher of its own rate and the caller's. After a pause it is at least `least`.
     local drain, unit = own_rate > rate and own_rate or rate, period + -period % 1
@@ -191,7 +228,7 @@ while next_quota < #call do
 
     -- The payment gives the count the caller's rate, unless the count is above the caller's burst. It is dated,
     -- unless it lowers the rate, and never before the last one.
-    local dated = own_rate > rate and now or paid_at
+    local dated = own_rate > rate and used > (paid_at - time) * own_rate and now or paid_at
     dated = dated > time and dated or time
     seen, least_now = used - (dated - time) * drain, dated >= pause_end and least - (dated - pause_end) * rate or 0
     rate, serial = seen > burst and drain or rate, seen > 0 and own_serial or serial
@@ -199,12 +236,22 @@ while next_quota < #call do
     used, time = (seen > 0 and seen or 0) + amount + batch * unit, dated
   end
 
+  -- The foreign windows go back. They take what is left of a refund, beginning with the one that ends last.
+  if foreign then
+    table.sort(foreign, function(a, b) return a.time > b.time end)
+    for _, its in ipairs(foreign) do
+      local given = verb == REFUND and math.max(math.min(amount, its.left), 0) or 0
+      local check = seal(kind, period, its.serial, its.used - given, its.time, its.rate, its.calendar, its.length)
+      rest = rest .. pack(COUNT, kind, period, its.serial, its.used - given, its.time, its.rate, its.calendar, its.length, check)
+      amount = amount - given
+    end
+  end
   if used > 0 then
     -- Under another calendar, a debt is paid by windows of this `length`. A long debt gets the average.
     length = used > 2 * rate and 0 or length
     local check, kept_until = seal(kind, period, serial, used, time, rate, calendar, length)
     counts = counts .. pack(COUNT, kind, period, serial, used, time, rate, calendar, length, check)
-    expiry, first_time = kept_until > expiry and kept_until or expiry, first_time or time
+    expiry = kept_until > expiry and kept_until or expiry
   end
 end
 
@@ -239,7 +286,7 @@ if rest_first < #rest then
       others[#others + 1], expiry = { at = at, kept_until = kept_until }, math.max(expiry, kept_until)
     end
   end
-  local most = MAX_OTHER_COUNTS + 8 - #counts / COUNT_BYTES
+  local most = MAX_COUNTS - #counts / COUNT_BYTES
   if #others > most then
     table.sort(others, function(a, b) return a.kept_until > b.kept_until end)
   end
@@ -263,10 +310,5 @@ if expiry ~= old_expiry or value ~= stored then
   write('SET', KEYS[1], new_value, 'PX', string.format('%.0f', math.max(ceil((expiry - now) / 1000), 1)))
 elseif new_value ~= stored then
   write('SET', KEYS[1], new_value, 'KEEPTTL')
-end
-
--- The commonest reply is the value alone, whose first count then tells the time.
-if first_time == now and batch == 0 and head == 'tb4 \0' then
-  return new_value
 end
 return pack(REPLY, is_unpaid and REFUSED or DONE, now, batch) .. new_value

@@ -23,6 +23,8 @@ pub(super) const MICROSECOND: Duration = Duration::from_micros(1);
 const FIRST_TIME_AT: usize = 26;
 /// How long a reply is trusted. Another instance may reset the key, resume it or give permits back.
 pub(super) const COPY_LIFE: Duration = Duration::from_secs(3);
+/// In place of [`Verb::Take`], if the script may take its shortcut.
+const PLAIN_TRY: u8 = 8;
 pub(super) const REFUSED: u8 = 1;
 pub(super) const NEEDS_CONVERSION: u8 = 2;
 pub(super) const WRONG_WINDOW: u8 = 3;
@@ -90,7 +92,8 @@ impl Call {
         (instance, time): (u32, Timestamp),
     ) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(192);
-        bytes.extend([self.verb as u8, takes_over.into()]);
+        let is_plain = self.verb == Verb::Take && self.extra == 0.0 && self.paid_at.is_none();
+        bytes.extend([if is_plain { PLAIN_TRY } else { self.verb as u8 }, takes_over.into()]);
         put(&mut bytes, &[], &[instance]);
         let claim = if self.claims { self.cost as f64 } else { 0.0 };
         put(
@@ -99,7 +102,7 @@ impl Call {
             &[],
         );
 
-        // Steady quotas go first, which makes the script quicker.
+        // Steady quotas go first, so that the value's first count can tell the time.
         let terms = |is_window| {
             plan.terms()
                 .zip(self.serials.unwrap_or_default())
@@ -124,7 +127,7 @@ impl Call {
             bytes.push(record.kind);
             put(
                 &mut bytes,
-                &[record.period, record.rate, burst, least, amount, limit],
+                &[record.period, record.rate, amount, limit, burst, least],
                 &[serial, record.calendar],
             );
 

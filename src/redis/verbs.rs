@@ -15,22 +15,25 @@ use crate::queue::WaitOptions;
 use crate::quota::CENTURY;
 use crate::units::Timestamp;
 
-pub(super) const TRY: WaitOptions = WaitOptions::new().with_max_wait(Duration::ZERO);
-
 impl Key {
-    /// Takes `cost` as `options` allow. A request that is free, or can never be granted, needs no server.
-    pub(super) async fn acquire(&self, cost: u64, options: WaitOptions) -> Receipt {
-        let (admitted, is_try) = (self.admit(cost), options.max_wait().is_zero());
+    /// Takes `cost` as `options` allow, or without them as a try. A request that is free, or can never be granted,
+    /// needs no server.
+    pub(super) async fn acquire(&self, cost: u64, options: Option<WaitOptions>) -> Receipt {
+        let admitted = self.admit(cost);
+        let memory = self.memory().filter(|_| cost > 0).inspect(|it| it.follow(&self.plan));
+        let passes_nobody =
+            options.is_none() || memory.as_ref().is_none_or(|it| it.queue.waiters() == 0);
+        let options = options.unwrap_or(WaitOptions::new().with_max_wait(Duration::ZERO));
+        let is_try = passes_nobody && options.max_wait().is_zero();
         // A waiter does not yield before it has its place, or a later caller could pass it.
         if is_try || cost == 0 || admitted.is_err() {
             consume_budget().await;
         }
-        let memory = self.memory().filter(|_| cost > 0).inspect(|it| it.follow(&self.plan));
         if admitted.is_err() || cost == 0 {
             return bare_receipt(&self.plan, cost, admitted);
         }
 
-        let from_memory = memory.filter(|memory| is_try || memory.queue.waiters() == 0);
+        let from_memory = memory.filter(|_| passes_nobody);
         let known = from_memory.and_then(|memory| memory.answer_try(&self.plan, cost, None));
         // The futures are boxed, so that an answer from memory does not pay for their size.
         let (answer, waited) = match known {
@@ -51,7 +54,7 @@ impl Key {
     }
 
     /// [`Self::acquire`], with balances even for a request that needs no server to be answered.
-    pub(crate) async fn spend(self, cost: u64, options: WaitOptions) -> Receipt {
+    pub(crate) async fn spend(self, cost: u64, options: Option<WaitOptions>) -> Receipt {
         let mut receipt = self.acquire(cost, options).await;
         if cost == 0 || self.admit(cost).is_err() {
             receipt.balances = self.balances().await.unwrap_or(Balances::UNKNOWN);
@@ -61,7 +64,7 @@ impl Key {
 
     /// A dry run: a request that would wait no longer than `max_wait` is charged at once.
     pub(crate) async fn rehearse(self, cost: u64, max_wait: Duration) -> Receipt {
-        let tried = self.clone().spend(cost, TRY).await;
+        let tried = self.clone().spend(cost, None).await;
         let not_yet = tried.result.err().filter(|denied| denied.reason() == Reason::NotYet);
         let wait = not_yet.and_then(|denied| denied.retry_after());
         let Some(waited) = wait.filter(|wait| *wait <= max_wait) else { return tried };

@@ -183,3 +183,17 @@ async fn instances_that_place_a_boundary_an_hour_apart_give_the_allowance_once()
     advance(DAY).await;
     assert_eq!(passes(&time.limiter(text), "k", 11).await, 0);
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_new_billing_date_with_each_call_mints_nothing_and_leaves_few_counts() {
+    let server = Server::start();
+    let (time, mut granted) = (MockTime::new(&server), 0);
+    for call in 0..150 {
+        let plan =
+            plan(&format!("100/month fixed from 2027-01-{:02}T{:02}:00", 2 + call % 25, call / 25));
+        granted += u32::from(time.plan_limiter().try_acquire("k", &plan).await.is_ok());
+        assert!(stored(&server).len() <= 5 + 8 * 53);
+    }
+    assert_eq!(granted, 100);
+}

@@ -289,3 +289,29 @@ async fn waiting_is_never_early_and_a_queue_is_bounded() {
     let denied = leaky.acquire_async("leaky", 1).await.unwrap_err();
     assert!(denied.reason() == Reason::QueueFull && denied.retry_after() <= Some(HOUR));
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_wait_of_zero_passes_no_waiter_though_a_try_may() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("10/s");
+    limiter.try_acquire_n("k", 9).await.unwrap();
+    let small = async {
+        sleep(millis(1)).await;
+        assert!(limiter.acquire_async_within("k", 1, Duration::ZERO).await.is_err());
+        limiter.try_acquire("k").await.unwrap();
+    };
+    assert_eq!(join(timed(limiter.acquire_async("k", 10)), small).await.0, (1000, None));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn the_grant_of_a_waiter_that_has_gone_serves_the_next_with_no_trip() {
+    let server = Server::start();
+    let limiter = MockLink::new(&MockTime::new(&server), millis(5)).limiter("1/day");
+    let gives_up = timeout(millis(7), limiter.acquire_async("k", 1));
+    let (first, second) = join(gives_up, timed(limiter.acquire_async("k", 1))).await;
+    assert!(first.is_err() && second.0 <= 20 && second.1.is_none(), "{second:?}");
+    sleep(SECOND).await;
+    assert_eq!((server.round_trips(), limiter.available("k").await), (1, Ok(0)));
+}
