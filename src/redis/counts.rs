@@ -29,6 +29,18 @@ impl Value {
         account
     }
 
+    /// Whether [`Self::account`] is the result of a takeover that is not yet written.
+    pub(super) fn awaits_takeover(&self, plan: &Plan) -> bool {
+        let ((id, quota), name) = (plan.first_term(), |it: &Record| (it.kind, it.period));
+        let first = self.records.first().filter(|_| plan.is_lone() && quota.rules.keeps_count());
+        first.is_some_and(|first| {
+            let is_foreign = name(first) != name(&Record::empty(id, &quota.quota));
+            is_foreign
+                && first.kind & COUNTS_CALLS == 0
+                && self.records.iter().all(|it| name(it) == name(first))
+        })
+    }
+
     /// The pause, and the counts that can matter under `plan`.
     pub(super) fn stored_account(&self, plan: &Plan) -> Account {
         let resume_at = match self.pause_end {

@@ -107,11 +107,13 @@ impl KeyMemory {
         self.clock.now()
     }
 
-    /// Puts the key's waiters under `plan`. A copy that no waiter has kept up to date is dropped.
+    /// Puts the key's waiters under `plan`. A copy that no waiter has kept up to date is dropped. So is one that a
+    /// lone quota has yet to take over, since what that gives depends on when a call has it written.
     pub(super) fn follow(&self, plan: &Plan) {
         let (mut guard, now) = (lock(&self.copy), self.now());
         let (old_plan, copy) = &mut *guard;
-        if now >= copy.look_at && self.queue.waiters() == 0 {
+        let is_stale = now >= copy.look_at && self.queue.waiters() == 0;
+        if is_stale || old_plan != plan && copy.reply.value.awaits_takeover(plan) {
             copy.start_afresh(copy.server_time(now).wall, now);
         }
         if old_plan != plan {
@@ -134,7 +136,9 @@ impl KeyMemory {
         }
         let Some(reply) = reply else { return };
         let age = reply.now.until(copy.reply.now);
-        if !copy.has_reply || age.is_zero() || age > MAX_OVERTAKING {
+        if !reply.is_refused && reply.value.awaits_takeover(plan) {
+            copy.start_afresh(reply.now, now);
+        } else if !copy.has_reply || age.is_zero() || age > MAX_OVERTAKING {
             (copy.reply, copy.heard_at, copy.has_reply) = (reply.clone(), now, true);
             [copy.trusted_until, copy.look_at] = [now.after(COPY_LIFE); 2];
         }

@@ -82,10 +82,8 @@ impl Key {
 
             // A takeover is written by itself, so that it stands even if the call is then refused. If it keeps
             // losing to other instances' grants, the quota gets a count of its own.
-            let first_id = |account: &Account| account.counts.first().map(|count| count.id);
+            takes_over &= value.awaits_takeover(plan) && call.cost > 0 && sendings_left > 2;
             let mut account = value.account(plan, now);
-            let is_taken = first_id(&account) != first_id(&value.stored_account(plan));
-            takes_over &= is_taken && call.cost > 0 && sendings_left > 2;
             edit.map_or(Ok(()), |edit| edit(&mut account, Now::at(now)))?;
             let is_replaced = takes_over || edit.is_some();
             let new = if is_replaced { value.with_account(plan, &account, serial) } else { value };

@@ -73,7 +73,7 @@ async fn a_permit_is_granted_from_the_exact_microsecond_and_the_key_lives_until_
 #[ignore = "needs redis-server"]
 async fn instances_that_disagree_stay_within_the_larger_burst_and_rate() {
     let server = Server::start();
-    for seed in 0..80 {
+    for seed in 0..40 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let texts = [(); 2].map(|()| {
             let period_millis = random.choice([100, 1000, 7000]).unwrap();

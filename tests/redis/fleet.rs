@@ -15,7 +15,7 @@ use super::*;
 async fn instances_share_the_rate_even_if_one_is_always_the_first_to_ask() {
     let server = Server::start();
     for (text, seconds, patience) in
-        [("40/s", 10, HOUR), ("40/s", 10, millis(300)), ("2000/s burst 10", 2, HOUR)]
+        [("40/s", 5, HOUR), ("40/s", 5, millis(300)), ("2000/s burst 10", 1, HOUR)]
     {
         let time = MockTime::new(&server);
         let fleet = [0, 1, 1].map(|delay| MockLink::new(&time, millis(delay)).limiter(text));

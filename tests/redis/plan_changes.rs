@@ -113,3 +113,18 @@ async fn a_refusal_and_a_look_write_nothing() {
     }
     assert_eq!(stored(&server), before);
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refused_call_fixes_when_a_lone_quota_takes_over_so_its_wait_is_true() {
+    let server = Server::start();
+    let limiter = MockTime::new(&server).limiter("12/min fixed");
+    assert_eq!(passes(&limiter, "k", 13).await, 12);
+    limiter.set_quota(quota("12/min")).unwrap();
+    for seconds in [5, 3, 1] {
+        assert_eq!(limiter.available("k").await, Ok(0));
+        assert_eq!(retry_after(&limiter, 1).await, SECOND * seconds);
+        advance(SECOND * 2).await;
+    }
+    assert_eq!(passes(&limiter, "k", 2).await, 1);
+}

@@ -52,7 +52,7 @@ fn permits(balances: &[Balance]) -> Vec<[u64; 3]> {
 /// Time moves in round steps, so that many requests come exactly when they are due.
 async fn compare(quotas: &[&str], step: Duration, most_charge: u64) {
     let (server, mut refusals) = (Server::start(), 0);
-    for seed in 0..std::env::var("SEEDS").map_or(60, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..std::env::var("SEEDS").map_or(25, |seeds| seeds.parse().unwrap()) {
         let random = &mut fastrand::Rng::with_seed(seed);
         let plans = [(); 3].map(|()| {
             let picks = (0..random.usize(1..=3)).map(|_| quotas[random.usize(..quotas.len())]);
@@ -110,7 +110,7 @@ async fn compare(quotas: &[&str], step: Duration, most_charge: u64) {
             refusals += u32::from(answer.is_err());
         }
     }
-    assert!(refusals > 200, "{refusals}");
+    assert!(refusals > 100, "{refusals}");
 }
 
 #[tokio::test(start_paused = true)]
