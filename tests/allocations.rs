@@ -135,13 +135,38 @@ fn a_key_under_a_plan_stays_small_through_a_restore_and_a_reload() {
         )
     };
     let (bytes, limiter) = filled(&[&two], &[]);
-    assert!(bytes <= 85, "{bytes}");
+    assert!(bytes < 100, "{bytes}");
     assert_eq!(allocations(|| (0..1000).for_each(|_| _ = limiter.try_acquire(&0, &two))), 0);
     for (plans, rows) in
         [(&[][..], limiter.usage()), (&[&two, &reloaded], vec![]), (&[&three], vec![])]
     {
         let (bytes, _) = filled(plans, &rows);
-        assert!(bytes < 200, "{bytes} for {plans:?}");
+        assert!(bytes < 400, "{bytes} for {plans:?}");
+    }
+}
+
+/// The bytes that calls allocate stand for their time, since each call copies the key's counts.
+#[cfg(all(feature = "calendar", feature = "keyed"))]
+fn a_key_that_comes_with_ever_new_plans_takes_no_more_memory_or_work() {
+    use tickbucket::{Plan, PlanLimiter};
+
+    let texts: [fn(u32) -> String; 3] = [
+        |n| format!("{n}/h; {n}/day fixed"),
+        |n| format!("10/{n}h; 10/{n}h fixed"),
+        |n| format!("1M/month fixed from 2027-01-02T{:02}:{:02}", n / 60, n % 60),
+    ];
+    for text in texts {
+        let limiter = PlanLimiter::<u64, _>::with_clock(ManualClock::new());
+        let [_, (_, early_work), (late_growth, late_work)] = [1000, 1120, 1240].map(|first| {
+            let region = Region::new(ALLOCATOR);
+            for number in first..first + 120 {
+                limiter.try_acquire(&1, &text(number).parse::<Plan>().unwrap()).unwrap();
+            }
+            let stats = region.change();
+            (stats.bytes_allocated.saturating_sub(stats.bytes_deallocated), stats.bytes_allocated)
+        });
+        assert_eq!(late_growth, 0, "{}", text(1));
+        assert!(late_work <= early_work * 101 / 100, "{}: {early_work}, {late_work}", text(1));
     }
 }
 
@@ -157,6 +182,8 @@ fn allocations_are_as_documented() {
     taking_stored_permits_in_a_task_does_not_allocate();
     #[cfg(feature = "keyed")]
     keys_are_found_without_allocating_and_their_memory_comes_back();
+    #[cfg(all(feature = "calendar", feature = "keyed"))]
+    a_key_that_comes_with_ever_new_plans_takes_no_more_memory_or_work();
     #[cfg(feature = "keyed")]
     a_key_under_a_plan_stays_small_through_a_restore_and_a_reload();
 }

@@ -104,22 +104,18 @@ impl Reading<'_> {
         }
     }
 
-    /// The debt in the units of `rules`. A token bucket owes permits. The policies that pay later owe
-    /// time, as in Guava.
+    /// The debt in the units of `rules`. It is permits, except between two policies that pay later, where it
+    /// is time, as in Guava. One rule for both directions keeps a debt from growing by going to and fro.
     fn debt_under(&self, rules: &Rules) -> u64 {
         let debt_units = self.decide(0).0;
-        match &self.rules.algorithm {
-            Algorithm::Bucket(rule) if rule.bucket.upfront_units > 0 => {
-                Self { deficit_units: debt_units, ..*self }.deficit_in(rules.permit_units())
-            }
-            _ => {
-                let paid_tick =
-                    u64::try_from(u128::from(self.tick) + self.wait(debt_units).ticks());
-                let units =
-                    |tick| saturate(rules.moment(tick).units - rules.moment(self.tick).units);
-                paid_tick.map_or(u64::MAX, units)
-            }
+        let pays_first = |rules: &Rules| matches!(rules.algorithm, Algorithm::Bucket(rule) if rule.bucket.upfront_units > 0);
+        if pays_first(self.rules) || pays_first(rules) {
+            return Self { deficit_units: debt_units, ..*self }.deficit_in(rules.permit_units());
         }
+        let paid_tick = u64::try_from(u128::from(self.tick) + self.wait(debt_units).ticks());
+        paid_tick.map_or(u64::MAX, |tick| {
+            saturate(rules.moment(tick).units - rules.moment(self.tick).units)
+        })
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) struct Taken {
 }
 
 impl Rules {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self, found: State, tick: u64) -> Reading<'_> {
         let (mut now, time_units) = (self.moment(tick), self.time_after_pause(found, tick));
         let lag_units = time_units.saturating_sub(now.units + u128::from(MAX_AHEAD_UNITS));

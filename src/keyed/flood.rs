@@ -1,6 +1,6 @@
 //! Refusing a key that floods the limiter, without its shard's lock.
 //!
-//! When threads meet at a shard's lock over a key that is being refused, the shard *marks* the key's
+//! When a shard sees one key refused again and again, the shard *marks* the key's
 //! hash, in a word that is seldom written. Each thread then keeps a *copy* of the key's state, and
 //! refuses from the copy for as long as the mark stays the same. Anything that changes the key takes the
 //! mark away first, so the answer is the one that the lock would have given.
@@ -33,6 +33,8 @@ type LockableStripe<K, L> = CachePadded<Mutex<Stripe<K, L>>>;
 /// The copies of one thread, or of a few where there are more threads than stripes.
 pub(super) struct Stripe<K, L: Ledger> {
     pub(super) sweep_cursor: SweepCursor,
+    /// The shard of the last key that was refused from a copy.
+    pub(super) last_shard: usize,
     copies: [Option<KeyCopy<K, L>>; COPIES_PER_STRIPE],
 }
 
@@ -48,10 +50,21 @@ impl<K, L: Ledger> Floods<K, L> {
         Self { marks: Box::new(std::array::from_fn(|_| 0.into())), stripes: OnceLock::new() }
     }
 
+    /// A number for this map that is not 0. Another map may have had it before.
+    #[inline]
+    pub(super) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    pub(super) fn mark(&self, shard: usize) -> u64 {
+        self.marks[shard % SHARDS].load(Relaxed)
+    }
+
     /// The shard's mark, if it is for this hash. Other keys may share the hash, so a copy also holds its key.
     #[inline]
     pub(super) fn mark_of(&self, shard: usize, hash: u64) -> Option<u64> {
-        Some(self.marks[shard].load(Relaxed)).filter(|mark| *mark as u16 == tag(hash))
+        Some(self.mark(shard)).filter(|mark| *mark as u16 == tag(hash))
     }
 
     /// Call this under the shard's lock, for a key that changes.
@@ -69,8 +82,8 @@ impl<K, L: Ledger> Floods<K, L> {
         }
     }
 
-    /// Call this under the shard's lock, for a key that is marked or was refused after a wait for the
-    /// lock. The second such refusal in a row marks the key. Returns the key's mark, if it has one now.
+    /// Call this under the shard's lock, for a key that was refused and is suspected of
+    /// flooding. The second such refusal in a row marks the key. Returns the key's mark, if it has one now.
     pub(super) fn suspect(&self, watch: &mut FloodWatch, shard: usize, hash: u64) -> Option<u64> {
         self.mark_of(shard, hash).or_else(|| {
             (std::mem::replace(&mut watch.suspect_hash, hash) == hash).then(|| {
@@ -88,6 +101,7 @@ impl<K, L: Ledger> Floods<K, L> {
         let stripes = self.stripes.get_or_init(|| {
             let stripe = |index| Stripe {
                 sweep_cursor: SweepCursor::new(index),
+                last_shard: 0,
                 copies: Default::default(),
             };
             (0..STRIPES).map(|index| CachePadded::new(Mutex::new(stripe(index)))).collect()

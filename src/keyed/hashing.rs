@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 const SPREADER: u128 = 0x9e37_79b9_7f4a_7c15;
 
 /// The hash is spread over all 64 bits, even if the hasher fills only some of them.
-#[inline]
+#[inline(always)]
 pub(super) fn hash_key<Q: Hash + ?Sized>(hasher: &impl BuildHasher, key: &Q) -> u64 {
     let mut joining = TagJoining { inner: hasher.build_hasher(), tag: None };
     key.hash(&mut joining);

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::ledger::{Ledger, OpenKey, TryTime};
+use super::ledger::{Ledger, OpenKey, TryTime, out_of_line};
 use crate::account::{Account, Count, Now, Tally};
-use crate::arithmetic::{Quote, Rules, State};
+use crate::arithmetic::{BucketCosts, Quote, Rules, State};
 use crate::demand::MAX_DATING;
 use crate::error::Denied;
 use crate::plan::{Balance, Plan, Receipt};
-use crate::units::Timestamp;
+use crate::units::{Moment, Timestamp, WaitInUnits};
 
 /// An entry below this is an *offset*: when the key's bucket is full, in units since the timeline's
 /// origin. An entry from here up names one of the ledger's large keys.
@@ -22,6 +22,8 @@ const MAX_NOW_OFFSET: u64 = FIRST_LARGE / 2;
 pub(crate) struct Timeline {
     /// The rules of `plan`, copied so that a try follows no pointer.
     rules: Rules,
+    costs: BucketCosts,
+    max_steady_request: u64,
     origin_units: u128,
     pub(super) plan: Plan,
     /// The quota that the counts are under. It is `plan`, unless that is `unlimited` or has a rate of zero.
@@ -35,7 +37,8 @@ pub(crate) struct KeyLedger<C> {
     /// The offset of every key that is not held. It is 0, except while all keys refill after a rate of zero.
     absent_offset: u64,
     /// The few keys that one word cannot hold, such as those that are paused or have waiters.
-    large_keys: BTreeMap<u64, OpenKey<C>>,
+    #[expect(clippy::box_collection, reason = "it keeps a shard within one padded line")]
+    large_keys: Box<BTreeMap<u64, OpenKey<C>>>,
 }
 
 impl Timeline {
@@ -43,7 +46,17 @@ impl Timeline {
     pub(super) fn new(plan: Plan, counted: Option<&Plan>, now: Now) -> Arc<Self> {
         let rules = plan.first_term().1.rules;
         let counted = counted.filter(|_| !rules.keeps_count()).unwrap_or(&plan).clone();
-        Arc::new(Self { rules, origin_units: 0, plan, counted }.reaching(now))
+        Arc::new(
+            Self {
+                rules,
+                costs: rules.bucket_for(1).copied().unwrap_or_default(),
+                max_steady_request: rules.max_steady_request(),
+                origin_units: 0,
+                plan,
+                counted,
+            }
+            .reaching(now),
+        )
     }
 
     /// This timeline if it can hold times near `now`, or else one that counts from a little before.
@@ -104,38 +117,63 @@ impl Timeline {
             .filter(|offset| *offset < FIRST_LARGE)
     }
 
-    /// Answers a try in 64 bits, and gives the time that the rules were read at.
+    /// Answers a try for at least one permit, in 64 bits.
     #[inline(always)]
     fn check(
         &self,
         offset: &mut u64,
         permits: u64,
         time: TryTime<'_>,
-    ) -> Option<(Result<(), Denied>, u64)> {
-        let rules = &self.rules;
-        let Some(costs) = rules.bucket_for(permits) else {
-            return (*offset < FIRST_LARGE).then(|| (rules.admit(permits), time.now.as_nanos()));
-        };
-        let nanos =
-            if rules.window.is_some() { time.wall.quick(time.now)? } else { time.now }.as_nanos();
-        let now_offset = rules.moment(nanos).units.wrapping_sub(self.origin_units);
+    ) -> Option<Result<(), Denied>> {
+        if permits > self.max_steady_request {
+            return out_of_line(move || self.check_other(offset, permits, time));
+        }
+        let Rules { scale, tick_length, .. } = self.rules;
+        let Moment { units, fraction: passed } = scale.at(time.now.as_nanos());
+        let taken = self.take(offset, permits, units)?;
+        Some(
+            taken.map_err(|units| {
+                Denied::not_yet(WaitInUnits { units, passed, scale, tick_length })
+            }),
+        )
+    }
+
+    /// A try under a fixed window, or one whose answer needs no count.
+    #[inline]
+    fn check_other(
+        &self,
+        offset: &mut u64,
+        permits: u64,
+        time: TryTime<'_>,
+    ) -> Option<Result<(), Denied>> {
+        if self.rules.bucket_for(permits).is_none() {
+            return (*offset < FIRST_LARGE).then(|| self.rules.admit(permits));
+        }
+        let nanos = time.wall.quick(time.now)?.as_nanos();
+        let taken = self.take(offset, permits, self.rules.moment(nanos).units)?;
+        Some(taken.map_err(|units| Denied::not_yet(self.rules.wait(nanos, units))))
+    }
+
+    /// Takes `permits`, or gives the units that they would have to wait.
+    #[inline(always)]
+    fn take(&self, offset: &mut u64, permits: u64, now_units: u128) -> Option<Result<(), u64>> {
+        let now_offset = now_units.wrapping_sub(self.origin_units);
         if now_offset >= MAX_NOW_OFFSET.into() || *offset >= FIRST_LARGE {
             return None;
         }
-
         let Quote { wait_units, deficit_units } =
-            costs.decide(costs.settle(*offset as i64 - now_offset as i64, None), permits);
+            self.costs.decide(offset.saturating_sub(now_offset as u64), permits);
         if wait_units > 0 {
-            return Some((Err(Denied::not_yet(rules.wait(nanos, wait_units))), nanos));
+            return Some(Err(wait_units));
         }
         *offset = now_offset as u64 + deficit_units;
-        Some((Ok(()), nanos))
+        Some(Ok(()))
     }
 }
 
 impl<C> KeyLedger<C> {
     pub(super) fn new(timeline: Arc<Timeline>) -> Self {
-        Self { timeline, absent_offset: 0, large_keys: BTreeMap::new() }
+        Self { timeline, absent_offset: 0, large_keys: Box::default() }
     }
 
     /// The key with this entry. Unless it is large, its count is dated `at`.
@@ -156,6 +194,7 @@ impl<C> KeyLedger<C> {
         mut visit: impl FnMut(&OpenKey<C>),
     ) {
         let old = std::mem::replace(self, Self::new(Arc::clone(timeline)));
+        let is_to_window = timeline.counted_rules().window.is_some();
         let converted = |entry| {
             let (mut key, Timeline { rules, counted, .. }) =
                 (old.open_at(entry, now.steady, now), &*old.timeline);
@@ -165,12 +204,14 @@ impl<C> KeyLedger<C> {
             key.account.counts.retain(|count| count.tally.amount > 0);
             key
         };
-        // Under a fixed window, a key that is not held has used nothing.
-        let absent_offset = timeline.offset(&converted(old.absent_offset).account);
-        self.absent_offset =
-            absent_offset.filter(|_| timeline.counted_rules().window.is_none()).unwrap_or(0);
+        // Under a fixed window a key that is not held has used nothing, and nor has one that is no different.
+        self.absent_offset = timeline
+            .offset(&converted(old.absent_offset).account)
+            .filter(|_| !is_to_window)
+            .unwrap_or(0);
         for entry in entries {
-            let key = converted(*entry);
+            let key =
+                converted(if is_to_window && *entry == old.absent_offset { 0 } else { *entry });
             visit(&key);
             *entry = self.close(key, now);
         }
@@ -200,7 +241,7 @@ impl<C> Ledger for KeyLedger<C> {
         cost: u64,
         time: TryTime<'_>,
     ) -> Option<Result<(), Denied>> {
-        timeline.check(offset, cost, time).map(|(answer, _)| answer)
+        timeline.check(offset, cost, time)
     }
 
     #[inline]
@@ -212,8 +253,8 @@ impl<C> Ledger for KeyLedger<C> {
         time: TryTime<'_>,
     ) -> Option<Receipt> {
         let paid_at = time.wall.quick(time.now).filter(|_| timeline.rules.keeps_count())?;
-        let (result, nanos) = timeline.check(offset, cost, time)?;
-        let nanos = if timeline.rules.window.is_some() { paid_at.as_nanos() } else { nanos };
+        let result = timeline.check(offset, cost, time)?;
+        let nanos = if timeline.rules.window.is_some() { paid_at } else { time.now }.as_nanos();
         let reading =
             timeline.rules.read(State::at(timeline.origin_units + u128::from(*offset)), nanos);
         Some(Receipt::lone(

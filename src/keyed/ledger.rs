@@ -112,3 +112,26 @@ impl<C> OpenKey<C> {
         if self.waiting.is_some() { NEVER } else { self.account.idle_at(now) }
     }
 }
+
+/// Runs the rare part of a try in a function of its own.
+///
+/// That function returns another type than the try does. Otherwise it would write the try's answer in place,
+/// and the common answers would have to go through memory too.
+#[inline(always)]
+pub(super) fn out_of_line<T>(rare: impl FnOnce() -> Option<T>) -> Option<T> {
+    #[repr(u8)]
+    enum Returned<T> {
+        Answer(T),
+        Nothing,
+    }
+
+    #[inline(never)]
+    fn call<T>(rare: impl FnOnce() -> Option<T>) -> Returned<T> {
+        rare().map_or(Returned::Nothing, Returned::Answer)
+    }
+
+    match call(rare) {
+        Returned::Answer(answer) => Some(answer),
+        Returned::Nothing => None,
+    }
+}

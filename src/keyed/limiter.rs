@@ -112,7 +112,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// As for [`try_acquire`](Self::try_acquire).
     #[inline]
     pub fn try_acquire_n<Q: AsKey<K> + ?Sized>(&self, key: &Q, permits: u64) -> Result<(), Denied> {
-        self.key(key).try_acquire(permits)
+        Key::try_acquire(&self.map, key, &(), permits)
     }
 
     /// Blocks the thread until one of `key`'s permits is due, and returns the wait.

@@ -10,12 +10,15 @@ use crossbeam_utils::CachePadded;
 use super::AsKey;
 use super::flood::{Floods, KeyCopy};
 use super::hashing::hash_key;
-use super::ledger::{Ledger, OpenKey, TryTime};
+use super::ledger::{Ledger, OpenKey, TryTime, out_of_line};
 use super::shard::Shard;
 use crate::account::Now;
 use crate::clock::{Clock, WallClock, WallTime};
 use crate::error::Denied;
-use crate::sync::{AtomicU64, Mutex, MutexGuard, SHARDS, lock, lock_contended, try_lock};
+use crate::sync::{
+    AtomicU64, Mutex, MutexGuard, SHARDS, last_flooded, lock, lock_contended, set_last_flooded,
+    try_lock,
+};
 
 const DEFAULT_MAX_KEYS: usize = 1 << 20;
 /// The bits of a hash that pick its shard are clear of the low bits and the top seven, which tables use.
@@ -104,7 +107,7 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
         map
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> u64 {
         hash_key(&self.hasher, key)
     }
@@ -117,7 +120,7 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
 
     /// The common case of [`Self::update`]: a try that `decide` can answer on the key's entry. If the key is
     /// flooding, `decide` runs on a copy of the key first. `None` leaves the call to `update`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check<Q: AsKey<K> + ?Sized, T>(
         &self,
         key: &Q,
@@ -127,8 +130,9 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
     ) -> Option<T> {
         let index = shard_index(hash);
         let mark = self.floods.mark_of(index, hash);
-        if let Some(mark) = mark
-            && let refusal @ Some(_) = self.refuse_from_copy(key, index, mark, is_grant, decide)
+        if mark.is_some()
+            && let refusal @ Some(_) =
+                out_of_line(move || self.refuse_from_copy(key, Some(index), is_grant, decide))
         {
             return refusal;
         }
@@ -142,20 +146,24 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
         let time = TryTime { now: self.clock.now(), wall: &self.wall };
         let Shard { table, ledger, .. } = &mut *shard;
         let Some((_, entry)) = table.find_mut(hash, |(held, _)| key.names(held)) else {
-            return self.check_new_key(shard, key, hash, is_grant, decide);
+            return out_of_line(move || self.check_new_key(shard, key, hash, is_grant, decide));
         };
-        let answer = decide(ledger.view(), entry, time)?;
-        if is_grant(&answer) {
+        // The answer stays in its `Option`, since a receipt is costly to move.
+        let answer = decide(ledger.view(), entry, time);
+        if is_grant(answer.as_ref()?) {
             self.floods.unmark(index, hash);
-        } else if is_suspect {
+        } else if is_suspect || shard.sweep_cursor.calls_until_sweep == 1 {
+            // One call in 64 is suspected anyway, so that a flood on one thread is found too.
+            shard.sweep_cursor.calls_until_sweep =
+                shard.sweep_cursor.calls_until_sweep.saturating_sub(1);
             self.copy_if_flooding(shard, key, hash);
-            return Some(answer);
+            return answer;
         }
         self.count_call(shard, index);
-        Some(answer)
+        answer
     }
 
-    #[inline(never)]
+    #[cold]
     fn check_new_key<Q: AsKey<K> + ?Sized, T>(
         &self,
         mut shard: MutexGuard<'_, Shard<K, L>>,
@@ -175,19 +183,36 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
         Some(answer)
     }
 
-    #[inline(never)]
-    fn refuse_from_copy<Q: AsKey<K> + ?Sized, T>(
+    /// Refuses `key` without hashing it, if this thread's last call was refused from a copy of the same key.
+    #[inline(always)]
+    pub(super) fn refuse_last_flooder<Q: AsKey<K> + ?Sized, T>(
         &self,
         key: &Q,
-        index: usize,
-        mark: u64,
         is_grant: impl Fn(&T) -> bool,
         decide: impl Fn(&L::View, &mut L::Entry, TryTime<'_>) -> Option<T>,
     ) -> Option<T> {
-        let (mut stripe, time) =
-            (self.floods.stripe(), TryTime { now: self.clock.now(), wall: &self.wall });
-        let place = stripe.place(index);
+        if last_flooded() == self.floods.id() {
+            self.refuse_from_copy(key, None, is_grant, decide)
+        } else {
+            None
+        }
+    }
+
+    /// Refuses `key` from this thread's copy for the shard at `index`, or else for the shard of its last refusal.
+    #[inline(always)]
+    fn refuse_from_copy<Q: AsKey<K> + ?Sized, T>(
+        &self,
+        key: &Q,
+        index: Option<usize>,
+        is_grant: impl Fn(&T) -> bool,
+        decide: impl Fn(&L::View, &mut L::Entry, TryTime<'_>) -> Option<T>,
+    ) -> Option<T> {
+        set_last_flooded(0);
+        let mut stripe = self.floods.stripe();
+        let index = index.unwrap_or(stripe.last_shard);
+        let (mark, place) = (self.floods.mark(index), stripe.place(index));
         let copy = place.as_mut().filter(|copy| copy.mark == mark && key.names(&copy.key))?;
+        let time = TryTime { now: self.clock.now(), wall: &self.wall };
         let Some(refusal) =
             decide(&copy.view, &mut copy.entry, time).filter(|answer| !is_grant(answer))
         else {
@@ -195,6 +220,8 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
             *place = None;
             return None;
         };
+        stripe.last_shard = index;
+        set_last_flooded(self.floods.id());
         if let Some(due) = self.next_to_sweep(&mut stripe.sweep_cursor) {
             drop(stripe);
             if self.sweep_in_passing(due) {

@@ -113,7 +113,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
         plan: &Plan,
         permits: u64,
     ) -> Result<(), Denied> {
-        self.key(key, plan).try_acquire(permits)
+        Key::try_acquire(&self.map, key, plan, permits)
     }
 
     /// The least that any quota of `plan` has stored for `key`. It changes nothing.

@@ -33,7 +33,7 @@ pub(super) struct Shard<K, L: Ledger> {
 /// What a shard knows of floods.
 #[derive(Default)]
 pub(super) struct FloodWatch {
-    /// The hash of the last key that was refused after a wait for the lock.
+    /// The hash of the last key that was suspected of flooding.
     pub(super) suspect_hash: u64,
     pub(super) marks_made: u64,
 }

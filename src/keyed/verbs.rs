@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::AsKey;
-use super::ledger::{Ledger, OpenKey};
+use super::ledger::{Ledger, OpenKey, out_of_line};
 use super::map::Map;
 use crate::account::{Account, Count, Now};
 use crate::clock::Clock;
@@ -23,25 +23,48 @@ pub(crate) struct Key<'a, K, L: Ledger, S, Q: ?Sized> {
 impl<'a, K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized>
     Key<'a, K, L, S, Q>
 {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(map: &'a Map<K, L, S>, key: &'a Q, terms: &'a L::Terms) -> Self {
         Self { map, key, hash: map.hash(key), terms }
     }
 
-    #[inline]
-    pub(super) fn try_acquire(&self, cost: u64) -> Result<(), Denied> {
+    #[inline(always)]
+    pub(super) fn try_acquire(
+        map: &Map<K, L, S>,
+        key: &Q,
+        terms: &L::Terms,
+        cost: u64,
+    ) -> Result<(), Denied> {
         if cost == 0 {
             return Ok(());
         }
-        self.check(cost).unwrap_or_else(|| self.spend_in_full(cost, Attempt::TRY).result)
+        if let Some(refusal) = map.refuse_last_flooder(
+            key,
+            Result::is_ok,
+            #[inline(always)]
+            move |view, entry, time| L::check(view, entry, terms, cost, time),
+        ) {
+            return refusal;
+        }
+        let key = Key::new(map, key, terms);
+        match key.check(cost) {
+            Some(answer) => answer,
+            None => out_of_line(move || key.spend_in_full(cost, Attempt::TRY).result.err())
+                .map_or(Ok(()), Err),
+        }
     }
 
     /// The common try, which passes no waiter. `None` if the key has to be opened.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self, cost: u64) -> Option<Result<(), Denied>> {
-        self.map.check(self.key, self.hash, Result::is_ok, |view, entry, time| {
-            L::check(view, entry, self.terms, cost, time)
-        })
+        let terms = self.terms;
+        self.map.check(
+            self.key,
+            self.hash,
+            Result::is_ok,
+            #[inline(always)]
+            move |view, entry, time| L::check(view, entry, terms, cost, time),
+        )
     }
 
     /// [`Self::check`], with a receipt.

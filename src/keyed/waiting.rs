@@ -34,8 +34,9 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized
         max_wait: Duration,
         is_leaky: impl Fn() -> bool,
     ) -> Result<Duration, Denied> {
-        if self.try_acquire(cost).is_ok() {
-            return Ok(Duration::ZERO);
+        let tried = Self::try_acquire(self.map, self.key, self.terms, cost);
+        if tried.is_ok() || max_wait.is_zero() {
+            return tried.map(|()| Duration::ZERO);
         }
         let take = |attempt: Attempt| self.spend_in_full(cost, attempt).result;
         let join = |max_wait| {
@@ -95,12 +96,14 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?Sized
     /// See [`Limiter::spend_now`](crate::Limiter::spend_now).
     #[inline]
     pub(crate) fn spend_now(&self, cost: u64, max_wait: Duration) -> Option<Receipt> {
-        if max_wait.is_zero() {
-            return Some(self.spend(cost));
+        // A receipt is costly to move, so the common one is returned as it came.
+        let quick = self.spend_quickly(cost);
+        match &quick {
+            Some(receipt) if max_wait.is_zero() || receipt.result.is_ok() => quick,
+            Some(_) => None,
+            None if max_wait.is_zero() => Some(self.spend_in_full(cost, Attempt::TRY)),
+            None => self.spend_unqueued(cost).filter(|receipt| receipt.result.is_ok()),
         }
-        self.spend_quickly(cost)
-            .or_else(|| self.spend_unqueued(cost))
-            .filter(|receipt| receipt.result.is_ok())
     }
 
     /// Charges `cost` at once if it would be due within `max_wait`.

@@ -47,8 +47,9 @@ impl<C: Clock> RateLimiter<C> {
 
     /// Changes the quota, to any policy, while other threads go on checking.
     ///
-    /// Between two steady quotas, stored permits keep their share of the burst. A token bucket's debt is
-    /// permits, which the new rate earns back, and the debt of a policy that pays later keeps its time. From
+    /// Between two steady quotas, stored permits keep their share of the burst. A debt is permits,
+    /// which the new rate earns back, except between two policies that pay later, where it keeps its time.
+    /// From
     /// a burst of zero the new bucket is empty, or the warm-up cold. From unlimited it is full, or warm.
     ///
     /// To or from a fixed window, what was used stays used, even if `unlimited` or a rate of zero came

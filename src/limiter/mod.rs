@@ -246,6 +246,7 @@ impl<C: Clock> RateLimiter<C> {
     }
 
     /// The wall time at which a payment that is made now counts.
+    #[cfg(feature = "async")]
     pub(crate) fn wall_time(&self) -> Timestamp {
         self.state.wall_at(self.state.clock.ticks()).latest
     }

@@ -54,8 +54,9 @@ impl<C: Clock> RateLimiter<C> {
     /// The wait would be longer, the quota can never grant the request, or a leaky bucket's queue is full.
     /// Or the clock cannot block, as none of the real ones can in a browser or in Node.js.
     pub fn acquire_within(&self, permits: u64, max_wait: Duration) -> Result<Duration, Denied> {
-        if self.try_acquire_n(permits).is_ok() {
-            return Ok(Duration::ZERO);
+        let tried = self.try_acquire_n(permits);
+        if tried.is_ok() || max_wait.is_zero() {
+            return tried.map(|()| Duration::ZERO);
         }
         self.block(permits, WaitOptions::new().with_max_wait(max_wait), false).map(|(_, wait)| wait)
     }

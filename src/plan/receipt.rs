@@ -62,9 +62,9 @@ impl Receipt {
         (balance, paid_at): (Balance, Timestamp),
     ) -> Self {
         let (balances, plan) = (Balances::from_iter([balance]), ReceiptPlan::Lone(quota));
-        let mut receipt = Self { balances, plan, permits, paid_at, ..result.into() };
-        receipt.serials[0] = owner;
-        receipt
+        let (waited, serials) =
+            (Duration::ZERO, std::array::from_fn(|index| if index == 0 { owner } else { 0 }));
+        Self { result, waited, balances, plan, permits, paid_at, serials, is_fallback: false }
     }
 
     #[cfg(feature = "keyed")]
@@ -162,6 +162,7 @@ impl Receipt {
 }
 
 impl From<Result<(), Denied>> for Receipt {
+    #[inline]
     fn from(result: Result<(), Denied>) -> Self {
         Self {
             result,

@@ -339,7 +339,7 @@ impl Quota {
     }
 
     /// What a plan charges this quota for a request that costs `cost`.
-    #[cfg(feature = "keyed")]
+    #[cfg(feature = "redis")]
     #[inline]
     pub(crate) fn permits_for(&self, cost: u64) -> u64 {
         if self.counts_calls { cost.min(1) } else { cost }

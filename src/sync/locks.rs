@@ -53,6 +53,22 @@ pub(crate) fn stripe_index() -> usize {
     INDEX.with(|index| index % STRIPES)
 }
 
+#[cfg(feature = "keyed")]
+thread_local!(static LAST_FLOODED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
+/// Names the map that refused this thread's last call from a copy of the key, or is 0. It is only a hint.
+#[cfg(feature = "keyed")]
+#[inline]
+pub(crate) fn last_flooded() -> usize {
+    LAST_FLOODED.get()
+}
+
+#[cfg(feature = "keyed")]
+#[inline]
+pub(crate) fn set_last_flooded(map_id: usize) {
+    LAST_FLOODED.set(map_id);
+}
+
 #[cfg(feature = "async")]
 thread_local!(static ASYNC_CALLS: std::cell::Cell<u16> = const { std::cell::Cell::new(0) });
 

@@ -105,7 +105,7 @@ impl Scale {
     }
 
     /// The first tick that scales to `units` or more; `u64::MAX` if there is none.
-    #[cfg(any(test, feature = "async", feature = "keyed"))]
+    #[cfg(any(test, feature = "keyed"))]
     pub(crate) fn first_tick_at(self, units: u128) -> u64 {
         // In two halves: `units` has up to 74 bits, so it cannot be shifted by 64 at once.
         let (high, rest) = ((units << 32) / self.bits(), (units << 32) % self.bits());

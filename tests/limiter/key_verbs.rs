@@ -76,7 +76,7 @@ fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes()
 fn a_debt_beyond_the_new_horizon_is_kept_whole() {
     let (limiter, clock) = keyed::<u64>("1/day smooth burst 0");
     limiter.charge(&1, 150).unwrap();
-    limiter.set_quota(quota("1e12/s burst 1")).unwrap();
+    limiter.set_quota(quota("1e12/s smooth burst 0")).unwrap();
     assert_close(refusal(limiter.try_acquire(&1)).1.unwrap(), DAY * 150, ms(1));
     clock.advance(DAY * 151);
     assert_eq!(limiter.try_acquire(&1), Ok(()));

@@ -27,8 +27,12 @@ fn a_burst_in_permits_stays_and_any_other_follows_the_rate() {
 }
 
 #[test]
-fn a_debt_that_is_paid_later_keeps_its_time_under_any_policy_and_through_zero() {
-    for (from, to) in POLICIES.into_iter().skip(1).flat_map(|from| POLICIES.map(|to| (from, to))) {
+fn a_debt_that_is_paid_later_keeps_its_time_under_such_a_policy_and_through_zero() {
+    for (from, to) in POLICIES
+        .into_iter()
+        .skip(1)
+        .flat_map(|from| POLICIES.into_iter().skip(1).map(move |to| (from, to)))
+    {
         for through_zero in [false, true] {
             let (limiter, _) = limiter(from);
             let last_due = (0..20).map(|_| delay(&limiter, 1)).max().unwrap();
@@ -65,7 +69,7 @@ fn from_zero_is_empty_or_cold_and_from_unlimited_full_or_warm() {
 fn a_cold_store_in_debt_becomes_a_burst_only_once_the_debt_is_paid() {
     let (limiter, clock) = limiter("2/s warmup 4s");
     limiter.try_acquire_n(4).unwrap();
-    limiter.set_quota(quota("1/s burst 101")).unwrap();
+    limiter.set_quota(quota("1/s smooth burst 101")).unwrap();
     clock.advance(ms(3999));
     assert_eq!(limiter.available(), 0);
     clock.advance(ms(2));
@@ -210,4 +214,14 @@ fn a_longer_pause_keeps_later_callers_behind_what_was_reserved_in_it() {
     assert_eq!(delay(&limiter, 2), SECOND * 11);
     limiter.pause_for(ms(10_001)).unwrap();
     assert_eq!(delay(&limiter, 2), SECOND * 13);
+}
+
+#[test]
+fn a_debt_does_not_grow_by_going_to_and_fro_between_policies() {
+    let (limiter, _) = limiter("4/s smooth");
+    limiter.try_acquire().unwrap();
+    for text in ["50/s burst 20", "4/s smooth"].repeat(10) {
+        limiter.set_quota(quota(text)).unwrap();
+    }
+    assert_eq!(delay(&limiter, 1), ms(250));
 }

@@ -173,7 +173,7 @@ impl Model {
         }
     }
 
-    /// The store keeps its share. A token bucket's debt keeps its permits, and any other debt its end.
+    /// The store keeps its share. To or from a token bucket a debt keeps its permits, and otherwise its end.
     pub fn change(&mut self, limit: Limit, now: &Exact) {
         self.earn(now);
         let capacity = self.limit.capacity();
@@ -181,7 +181,7 @@ impl Model {
         let share =
             if capacity.is_zero() { exact(u8::from(starts_cold)) } else { &self.stored / capacity };
         self.stored = share * limit.capacity();
-        if self.limit.policy == Policy::PayFirst {
+        if [&self.limit.policy, &limit.policy].contains(&&Policy::PayFirst) {
             self.free_at = now + (&self.free_at - now) / &self.limit.interval * &limit.interval;
         }
         self.limit = limit;

@@ -243,7 +243,8 @@ impl Trial {
         let owed_nanos = |model: &Model| float(&(&model.free_at - self.now())).max(0.0);
         let debt_nanos = owed_nanos(&self.model);
         // An error in a token bucket's debt is as many permits at the new rate.
-        let is_in_permits = self.settings.limit.policy == Policy::PayFirst;
+        let is_in_permits =
+            [&self.settings, &settings].iter().any(|it| it.limit.policy == Policy::PayFirst);
         let slowdown = float(&(&settings.limit.interval / &self.settings.limit.interval));
         let debt_gain = if is_in_permits { slowdown.max(1.0) } else { 1.0 };
         if self.limiter.set_quota(settings.quota).is_err() {
