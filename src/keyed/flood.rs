@@ -5,7 +5,6 @@
 //! refuses from the copy for as long as the mark stays the same. Anything that changes the key takes the
 //! mark away first, so the answer is the one that the lock would have given.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
@@ -24,8 +23,8 @@ const TAG_BITS: u32 = u16::BITS;
 /// because no load of an atomic reads a value older than a store that happened before it.
 pub(super) struct Floods<K, L: Ledger> {
     marks: Box<[AtomicU64; SHARDS]>,
-    /// Made at the first flood. Each stripe has a lock, so the limiter is `Sync` even if its keys are not.
-    stripes: OnceLock<Box<[LockableStripe<K, L>]>>,
+    /// Each stripe has a lock, so the limiter is `Sync` even if its keys are not.
+    stripes: Box<[LockableStripe<K, L>]>,
 }
 
 type LockableStripe<K, L> = CachePadded<Mutex<Stripe<K, L>>>;
@@ -47,7 +46,14 @@ pub(super) struct KeyCopy<K, L: Ledger> {
 
 impl<K, L: Ledger> Floods<K, L> {
     pub(super) fn new() -> Self {
-        Self { marks: Box::new(std::array::from_fn(|_| 0.into())), stripes: OnceLock::new() }
+        let stripe = |index| Stripe {
+            sweep_cursor: SweepCursor::new(index),
+            last_shard: 0,
+            copies: Default::default(),
+        };
+        let stripes =
+            (0..STRIPES).map(|index| CachePadded::new(Mutex::new(stripe(index)))).collect();
+        Self { marks: Box::new(std::array::from_fn(|_| 0.into())), stripes }
     }
 
     /// A number for this map that is not 0. Another map may have had it before.
@@ -98,19 +104,11 @@ impl<K, L: Ledger> Floods<K, L> {
     /// This thread's stripe. Never lock it under a shard's lock, or a shard under it.
     #[inline]
     pub(super) fn stripe(&self) -> MutexGuard<'_, Stripe<K, L>> {
-        let stripes = self.stripes.get_or_init(|| {
-            let stripe = |index| Stripe {
-                sweep_cursor: SweepCursor::new(index),
-                last_shard: 0,
-                copies: Default::default(),
-            };
-            (0..STRIPES).map(|index| CachePadded::new(Mutex::new(stripe(index)))).collect()
-        });
-        lock(&stripes[stripe_index()])
+        lock(&self.stripes[stripe_index()])
     }
 
     pub(super) fn drop_copies(&self) {
-        for stripe in self.stripes.get().into_iter().flatten() {
+        for stripe in &self.stripes {
             lock(stripe).copies = Default::default();
         }
     }

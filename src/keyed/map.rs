@@ -3,6 +3,7 @@
 //! A key is changed and removed only under its shard's lock, so no debit can be lost.
 
 use std::hash::{BuildHasher, Hash};
+use std::mem::needs_drop;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
@@ -152,8 +153,9 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
         let answer = decide(ledger.view(), entry, time);
         if is_grant(answer.as_ref()?) {
             self.floods.unmark(index, hash);
-        } else if is_suspect || shard.sweep_cursor.calls_until_sweep == 1 {
-            // One call in 64 is suspected anyway, so that a flood on one thread is found too.
+        } else if is_suspect || (!needs_drop::<K>() && shard.sweep_cursor.calls_until_sweep == 1) {
+            // One call in 64 is suspected anyway, so that a flood on one thread is found too, unless a copy
+            // of the key would allocate.
             shard.sweep_cursor.calls_until_sweep =
                 shard.sweep_cursor.calls_until_sweep.saturating_sub(1);
             self.copy_if_flooding(shard, key, hash);

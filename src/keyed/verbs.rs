@@ -125,15 +125,19 @@ impl<'a, K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?S
 
     /// The receipt of a request for nothing. A new key that the cap shuts out has nothing left.
     pub(super) fn look(&self) -> Receipt {
-        let receipt = self.map.look(self.key, self.hash, |key, now| {
-            self.receipt(&key.account, self.plan(key), 0, Ok(Serials::default()), now)
-        });
+        let receipt = self.empty_receipt();
         let needs_place =
             receipt.quotas().iter().any(|quota| !quota.is_unlimited() && !quota.is_closed());
         match needs_place.then(|| self.map.find_place(self.key, self.hash)) {
             Some(Err(denied)) => Receipt { balances: nothing_left(&receipt, denied), ..receipt },
             _ => receipt,
         }
+    }
+
+    fn empty_receipt(&self) -> Receipt {
+        self.map.look(self.key, self.hash, |key, now| {
+            self.receipt(&key.account, self.plan(key), 0, Ok(Serials::default()), now)
+        })
     }
 
     /// The least that any quota has stored.
@@ -216,7 +220,7 @@ impl<'a, K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?S
 
     /// The receipt of a new key for which the cap has no place.
     fn shut_out(&self, cost: u64, denied: Denied) -> Receipt {
-        let look = self.look();
+        let look = self.empty_receipt();
         Receipt {
             result: Err(denied),
             permits: cost,

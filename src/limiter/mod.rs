@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::arithmetic::{Reading, Rules, State};
 use crate::atomic::AtomicState;
-use crate::clock::{Clock, DefaultClock, Ticks};
+use crate::clock::{Clock, DefaultClock};
 use crate::demand::Attempt;
 use crate::error::Denied;
 use crate::queue::Queue;
@@ -248,7 +248,7 @@ impl<C: Clock> RateLimiter<C> {
     /// The wall time at which a payment that is made now counts.
     #[cfg(feature = "async")]
     pub(crate) fn wall_time(&self) -> Timestamp {
-        self.state.wall_at(self.state.clock.ticks()).latest
+        self.state.wall_at(crate::clock::Ticks::ticks(&self.state.clock)).latest
     }
 
     #[inline]

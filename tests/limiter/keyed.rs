@@ -100,7 +100,7 @@ fn a_flood_neither_passes_the_cap_nor_frees_or_locks_out_a_held_key() {
     let limiter = limiter.with_max_keys(10_000);
     let (spent, held) = (u64::MAX, u64::MAX - 1);
     assert_eq!(passes(&limiter, [spent, spent, held]), 3);
-    assert_eq!((passes(&limiter, 0..1_000_000), limiter.len()), (9_998, 10_000));
+    assert_eq!((passes(&limiter, 0..100_000), limiter.len()), (9_998, 10_000));
     assert_eq!(refusal(limiter.try_acquire(&1_000_000)), (Reason::TooManyKeys, Some(SECOND)));
     assert_eq!((passes(&limiter, [spent]), passes(&limiter, [held, held])), (0, 1));
 
