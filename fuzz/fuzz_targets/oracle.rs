@@ -2,39 +2,36 @@
 
 #![no_main]
 
-#[path = "../../tests/oracle/bounds.rs"]
-mod bounds;
+#[path = "../../tests/oracle/books.rs"]
+mod books;
 #[cfg(feature = "calendar")]
 #[path = "../../tests/oracle/calendar.rs"]
 mod calendar;
+#[path = "../../tests/oracle/check.rs"]
+mod check;
 #[path = "../../tests/oracle/fault.rs"]
 mod fault;
-#[path = "../../tests/oracle/history.rs"]
-mod history;
-#[path = "../../tests/oracle/layers.rs"]
-mod layers;
+#[path = "../../tests/oracle/fronts.rs"]
+mod fronts;
+#[path = "../../tests/oracle/judge.rs"]
+mod judge;
 #[path = "../../tests/oracle/limit.rs"]
 mod limit;
+#[path = "../../tests/oracle/line.rs"]
+mod line;
 #[path = "../../tests/oracle/local.rs"]
 mod local;
-#[path = "../../tests/oracle/probes.rs"]
-mod probes;
 #[path = "../../tests/oracle/quotas.rs"]
 mod quotas;
+#[path = "../../tests/oracle/replay.rs"]
+mod replay;
 #[path = "../../tests/oracle/run.rs"]
 mod run;
 #[path = "../../tests/oracle/script.rs"]
 #[allow(dead_code, reason = "nothing here is on Redis")]
 mod script;
-#[path = "../../tests/oracle/service.rs"]
-mod service;
-#[path = "../../tests/oracle/shrink.rs"]
-mod shrink;
 #[path = "../../tests/oracle/subject.rs"]
-#[allow(dead_code, reason = "nothing here is on Redis")]
 mod subject;
-#[path = "../../tests/oracle/waiters.rs"]
-mod waiters;
 
 use libfuzzer_sys::arbitrary::Unstructured;
 use libfuzzer_sys::fuzz_target;
@@ -49,9 +46,9 @@ impl Choices for Unstructured<'_> {
 fuzz_target!(|bytes: &[u8]| {
     let choices = &mut Unstructured::new(bytes);
     let kind = choices.pick(&[Kind::Single, Kind::Keyed, Kind::Plans]);
-    let front = choices.pick(&[Front::Direct, Front::RateLimitLayer, Front::WaitLayer]);
+    let front = choices.pick(&[Front::Direct, Front::Trait, Front::RateLimitLayer, Front::WaitLayer]);
     let script = Script::choose(choices, kind, front, (bytes.len() / 10).min(80));
-    if let Err(fault) = run::check(&script, &local::subject, None) {
-        panic!("{}", shrink::report(script, &fault, &local::subject));
+    if let Err(failure) = check::check(&script, &local::subject) {
+        panic!("{}", check::report(script, failure, &local::subject));
     }
 });

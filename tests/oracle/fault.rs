@@ -1,6 +1,6 @@
-//! A broken promise, and how a check reports one.
+//! How a check reports a broken promise, and how often each check has run.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -25,7 +25,7 @@ macro_rules! ensure {
     ($condition:expr, $promise:literal, $($detail:tt)+) => {
         let holds: bool = $condition;
         $crate::fault::count($promise);
-        if !holds {
+        if !holds && $crate::fault::ONLY_PROMISE.get().is_none_or(|only| only == $promise) {
             let fault = $crate::fault::Fault { promise: $promise, detail: format!($($detail)+) };
             std::panic::resume_unwind(Box::new(fault));
         }
@@ -42,6 +42,8 @@ pub struct Tally {
 
 thread_local! {
     pub static TALLIES: RefCell<BTreeMap<&'static str, Tally>> = RefCell::default();
+    /// If this is set, no other promise ends a script. So one check can be tested alone.
+    pub static ONLY_PROMISE: Cell<Option<&'static str>> = const { Cell::new(None) };
 }
 
 pub fn count(promise: &'static str) {

@@ -1,41 +1,42 @@
 //! The oracle: random scripts of every verb, played on every limiter, and checked against the contract.
 //!
-//! It knows only the public API. `script` makes a script, `run` plays it on a `subject`, and
-//! `bounds` and `service` check the `history` of each key. A failure is cut short by `shrink`.
+//! It knows only the public API. `script` makes a script, and `run` plays it on a `subject` and keeps a
+//! record. `judge` and `line` hold the record to the oracle's own `books`, and `replay` makes its calls
+//! again on limiters that must answer alike. `check` does all that, and cuts a failure short.
 //! `planted` tests the oracle itself, on limiters that are flawed on purpose.
 //!
 //! `ORACLE_SECONDS=10` runs each test for that long, from seed `ORACLE_SEED` or 0. With
-//! `--nocapture` it prints how many seeds and steps it ran, and how often each check ran or was excused.
+//! `--nocapture` it prints how often each check ran, and how often it was excused.
 
-mod bounds;
+mod books;
 #[cfg(feature = "calendar")]
 mod calendar;
+mod check;
 mod fault;
-mod history;
-mod layers;
+mod floors;
+mod fronts;
+mod judge;
 mod limit;
+mod line;
 mod local;
 #[cfg(feature = "redis")]
 mod on_redis;
 mod planted;
-mod probes;
 mod quotas;
+mod replay;
 mod run;
 mod script;
-mod service;
-mod shrink;
 mod subject;
-mod waiters;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::time::Instant;
 
-use history::Outcome;
-use run::Make;
 use script::{Choices, Front, Kind, Script};
+use subject::Make;
 
-const STEPS: usize = 80;
-const FRONTS: &[Front] = &[Front::Direct, Front::Direct, Front::RateLimitLayer, Front::WaitLayer];
+const STEPS: usize = 70;
+const FRONTS: &[Front] =
+    &[Front::Direct, Front::Direct, Front::Trait, Front::RateLimitLayer, Front::WaitLayer];
 
 impl Choices for fastrand::Rng {
     fn below(&mut self, end: u64) -> u64 {
@@ -48,81 +49,59 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 /// Plays `seeds` scripts, and reports the first that breaks each promise.
-fn play(kind: Kind, fronts: &[Front], seeds: u64, make: Make<'_>) {
+fn play(kind: Kind, seeds: u64, make: Make<'_>) {
     let (start, seconds) = (Instant::now(), setting("ORACLE_SECONDS"));
     let first_seed = setting("ORACLE_SEED").unwrap_or(0);
-    let (mut played, mut steps, mut grants, mut refusals, mut reports) =
-        (0, 0, 0, 0, BTreeMap::new());
+    let (mut played, mut steps, mut failures, mut broken) = (0, 0, 0, BTreeSet::new());
     while seconds.map_or(played < seeds, |seconds| start.elapsed().as_secs() < seconds) {
         let seed = first_seed + played;
         let random = &mut fastrand::Rng::with_seed(seed);
-        let front = random.pick(fronts);
+        let front = random.pick(FRONTS);
         let script = Script::choose(random, kind, front, STEPS);
-        steps += script.steps.len();
-        match run::check(&script, make, None) {
-            Ok(events) => {
-                for request in events.iter().filter_map(|event| event.request()) {
-                    grants += u64::from(request.outcome == Outcome::Granted);
-                    refusals += u64::from(matches!(request.outcome, Outcome::Refused(_)));
-                }
-            }
-
-            Err(fault) => {
-                let report = || format!("seed {seed}: {}", shrink::report(script, &fault, make));
-                reports.entry(fault.promise).or_insert_with(report);
-            }
+        (played, steps) = (played + 1, steps + script.steps.len());
+        let Err(failure) = check::check(&script, make) else { continue };
+        failures += 1;
+        if broken.insert(failure.fault.promise) {
+            println!("seed {seed}: {}", check::report(script, failure, make));
         }
-        played += 1;
     }
 
-    println!("{kind:?}: {played} seeds, {steps} steps, {grants} grants, {refusals} refusals");
-    for (promise, fault::Tally { ran, excused }) in fault::TALLIES.take() {
-        println!("  {promise:<48} ran {ran:>7}, excused {excused:>7}");
+    println!("{kind:?}: {played} seeds from {first_seed}, {steps} steps");
+    let tallies = fault::TALLIES.take();
+    for (promise, fault::Tally { ran, excused }) in &tallies {
+        println!("  {promise:<44} ran {ran:>8}, excused {excused:>7}");
     }
-    assert!(reports.is_empty(), "\n{}", reports.into_values().collect::<Vec<_>>().join("\n"));
-    assert!(grants > 3 * played && refusals > played, "the scripts do too little");
+    assert!(broken.is_empty(), "{failures} scripts broke {broken:?}");
+    floors::check(kind, played, &tallies);
 }
 
 #[test]
 fn a_rate_limiter_keeps_the_contract() {
-    play(Kind::Single, FRONTS, 400, &local::subject);
+    play(Kind::Single, 400, &local::subject);
 }
 
 #[test]
 fn a_keyed_limiter_keeps_the_contract() {
-    play(Kind::Keyed, FRONTS, 250, &local::subject);
+    play(Kind::Keyed, 150, &local::subject);
 }
 
 #[test]
 fn a_plan_limiter_keeps_the_contract() {
-    play(Kind::Plans, FRONTS, 600, &local::subject);
+    play(Kind::Plans, 300, &local::subject);
 }
 
 #[cfg(feature = "redis")]
-fn play_on_redis(kind: Kind, fronts: &[Front], seeds: u64) {
+#[test]
+#[ignore = "needs redis-server"]
+fn redis_limiters_keep_the_contract_and_answer_as_in_process() {
     let server = on_redis::Server::start();
-    play(kind, fronts, seeds, &|script, first, clock| {
-        on_redis::subject(&server, script, clock, first)
-    });
+    play(Kind::Redis, 100, &|script, _, _| on_redis::subject(&server, script));
 }
 
 #[cfg(feature = "redis")]
 #[test]
 #[ignore = "needs redis-server"]
-fn redis_limiters_keep_the_contract() {
-    play_on_redis(Kind::Redis, FRONTS, 80);
-}
-
-#[cfg(feature = "redis")]
-#[test]
-#[ignore = "needs redis-server"]
-fn redis_plan_limiters_keep_the_contract() {
-    play_on_redis(Kind::RedisPlans, FRONTS, 80);
-}
-
-#[cfg(feature = "redis")]
-#[test]
-#[ignore = "needs redis-server"]
-fn plans_get_the_same_answers_in_process_and_on_redis() {
-    play_on_redis(Kind::Twins, &[Front::Direct], 80);
+fn redis_plan_limiters_keep_the_contract_and_answer_as_in_process() {
+    let server = on_redis::Server::start();
+    play(Kind::RedisPlans, 120, &|script, _, _| on_redis::subject(&server, script));
 }

@@ -8,7 +8,8 @@ pub struct Family {
     pub texts: &'static [&'static str],
 }
 
-/// Any key can have these. Those of a family share a period, so that use carries over.
+/// Any key can have these. Those of a family share a period, so that they share counts.
+/// Windows of two calendars differ in their allowance, which gives them their order in a plan.
 pub const FOR_KEYS: &[Family] = &[
     SECONDS,
     SECONDS,
@@ -63,7 +64,7 @@ const DAYS: Family = Family {
     texts: &[
         "12/day",
         "10/day fixed",
-        "10/day fixed in Europe/Berlin",
+        "11/day fixed in Europe/Berlin",
         "25/day fixed in Europe/Berlin",
         "6/day fixed from 2027-01-01T09:30 in Asia/Kathmandu",
     ],
@@ -75,7 +76,7 @@ const MONTHS: Family = Family {
     texts: &[
         "20/month fixed",
         "50/month fixed",
-        "20/month fixed from 2027-01-31 in America/New_York",
+        "21/month fixed from 2027-01-31 in America/New_York",
         "30/month fixed from 2030-03-15T12:00",
     ],
 };
@@ -92,8 +93,8 @@ pub const COUNTING_CALLS: &[Family] = &[
     },
 ];
 
-/// One bound holds for these through `set_quota`. The slack gives leases and batches.
-pub const SAME_BURST: Family = Family {
+/// The slack gives a `RateLimiter` leases and batches.
+pub const WITH_SLACK: Family = Family {
     period_ms: 1000,
     texts: &["100/s burst 200", "100/s burst 200 slack 3000ms", "1000/10s burst 200 slack 50ms"],
 };
@@ -101,5 +102,5 @@ pub const SAME_BURST: Family = Family {
 /// Only a `RateLimiter` can have all of these.
 pub const NOT_FOR_KEYS: Family = Family {
     period_ms: 1000,
-    texts: &["50/s smooth", "80/s warmup 1s", "90/s leaky queue 300", "60/s fixed"],
+    texts: &["50/s smooth", "80/s warmup 1s", "90/s leaky queue 300", "60/s fixed", "70/s", "0/s"],
 };

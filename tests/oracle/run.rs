@@ -1,336 +1,341 @@
-//! Plays a script on a subject, on paused time, and records what happens.
+//! Plays a script on a subject, and records what happens. It checks nothing but that no waiter spins.
 //!
-//! `waiters` has the steps for async waits, and `probes` the checks that need a second call.
+//! Waits are polled by hand, so that a script can neglect or drop any of them.
 
+use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use tickbucket::{Denied, Plan, Reason};
+use tickbucket::{Clock, Denied, Usage};
 use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
-use super::fault::{Fault, catch, ensure};
-use super::history::{Event, History, Manner, Moment, Outcome, Request, What};
-use super::limit::Limit;
-use super::script::{Door, KEYS, Script, Step};
-use super::subject::{Answer, Call, Receipt, START_MS, ScriptClock, Subject, Verb};
-use super::waiters::Waiter;
-use super::{bounds, service};
+use super::fault::ensure;
+use super::limit::Terms;
+use super::script::{Door, Front, KEYS, Kind, Script, Step, Wait};
+use super::subject::{
+    Answer, Call, Make, Reply, START_MS, ScriptClock, Subject, Verb, on_paused_time,
+};
 
 /// This many of a script's longest period outlast its debts and pauses.
 const PERIODS_TO_FINISH: u64 = 1000;
+/// A waiter that is polled this often is spinning.
+const MAX_POLLS: u32 = 2000;
+/// A waiter on Redis makes a trip every 3 s, so callers there give up this far into a sleep.
+const REDIS_PATIENCE_MS: u64 = 20_000;
 
-/// Makes a script's subject, given a call with the plan to start on.
-pub type Make<'a> = &'a dyn Fn(&Script, &Call, &ScriptClock) -> Rc<dyn Subject>;
+/// A task that makes a trip to Redis has ended after this many turns of the runtime.
+const YIELDS_A_TRIP: usize = 4;
 
-/// Plays the script and makes every check. If there is a `log`, each call adds a line to it.
-pub fn check(
-    script: &Script,
-    make: Make<'_>,
-    log: Option<&mut String>,
-) -> Result<Vec<Event>, Fault> {
-    let limits = |plan: &Vec<&'static str>| plan.iter().copied().map(Limit::new).collect();
-    let limits: &Vec<Vec<Limit>> = &script.plans.iter().map(limits).collect();
-    catch(|| {
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-        let play = async { Run::new(script, limits, make, log).play().await };
-        let mut events = runtime.block_on(tokio::task::unconstrained(play));
-        events.sort_by_key(|event| event.ended);
-        for key in 0..KEYS {
-            let events = events.iter().filter(|event| event.key == key).copied().collect();
-            let history = History { script, plans: limits, events };
-            bounds::check(&history);
-            service::check(&history);
-        }
-        events
-    })
+/// One line of the record.
+#[derive(Clone)]
+pub struct Entry {
+    pub ms: u64,
+    pub call: Call,
+    pub what: What,
 }
 
-/// A way to undo the event at that place in the record.
-pub enum Undo {
-    Receipt(usize, Receipt),
-    Reservation(usize, Box<dyn FnOnce() -> bool>),
+#[derive(Clone, Debug)]
+pub enum What {
+    Answered(Result<Answer, Denied>),
+    Began,
+    Neglected(bool),
+    Dropped,
+    /// The script is over.
+    End,
 }
 
-pub struct Run<'a> {
-    pub script: &'a Script,
-    pub limits: &'a [Vec<Limit>],
-    pub plans: Vec<Plan>,
-    pub make: Make<'a>,
-    pub clock: ScriptClock,
-    pub subject: Rc<dyn Subject>,
-    pub key: u8,
-    pub plan: usize,
-    pub waiters: Vec<Waiter>,
-    pub any_has_rung: Arc<Notify>,
-    pub undos: Vec<Undo>,
-    handle_made: Option<Moment>,
-    order: u32,
-    pub events: Vec<Event>,
-    log: Option<&'a mut String>,
-}
-
-impl<'a> Run<'a> {
-    fn new(
-        script: &'a Script,
-        limits: &'a [Vec<Limit>],
-        make: Make<'a>,
-        log: Option<&'a mut String>,
-    ) -> Self {
-        let text = |plan: &Vec<&str>| {
-            if script.kind.takes_plans() { plan.join(";") } else { "unlimited".into() }
-        };
-        let plans: Vec<Plan> =
-            script.plans.iter().map(|plan| text(plan).parse().unwrap()).collect();
-        let clock = ScriptClock::default();
-        let first = Call {
-            key: 0,
-            plan: plans[0].clone(),
-            quota: limits[0][0].quota,
-            instance: 0,
-            verb: Verb::SetQuota,
-        };
-        Self {
-            subject: make(script, &first, &clock),
+pub fn play(script: &Script, plans: &[Arc<Terms>], make: Make<'_>, record: &mut Vec<Entry>) {
+    on_paused_time(async |clock| {
+        let terms = Arc::clone(&plans[0]);
+        let caller = Call { number: 0, key: 0, terms, instance: 0, verb: Verb::Available };
+        let mut run = Run {
             script,
-            limits,
             plans,
-            make,
+            subject: make(script, caller.quota(), &clock),
             clock,
-            key: 0,
-            plan: 0,
+            caller,
             waiters: Vec::new(),
-            any_has_rung: Arc::default(),
-            undos: Vec::new(),
-            handle_made: None,
-            order: 0,
-            events: Vec::new(),
-            log,
-        }
-    }
-
-    async fn play(mut self) -> Vec<Event> {
-        for &step in &self.script.steps {
-            self.step(step).await;
-            self.sleep(0).await;
-            self.ensure_none_is_kept_waiting().await;
-            if let Some(max_keys) = self.script.max_keys {
-                let held = self.count(self.call(Verb::CountKeys)).await;
-                ensure!(held <= max_keys as u64, "the cap holds", "{held} keys");
+            any_is_woken: Arc::default(),
+            undoable: Vec::new(),
+            record,
+        };
+        for &step in &script.steps {
+            run.step(step).await;
+            run.sleep(0).await;
+            if script.max_keys.is_some() {
+                _ = run.ask(Verb::CountKeys).await;
             }
         }
+        let periods = plans.iter().flat_map(|terms| &terms.limits).map(|it| it.id.period_ms);
+        let forever_ms = PERIODS_TO_FINISH * periods.fold(script.period_ms, u64::max);
         // The neglected waiters are still held, and must not keep the others from ending.
-        let periods = self.limits.iter().flatten().map(|limit| limit.period_ms);
-        let forever_ms = PERIODS_TO_FINISH * periods.fold(self.script.period_ms, u64::max);
-        self.sleep(forever_ms).await;
-        self.ensure_no_live_waiter();
-        self.drop_waiters();
-        self.sleep(forever_ms).await;
-        self.sweep().await;
-        self.events
-    }
+        run.sleep(forever_ms).await;
+        run.drop_waiters();
+        _ = run.ask(Verb::Sweep).await;
+        let last = run.next_call(Verb::Available);
+        run.note(last, What::End);
+    });
+}
 
+struct Run<'a> {
+    script: &'a Script,
+    plans: &'a [Arc<Terms>],
+    subject: Rc<dyn Subject>,
+    clock: ScriptClock,
+    /// The latest call, whose key and plan the next one has too.
+    caller: Call,
+    waiters: Vec<Waiter>,
+    any_is_woken: Arc<Notify>,
+    /// The calls that have left a receipt or a reservation.
+    undoable: Vec<Call>,
+    record: &'a mut Vec<Entry>,
+}
+
+struct Waiter {
+    call: Call,
+    reply: Reply,
+    bell: Arc<Bell>,
+    is_neglected: bool,
+    polls: u32,
+}
+
+/// A waiter's waker. Relaxed: one thread does everything.
+struct Bell {
+    is_woken: AtomicBool,
+    any_is_woken: Arc<Notify>,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.is_woken.store(true, Relaxed);
+        self.any_is_woken.notify_one();
+    }
+}
+
+impl Run<'_> {
     async fn step(&mut self, step: Step) {
-        match step {
-            Step::Sleep { ms } => self.sleep(ms).await,
-            Step::Key(key) => self.key = key,
-            Step::Plan(plan) => self.change_plan(plan).await,
-            Step::Try(permits, door) => _ = self.request(Verb::Try(permits, door)).await,
-            Step::Drain => self.drain().await,
-            Step::Tour { stops, gap_ms } => {
-                for _ in 0..stops {
-                    self.change_plan((self.plan + 1) % self.plans.len()).await;
-                    self.drain().await;
-                    self.sleep(gap_ms).await;
+        let ms = Duration::from_millis;
+        let verb = match step {
+            Step::Sleep { ms } => return self.sleep(ms).await,
+            Step::Serve => return self.serve().await,
+            Step::Key(key) => return self.caller.key = key,
+            Step::Plan(index) => {
+                // A record does not show when a waiter's trip converts a lone count on Redis.
+                if self.script.kind == Kind::Redis && !self.script.has_one_count() {
+                    self.drop_waiters();
                 }
+                self.caller.terms = Arc::clone(&self.plans[index]);
+                self.caller.instance = index % self.script.instances;
+                Verb::SetQuota
             }
-            Step::Flood { tries, gap_ms } => {
-                for _ in 0..tries {
-                    _ = self.request(Verb::Try(1, Door::Plain)).await;
-                    self.sleep(gap_ms).await;
-                }
+            Step::Try(permits, door) => Verb::Try(permits, door),
+            Step::Drain => match self.ask(Verb::Available).await {
+                Ok(Answer::Count(count)) => Verb::Try(count.clamp(1, 200), Door::Plain),
+                _ => return,
+            },
+            Step::Retry(permits) => {
+                let refusal = self.ask(Verb::Try(permits, Door::Plain)).await.err();
+                let Some(wait) = refusal.and_then(|denied| denied.retry_after()) else { return };
+                self.sleep(wait.as_nanos().div_ceil(1_000_000) as u64).await;
+                Verb::Try(permits, Door::Plain)
             }
-            Step::Probe(permits) => self.probe(permits).await,
-            Step::Look(index) => self.look(index % self.limits[self.plan].len()).await,
-            Step::Undo(permits) => self.take_and_refund(permits).await,
-            Step::Unspend(permits) => self.spend_and_cancel(permits).await,
-            Step::Wait(wait) => self.start_waiter(wait),
-            Step::Serve => self.serve().await,
-            Step::Neglect(index) if !self.waiters.is_empty() => {
-                self.neglect(from_last(&self.waiters, index))
+            Step::Look(index) if self.script.kind.takes_plans() => {
+                let terms = Arc::clone(&self.plans[index]);
+                let call = Call { terms, ..self.next_call(Verb::Balances) };
+                return drop(self.send(call).await);
             }
-            Step::Drop(index) if !self.waiters.is_empty() => {
-                self.end_waiter(from_last(&self.waiters, index), Outcome::Dropped);
+            Step::Look(_) => Verb::Available,
+            // A layer that may not wait makes a try.
+            Step::Wait(Wait { permits, max_wait_ms: Some(0), .. })
+                if matches!(self.script.front, Front::RateLimitLayer | Front::WaitLayer) =>
+            {
+                Verb::Try(permits, Door::Plain)
             }
-            Step::Reserve(permits) => _ = self.request(Verb::Reserve(permits)).await,
-            Step::Spend(permits) => _ = self.request(Verb::Spend(permits)).await,
-            Step::Cancel(index) if !self.undos.is_empty() => {
-                self.cancel(from_last(&self.undos, index), None).await
+            Step::Wait(wait) => return self.start_waiter(wait),
+            Step::Neglect(back) => {
+                let Some(index) = from_last(&self.waiters, back) else { return };
+                self.waiters[index].is_neglected ^= true;
+                let Waiter { call, is_neglected, .. } = &self.waiters[index];
+                return self.note(call.clone(), What::Neglected(*is_neglected));
             }
-            Step::Settle(index, true_cost) if !self.undos.is_empty() => {
-                self.cancel(from_last(&self.undos, index), Some(true_cost)).await
+            Step::Drop(back) => {
+                let Some(index) = from_last(&self.waiters, back) else { return };
+                let call = self.waiters.remove(index).call;
+                return self.note(call, What::Dropped);
             }
-            Step::Neglect(_) | Step::Drop(_) | Step::Cancel(_) | Step::Settle(..) => {}
-            Step::Charge(permits) => self.act(Verb::Charge(permits), What::Charge(permits)).await,
-            Step::Refund(permits) => self.act(Verb::Refund(permits), What::Refund(permits)).await,
-            Step::Pause { ms } => {
-                let until_ms = self.clock.now_ms() + ms;
-                self.act(Verb::Pause(Duration::from_millis(ms)), What::Pause { until_ms }).await;
+            Step::Reserve(permits) => Verb::Reserve(permits),
+            // On Redis the trait has no try that leaves a receipt, and only a plan limiter has its own.
+            Step::Spend(permits)
+                if matches!(
+                    (self.script.kind, self.script.front),
+                    (Kind::Redis, Front::Direct | Front::Trait | Front::WaitLayer)
+                        | (Kind::RedisPlans, Front::Trait)
+                ) =>
+            {
+                return self.start_waiter(Wait { max_wait_ms: Some(0), ..Wait::of(permits) });
             }
-            Step::PauseOther { ms } => {
-                _ = self.ask(Verb::PauseOther(Duration::from_millis(ms))).await
+            Step::Spend(permits) => Verb::Spend(permits),
+            Step::Settle(back, true_cost) => return self.undo(back, true_cost, 0).await,
+            Step::CancelElsewhere(back) => return self.undo(back, None, 1).await,
+            Step::Charge(permits) => Verb::Charge(permits),
+            Step::Refund(permits) => Verb::Refund(permits),
+            Step::Pause { ms: length } => Verb::Pause(length.map_or(Duration::MAX, ms)),
+            Step::Resume => Verb::Resume,
+            Step::PauseOther { ms: length } => Verb::PauseOther(ms(length)),
+            Step::DropHandle => Verb::DropHandle,
+            Step::Reset => Verb::Reset,
+            Step::Sweep => Verb::Sweep,
+            Step::Restore(permits)
+                if !matches!(self.script.kind, Kind::Single | Kind::Redis)
+                    && self.caller.terms.limits[0].counts() =>
+            {
+                // A row whose slack names its slot is exactly that count. `replay` restores plain rows.
+                let mark = Duration::from_nanos(self.caller.terms.limits[0].id.slot as u64 + 1);
+                let quota = self.caller.quota().with_slack(mark);
+                Verb::Restore(Usage::new(quota, permits, self.clock.now()).unwrap())
             }
-            Step::DropHandle => {
-                _ = self.ask(Verb::DropHandle).await;
-                self.handle_made = None;
-            }
-            Step::Reset => self.act(Verb::Reset, What::Reset).await,
-            Step::Sweep => self.sweep().await,
-            Step::Restore(permits) => self.restore(permits).await,
-            Step::Restart => self.restart().await,
-        }
+            Step::Restore(_) => return,
+        };
+        _ = self.ask(verb).await;
     }
 
-    pub fn now(&mut self) -> Moment {
-        self.order += 1;
-        Moment { ms: self.clock.now_ms(), order: self.order }
+    fn next_call(&mut self, verb: Verb) -> Call {
+        self.caller.number += 1;
+        self.caller.with(verb)
     }
 
-    pub fn note(&mut self, key: u8, line: std::fmt::Arguments<'_>) {
-        if let Some(log) = &mut self.log {
-            **log += &format!("{:>9} ms  key {key}  {line}\n", self.clock.now_ms() - START_MS);
-        }
+    async fn ask(&mut self, verb: Verb) -> Result<Answer, Denied> {
+        let call = self.next_call(verb);
+        self.send(call).await
     }
 
-    pub fn record(&mut self, key: u8, plan: usize, what: What) -> usize {
-        let now = self.now();
-        self.events.push(Event { key, plan, began: now, ended: now, what });
-        self.events.len() - 1
-    }
-
-    pub fn call(&self, verb: Verb) -> Call {
-        let (plan, quota) = (self.plans[self.plan].clone(), self.limits[self.plan][0].quota);
-        Call { key: self.key, plan, quota, instance: self.plan % self.script.instances, verb }
-    }
-
-    pub async fn ask(&mut self, verb: Verb) -> Result<Answer, Denied> {
-        // The call is noted first, since a check may end the script before there is an answer.
-        let plan = self.plan;
-        self.note(self.key, format_args!("plan {plan}  {verb:?}"));
-        let answer = Rc::clone(&self.subject).call(self.call(verb)).await;
-        if let Some(log) = &mut self.log {
-            log.insert_str(log.len() - "\n".len(), &format!(": {answer:?}"));
+    async fn send(&mut self, call: Call) -> Result<Answer, Denied> {
+        let answer = Rc::clone(&self.subject).call(call.clone()).await;
+        if answer != Ok(Answer::NoSuchVerb) {
+            self.note(call, What::Answered(answer.clone()));
         }
         answer
     }
 
-    pub async fn count(&self, call: Call) -> u64 {
-        match Rc::clone(&self.subject).call(call).await {
-            Ok(Answer::Count(count)) => count,
-            other => panic!("{other:?} is not a count"),
+    fn note(&mut self, call: Call, what: What) {
+        if matches!(what, What::Answered(Ok(Answer::Spent { .. } | Answer::Reserved(_))))
+            || matches!(call.verb, Verb::Spend(_))
+        {
+            // Waiters that go at one instant may do so in any order.
+            let place = self.undoable.partition_point(|earlier| earlier.number < call.number);
+            self.undoable.insert(place, call.clone());
         }
+        self.record.push(Entry { ms: self.clock.now_ms(), call, what });
     }
 
-    /// Makes a call, and records `what` if it is done.
-    pub async fn act(&mut self, verb: Verb, what: What) {
-        if let Ok(Answer::Done) = self.ask(verb).await {
-            self.record(self.key, self.plan, what);
-        }
-    }
-
-    /// Makes a request that is answered at once.
-    pub async fn request(&mut self, verb: Verb) -> Result<(), Denied> {
-        let (permits, manner) = match verb {
-            Verb::Try(permits, door) => (permits, Manner::Try(door)),
-            Verb::Spend(permits) => (permits, Manner::Try(Door::Plain)),
-            Verb::Reserve(permits) => (permits, Manner::Reserve),
-            _ => unreachable!("{verb:?} is not such a request"),
+    /// Hands a receipt or a reservation back, under the key that is `keys_on` from its own.
+    async fn undo(&mut self, back: usize, true_cost: Option<u64>, keys_on: u8) {
+        let Some(index) = from_last(&self.undoable, back) else { return };
+        let paid = self.undoable.remove(index);
+        let verb = match paid.verb {
+            Verb::Reserve(_) => Verb::Unreserve(paid.number),
+            _ => Verb::Settle(paid.number, true_cost),
         };
-        let answer = match self.ask(verb).await {
-            Ok(Answer::NoSuchVerb) => return Ok(()),
-            answer => answer,
-        };
-        let outcome = answer.as_ref().err().copied().map_or(Outcome::Granted, Outcome::Refused);
-        let index =
-            self.record(self.key, self.plan, What::Request(Request { permits, manner, outcome }));
-        let event = &mut self.events[index];
-        if manner == Manner::Try(Door::Handle) {
-            event.began = *self.handle_made.get_or_insert(event.began);
-        }
-        if answer.as_ref().is_err_and(|denied| denied.reason() == Reason::TooManyKeys) {
-            self.ensure_cap_is_reached().await;
-            return answer.map(drop);
-        }
-        match answer? {
-            Answer::Spent(receipt, balances) => {
-                self.undos.push(Undo::Receipt(index, receipt));
-                self.compare_with_balances(&balances).await;
-            }
-            Answer::Reserved(delay, cancel) => {
-                event.ended.ms += whole_ms(delay);
-                self.undos.push(Undo::Reservation(index, cancel));
-            }
-            _ => {}
-        }
-        Ok(())
+        let (number, key) = (self.next_call(verb).number, (paid.key + keys_on) % KEYS);
+        _ = self.send(Call { number, key, verb, ..paid }).await;
     }
 
-    async fn drain(&mut self) {
-        let permits = self.count(self.call(Verb::Available)).await.clamp(1, 200);
-        _ = self.request(Verb::Try(permits, Door::Plain)).await;
+    fn start_waiter(&mut self, wait: Wait) {
+        let call = self.next_call(Verb::Wait(wait));
+        self.note(call.clone(), What::Began);
+        let any_is_woken = Arc::clone(&self.any_is_woken);
+        let bell = Arc::new(Bell { is_woken: true.into(), any_is_woken });
+        let reply = Rc::clone(&self.subject).call(call.clone());
+        self.waiters.push(Waiter { call, reply, bell, is_neglected: false, polls: 0 });
     }
 
-    /// Cancels a receipt or a reservation. Given a true cost, it settles a receipt instead.
-    pub async fn cancel(&mut self, index: usize, true_cost: Option<u64>) {
-        match self.undos.remove(index) {
-            Undo::Receipt(paid, receipt) => {
-                let paid = self.events[paid];
-                let (cost, paid_ms) = (paid.request().unwrap().permits, paid.ended.ms);
-                let what = match true_cost {
-                    None => What::GiveBack { permits: cost, calls: 1, paid_ms },
-                    Some(less) if less < cost => {
-                        What::GiveBack { permits: cost - less, calls: 0, paid_ms }
-                    }
-                    Some(more) => What::Charge(more - cost),
-                };
-                let (answer, at_ms) = (receipt(true_cost).await, paid_ms - START_MS);
-                self.note(
-                    paid.key,
-                    format_args!("settles {cost} of {at_ms} ms at {true_cost:?}: {answer:?}"),
-                );
-                if answer.is_ok() && what != What::Charge(0) {
-                    let plan = if self.follows_set_quota() { self.plan } else { paid.plan };
-                    self.record(paid.key, plan, what);
-                }
-            }
-            Undo::Reservation(event, cancel) => {
-                if cancel() {
-                    self.close(event, Outcome::Dropped);
-                }
+    fn drop_waiters(&mut self) {
+        while let Some(Waiter { call, .. }) = self.waiters.pop() {
+            self.note(call, What::Dropped);
+        }
+    }
+
+    async fn serve(&mut self) {
+        for _ in 0..20 {
+            if self.waiters.iter().any(|waiter| !waiter.is_neglected) {
+                self.sleep(self.script.period_ms / 10).await;
             }
         }
     }
 
-    /// Whether one `set_quota` changes the quota of every caller, and of those that are waiting.
-    pub fn follows_set_quota(&self) -> bool {
-        !self.script.kind.takes_plans() && self.script.instances == 1
+    async fn sleep(&mut self, ms: u64) {
+        let (start, after) = (Instant::now(), Duration::from_millis);
+        if self.script.kind.is_on_redis() && ms > REDIS_PATIENCE_MS {
+            self.poll_until(start + after(REDIS_PATIENCE_MS)).await;
+            self.drop_waiters();
+        }
+        self.poll_until(start + after(ms)).await;
     }
 
-    async fn change_plan(&mut self, plan: usize) {
-        self.plan = plan;
-        if !self.script.kind.takes_plans() {
-            self.ask(Verb::SetQuota).await.unwrap();
-            (0..KEYS).for_each(|key| _ = self.record(key, plan, What::SetQuota));
-            self.sleep(0).await;
+    /// Lets time pass, and polls each waiter that is woken and not neglected.
+    async fn poll_until(&mut self, deadline: Instant) {
+        loop {
+            self.yield_to_tasks().await;
+            if let Some(index) = self.waiters.iter().position(Waiter::is_to_be_polled) {
+                self.poll_waiter(index).await;
+                continue;
+            }
+            if Instant::now() >= deadline {
+                return;
+            }
+            _ = timeout_at(deadline, self.any_is_woken.notified()).await;
+        }
+    }
+
+    /// The runtime fires its timers, and runs the limiter's own tasks, during a yield.
+    async fn yield_to_tasks(&self) {
+        for _ in 0..if self.script.kind.is_on_redis() { YIELDS_A_TRIP } else { 1 } {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Polls a waiter until it rests. So trips do not overlap, and the record has the server's order.
+    async fn poll_waiter(&mut self, index: usize) {
+        while self.waiters[index].is_to_be_polled() {
+            let waiter = &mut self.waiters[index];
+            waiter.bell.is_woken.store(false, Relaxed);
+            waiter.polls += 1;
+            ensure!(waiter.polls < MAX_POLLS, "no waiter spins", "#{} does", waiter.call.number);
+            let waker = Waker::from(Arc::clone(&waiter.bell));
+            if let Poll::Ready(answer) =
+                waiter.reply.as_mut().poll(&mut Context::from_waker(&waker))
+            {
+                let call = self.waiters.remove(index).call;
+                return self.note(call, What::Answered(answer));
+            }
+            self.yield_to_tasks().await;
         }
     }
 }
 
-fn from_last<T>(items: &[T], count: usize) -> usize {
-    items.len() - 1 - count % items.len()
+impl Waiter {
+    fn is_to_be_polled(&self) -> bool {
+        !self.is_neglected && self.bell.is_woken.load(Relaxed)
+    }
 }
 
-pub fn whole_ms(time: Duration) -> u64 {
-    time.as_nanos().div_ceil(1_000_000) as u64
+fn from_last<T>(items: &[T], back: usize) -> Option<usize> {
+    back.checked_rem(items.len()).map(|back| items.len() - 1 - back)
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Call { number, key, terms, instance, verb } = &self.call;
+        let (ms, plan) = (self.ms - START_MS, terms.index);
+        write!(f, "{ms:>9} ms  key {key}  plan {plan}  instance {instance}  #{number} {verb:?}: ")?;
+        match &self.what {
+            What::Answered(Ok(Answer::Spent { balances, .. })) => write!(f, "leaves {balances:?}"),
+            What::Answered(answer) => write!(f, "{answer:?}"),
+            what => write!(f, "{what:?}"),
+        }
+    }
 }

@@ -2,11 +2,14 @@
 
 use std::fmt;
 
-use super::quotas::{COUNTING_CALLS, FOR_KEYS, NOT_FOR_KEYS, SAME_BURST};
+use super::limit::Limit;
+use super::quotas::{COUNTING_CALLS, FOR_KEYS, NOT_FOR_KEYS, WITH_SLACK};
 
-/// Every quota grants a request of this size in time.
+/// Every quota with a rate grants a request of this size in time.
 const SMALL_PERMITS: u64 = 5;
 pub const KEYS: u8 = 3;
+/// The weight of each tenant.
+pub const WEIGHTS: [u32; 3] = [1, 1, 3];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -15,23 +18,16 @@ pub enum Kind {
     Plans,
     Redis,
     RedisPlans,
-    /// A `PlanLimiter` and a `RedisPlanLimiter`, which must give the same answers.
-    Twins,
 }
 
 impl Kind {
     /// Whether the plan comes with each call. The others have one quota, which `set_quota` changes.
     pub fn takes_plans(self) -> bool {
-        matches!(self, Self::Plans | Self::RedisPlans | Self::Twins)
-    }
-
-    /// Redis is not asked about a plan with no limit, so only one twin would hear of a pause under it.
-    pub fn can_play(self, plan: &[&str]) -> bool {
-        self != Self::Twins || plan.iter().any(|text| *text != "unlimited")
+        matches!(self, Self::Plans | Self::RedisPlans)
     }
 
     pub fn is_on_redis(self) -> bool {
-        matches!(self, Self::Redis | Self::RedisPlans | Self::Twins)
+        matches!(self, Self::Redis | Self::RedisPlans)
     }
 }
 
@@ -39,6 +35,7 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Front {
     Direct,
+    Trait,
     RateLimitLayer,
     WaitLayer,
 }
@@ -57,7 +54,14 @@ pub struct Wait {
     pub permits: u64,
     pub max_wait_ms: Option<u64>,
     pub priority: i8,
+    pub tenant: usize,
     pub door: Door,
+}
+
+impl Wait {
+    pub fn of(permits: u64) -> Self {
+        Self { permits, max_wait_ms: None, priority: 0, tenant: 0, door: Door::Plain }
+    }
 }
 
 /// A number that picks a waiter or a receipt counts back from the newest, and round again.
@@ -73,24 +77,10 @@ pub enum Step {
     Try(u64, Door),
     /// Tries for all that is available.
     Drain,
-    /// Tries for one permit, again and again.
-    Flood {
-        tries: u64,
-        gap_ms: u64,
-    },
-    /// Goes from each plan to the next, and drains it.
-    Tour {
-        stops: u64,
-        gap_ms: u64,
-    },
-    /// Looks, tries, and after a refusal comes back when it was told to.
-    Probe(u64),
-    /// Reads the balances, and comes back when that of this quota says there will be more.
+    /// Tries, and after a refusal comes back when it was told to.
+    Retry(u64),
+    /// Reads the balances under this plan.
     Look(usize),
-    /// Tries, and refunds at once.
-    Undo(u64),
-    /// Spends, and cancels at once.
-    Unspend(u64),
     Wait(Wait),
     /// Sleeps until the waiters that are polled have ended, or for two periods.
     Serve,
@@ -100,15 +90,17 @@ pub enum Step {
     Reserve(u64),
     /// A try that leaves a receipt.
     Spend(u64),
-    /// Cancels a receipt or a reservation.
-    Cancel(usize),
-    /// Settles a receipt at a true cost.
-    Settle(usize, u64),
+    /// Settles a receipt at a true cost. Given none, it cancels a receipt or a reservation.
+    Settle(usize, Option<u64>),
+    /// Cancels a receipt under a key that did not pay for it.
+    CancelElsewhere(usize),
     Charge(u64),
     Refund(u64),
+    /// With no length, it lasts until `Resume`.
     Pause {
-        ms: u64,
+        ms: Option<u64>,
     },
+    Resume,
     /// Pauses the second limiter of [`Door::All`].
     PauseOther {
         ms: u64,
@@ -118,8 +110,6 @@ pub enum Step {
     Sweep,
     /// Restores a usage of this many permits, under the plan's first quota.
     Restore(u64),
-    /// Exports all usage, and imports it into a new limiter.
-    Restart,
 }
 
 #[derive(Clone, Debug)]
@@ -151,13 +141,61 @@ pub trait Choices {
     }
 }
 
+/// What a script does next. Some of these take several steps, which would seldom fall in that
+/// order one by one.
+#[derive(Clone, Copy, PartialEq)]
+enum Move {
+    Sleep,
+    Key,
+    Plan,
+    Try,
+    Drain,
+    Retry,
+    Look,
+    Wait,
+    Serve,
+    Neglect,
+    Drop,
+    Reserve,
+    Spend,
+    Settle,
+    Charge,
+    Refund,
+    Pause,
+    Resume,
+    Reset,
+    Sweep,
+    Restore,
+    /// Tries for one permit again and again, past a waiter.
+    Flood,
+    /// A waiter with a `max_wait` is passed by a higher priority.
+    Overtake,
+    /// Goes from plan to plan, and drains each.
+    Tour,
+    /// Several tenants queue up.
+    Crowd,
+    /// A waiter is not polled when its turn comes.
+    MissedTurn,
+    /// A receipt is cancelled after its window may have ended, or its key was reset.
+    LateCancel,
+}
+
+#[rustfmt::skip]
+const MOVES: &[Move] = {
+    use Move::*;
+    &[
+        Sleep, Key, Plan, Try, Drain, Retry, Look, Look, Wait, Wait, Wait, Serve, Neglect, Drop,
+        Reserve, Spend, Settle, Settle, Charge, Refund, Pause, Resume, Reset, Sweep, Restore, Flood,
+        Overtake,
+    ]
+};
+
 impl Script {
     pub fn choose(choices: &mut impl Choices, kind: Kind, front: Front, length: usize) -> Self {
         let family = choices.pick(FOR_KEYS);
         let counting_calls = choices.pick(COUNTING_CALLS);
         let family = match kind {
-            Kind::Single => choices.pick(&[family, family, SAME_BURST, NOT_FOR_KEYS]),
-            Kind::Keyed => choices.pick(&[family, family, SAME_BURST]),
+            Kind::Single => choices.pick(&[family, family, family, WITH_SLACK, NOT_FOR_KEYS]),
             _ if kind.takes_plans() && choices.one_in(8) => counting_calls,
             _ => family,
         };
@@ -165,19 +203,23 @@ impl Script {
         let mut plans = vec![Vec::new(); choices.pick(&[1, 2, 2, 3, 4])];
         for plan in &mut plans {
             for index in 0..=choices.below(most_quotas) {
+                if [WITH_SLACK.texts, NOT_FOR_KEYS.texts].contains(&family.texts) {
+                    plan.push(choices.pick(family.texts));
+                    continue;
+                }
                 let family = match index {
                     0 if !choices.one_in(8) => family,
                     1.. if choices.one_in(4) => counting_calls,
                     _ => choices.pick(FOR_KEYS),
                 };
-                plan.push(choices.pick(family.texts));
-            }
-            if !kind.can_play(plan) {
-                plan.push("100/h");
+                plan.push(if choices.one_in(40) { "0/s" } else { choices.pick(family.texts) });
             }
         }
         let has_cap = matches!(kind, Kind::Keyed | Kind::Plans) && choices.one_in(5);
-        let has_two = matches!(kind, Kind::Redis | Kind::RedisPlans) && choices.one_in(2);
+        let has_two = kind.is_on_redis() && choices.one_in(3);
+        if has_two && choices.one_in(2) {
+            plans.insert(0, plans[0].clone());
+        }
         let mut script = Self {
             kind,
             front,
@@ -188,162 +230,121 @@ impl Script {
             period_ms: family.period_ms,
             steps: Vec::new(),
         };
-
-        // Each script has its own mix of steps, since resets and refunds in all would hide most
-        // faults. Some do little but take all they can, which tests a bound, or build up a queue.
-        let mut mix = vec![SLEEP, SLEEP, PLAN, TRY];
-        for sort in 0..SORTS_OF_STEP {
-            mix.extend(vec![sort; choices.pick(&[0, 0, 1, 2])]);
+        // A record does not show which refusals reached the server, and so converted a lone count.
+        if kind == Kind::Redis && !script.has_one_count() {
+            script.instances = 1;
         }
-        let (habit, length) = choices.pick(&[
-            (None, length),
-            (Some(TOUR), length / 4),
-            (Some(WAIT), length / 2),
-            (Some(ROLL_BACK), length / 8),
-            (None, length),
-        ]);
-        for _ in 0..length {
-            let sort = habit.filter(|_| !choices.one_in(3)).unwrap_or_else(|| choices.pick(&mix));
-            match sort {
-                ROLL_BACK if choices.one_in(3) => {
-                    script.steps.extend(script.choose_late_cancel(choices))
-                }
-                ROLL_BACK if choices.one_in(3) => {
-                    script.steps.extend(script.choose_two_roll_backs(choices))
-                }
-                ROLL_BACK if choices.one_in(3) => {
-                    script.steps.extend(script.choose_cancels_beside_a_waiter(choices))
-                }
-                ROLL_BACK => script.steps.extend(script.choose_roll_back(choices, &mix)),
-                _ => script.steps.push(script.choose_step(choices, sort)),
-            }
+
+        // Each script has its own mix of moves, since resets and refunds in all would hide most
+        // faults. Some also have a habit, which makes up a third of their moves.
+        let mut mix = vec![Move::Sleep, Move::Sleep, Move::Plan, Move::Try, Move::Look];
+        for &next in MOVES {
+            mix.extend(vec![next; choices.pick(&[0, 0, 1, 2])]);
+        }
+        let habits =
+            [Move::Tour, Move::Wait, Move::Flood, Move::Crowd, Move::MissedTurn, Move::LateCancel];
+        let habit = (!choices.one_in(3)).then(|| choices.pick(&habits));
+        while script.steps.len() < length {
+            let next = habit.filter(|_| choices.one_in(3)).unwrap_or_else(|| choices.pick(&mix));
+            script.steps.extend(script.choose_steps(choices, next, &mix));
+        }
+        // Redis is compared with the process only as long as every waiter is polled.
+        if kind.is_on_redis() && habit != Some(Move::MissedTurn) && !choices.one_in(4) {
+            script.steps.retain(|step| !matches!(step, Step::Neglect(_)));
         }
         script
     }
 
-    /// Whether `set_quota` may leave a burst of zero, after which even new keys start empty.
-    pub fn may_empty_new_keys(&self) -> bool {
-        self.kind == Kind::Keyed && self.plans.iter().any(|plan| plan[0].contains("leaky"))
+    /// Whether the first quotas of all plans share one count.
+    pub fn has_one_count(&self) -> bool {
+        let count = |plan: &Vec<&'static str>| Limit::new(plan[0]).id;
+        self.plans.iter().all(|plan| count(plan) == count(&self.plans[0]))
     }
 
-    /// A waiter is served while it is neglected, and is dropped after something else has happened.
-    /// Single steps would seldom fall in that order.
-    fn choose_roll_back(&self, choices: &mut impl Choices, mix: &[u64]) -> [Step; 10] {
-        let (permits, any) = (1 + choices.below(SMALL_PERMITS), choices.pick(mix));
-        let meanwhile = choices.pick(&[DRAIN, PAUSE, any]);
-        let [sleep, meanwhile, last_sleep] =
-            [SLEEP, meanwhile, SLEEP].map(|sort| self.choose_step(choices, sort));
-        let sleep = choices.pick(&[sleep, Step::Serve]);
-        let (neglect, drop) = (Step::Neglect(0), Step::Drop(0));
-        [
-            Step::Drain,
-            wait(permits),
-            neglect,
-            wait(1),
-            sleep,
-            meanwhile,
-            drop,
-            Step::Drain,
-            last_sleep,
-            Step::Drain,
-        ]
-    }
-
-    /// Two neglected waiters are served. The first is dropped, and the second after the bucket has refilled.
-    fn choose_two_roll_backs(&self, choices: &mut impl Choices) -> Vec<Step> {
-        let neglected = [wait(1 + choices.below(SMALL_PERMITS)), Step::Neglect(0)];
-        let sleep = Step::Sleep { ms: choices.below(self.period_ms) };
-        let drops =
-            [wait(1), Step::Serve, Step::Drop(1), sleep, Step::Drain, Step::Drop(0), Step::Drain];
-        [&[Step::Drain][..], &neglected, &neglected, &drops].concat()
-    }
-
-    /// A receipt is cancelled after a sleep, which may have ended the window that paid for it.
-    fn choose_late_cancel(&self, choices: &mut impl Choices) -> [Step; 5] {
-        let spend = Step::Spend(1 + choices.below(SMALL_PERMITS));
-        let sleep = Step::Sleep { ms: choices.below(2 * self.period_ms) };
-        [spend, sleep, Step::Drain, Step::Cancel(0), Step::Drain]
-    }
-
-    /// Permits come back twice while a waiter may be due in a later window than the one that paid.
-    fn choose_cancels_beside_a_waiter(&self, choices: &mut impl Choices) -> Vec<Step> {
-        let spends = [(); 2].map(|()| Step::Spend(1 + choices.below(SMALL_PERMITS)));
-        let first = choices.pick(&[Step::Cancel(0), Step::Refund(1)]);
-        let rest =
-            [Step::Drain, wait(SMALL_PERMITS), first, Step::Cancel(0), Step::Serve, Step::Drain];
-        [&spends[..], &rest].concat()
-    }
-
-    fn choose_step(&self, choices: &mut impl Choices, sort: u64) -> Step {
-        // Redis answers a request that can never pass without moving the key, so twins would part.
-        let is_large = self.kind != Kind::Twins && choices.one_in(4);
-        let permits = 1 + choices.below(if is_large { 30 } else { SMALL_PERMITS });
+    fn choose_steps(&self, choices: &mut impl Choices, next: Move, mix: &[Move]) -> Vec<Step> {
+        let small = 1 + choices.below(SMALL_PERMITS);
+        let permits = if choices.one_in(4) { 1 + choices.below(30) } else { small };
         let ms = match choices.below(4) {
             0 => self.period_ms / 10 * choices.below(21),
             _ => choices.below(2 * self.period_ms) >> choices.below(8),
         };
-        let index = choices.below(8) as usize;
+        let (index, any) = (choices.below(8) as usize, choices.pick(mix));
+        let (sleep, nap) = (Step::Sleep { ms }, Step::Sleep { ms: ms / 8 });
+        let plan = |offset| Step::Plan((index + offset) % self.plans.len());
         let has_doors = self.kind == Kind::Single && self.front == Front::Direct;
-        let has_priorities = self.front == Front::Direct && !self.kind.is_on_redis();
-        let priority =
-            if has_priorities { choices.pick(&[0, 0, 0, 0, 1, 1, i8::MIN, i8::MAX]) } else { 0 };
-        let wait = Wait { permits, max_wait_ms: None, priority, door: Door::Plain };
-        let mut door = |doors| if has_doors { choices.pick(doors) } else { Door::Plain };
-        match sort {
-            SLEEP => Step::Sleep { ms },
-            1 if self.kind != Kind::Single => Step::Key(index as u8 % KEYS),
-            PLAN => Step::Plan(index % self.plans.len()),
-            DRAIN => Step::Drain,
-            5 => Step::Flood { tries: 2 + index as u64, gap_ms: ms / 8 },
-            6 => Step::Probe(permits),
-            7 => Step::Undo(permits),
-            WAIT | 9 | 10 if index < 2 && has_doors => {
-                Step::Wait(Wait { door: Door::All, priority: 0, ..wait })
+        let step = match next {
+            Move::Sleep => sleep,
+            Move::Key if self.kind != Kind::Single => Step::Key(index as u8 % KEYS),
+            Move::Plan => plan(0),
+            Move::Try if has_doors => {
+                Step::Try(permits, choices.pick(&[Door::Plain, Door::Handle, Door::All]))
             }
-            WAIT | 9 | 10 if index < 5 => Step::Wait(wait),
-            WAIT | 9 | 10 => Step::Wait(Wait { max_wait_ms: Some((4 * ms).max(1)), ..wait }),
-            11 => Step::Neglect(index),
-            12 => Step::Drop(index),
-            13 if has_doors => Step::Reserve(permits),
-            14 => Step::Spend(permits),
-            15 => Step::Cancel(index),
-            16 => Step::Charge(permits),
-            17 => Step::Refund(permits),
-            PAUSE if has_doors && index < 2 => Step::PauseOther { ms },
-            PAUSE => Step::Pause { ms },
-            19 if has_doors => Step::DropHandle,
-            19 => Step::Reset,
-            20 => Step::Restore(permits),
-            21 => Step::Restart,
-            23 if self.kind.takes_plans() => Step::Look(index),
-            24 => Step::Unspend(permits),
-            // The layer can only cancel.
-            25 if self.front == Front::RateLimitLayer => Step::Cancel(index),
-            25 => Step::Settle(index, permits - 1),
-            26 if self.kind != Kind::Single => Step::Sweep,
-            // `set_quota` visits every shard of a `KeyedLimiter`, which is slow in a debug build.
-            TOUR if self.kind == Kind::Keyed => Step::Drain,
-            TOUR => Step::Tour { stops: 2 + 2 * index as u64, gap_ms: ms / 8 },
-            _ => Step::Try(permits, door(&[Door::Plain, Door::Handle, Door::Handle, Door::All])),
-        }
+            Move::Drain => Step::Drain,
+            Move::Retry => Step::Retry(permits),
+            Move::Look => Step::Look(index % self.plans.len()),
+            Move::Wait => Step::Wait(Wait {
+                permits,
+                max_wait_ms: choices.one_in(3).then_some(4 * ms),
+                priority: choices.pick(&[0, 0, 0, 0, 1, 1, i8::MIN, i8::MAX]),
+                tenant: choices.pick(&[0, 0, 0, 1, 2]),
+                door: if has_doors && index < 2 { Door::All } else { Door::Plain },
+            }),
+            Move::Serve => Step::Serve,
+            Move::Neglect => Step::Neglect(index),
+            Move::Drop => Step::Drop(index),
+            Move::Reserve if has_doors => Step::Reserve(permits),
+            Move::Spend => Step::Spend(permits),
+            Move::Settle if index < 2 && self.kind.takes_plans() => Step::CancelElsewhere(index),
+            Move::Settle => Step::Settle(index / 2, choices.one_in(2).then_some(permits - 1)),
+            Move::Charge => Step::Charge(permits),
+            Move::Refund => Step::Refund(permits),
+            Move::Pause if has_doors && index < 2 => Step::PauseOther { ms },
+            Move::Pause if index == 7 => {
+                let meanwhile = self.choose_steps(choices, any, mix);
+                return [vec![Step::Pause { ms: None }], meanwhile, vec![sleep, Step::Resume]]
+                    .concat();
+            }
+            Move::Pause => Step::Pause { ms: Some(ms) },
+            Move::Resume => Step::Resume,
+            Move::Reset if has_doors => Step::DropHandle,
+            Move::Reset => Step::Reset,
+            Move::Sweep => Step::Sweep,
+            Move::Restore => Step::Restore(permits),
+            Move::Flood => {
+                let gap = Step::Sleep { ms: self.period_ms / choices.pick(&[10, 20, 100]) };
+                let tries = [gap, Step::Try(1, Door::Plain)].repeat(5 + index);
+                return [vec![Step::Drain, Step::Wait(Wait::of(small))], tries].concat();
+            }
+            Move::Tour => return (0..4).flat_map(|stop| [plan(stop), Step::Drain, nap]).collect(),
+            Move::Overtake => {
+                let patient = Wait { max_wait_ms: Some(self.period_ms / 4), ..Wait::of(1) };
+                let urgent = Wait { priority: 1, ..Wait::of(SMALL_PERMITS) };
+                return vec![Step::Drain, Step::Wait(patient), Step::Wait(urgent), Step::Serve];
+            }
+            Move::Crowd => {
+                let tenants = (0..WEIGHTS.len()).map(|turn| (turn + index) % WEIGHTS.len());
+                let waits = tenants.flat_map(|tenant| {
+                    let wait = Wait { tenant, ..Wait::of(1 + choices.below(small)) };
+                    vec![Step::Wait(wait); choices.below(7) as usize]
+                });
+                return [Step::Drain].into_iter().chain(waits).chain([Step::Serve]).collect();
+            }
+            Move::MissedTurn => {
+                let [first, second] = [small, 1].map(|permits| Step::Wait(Wait::of(permits)));
+                let start = vec![Step::Drain, first, Step::Neglect(0), second, Step::Serve];
+                let end = vec![choices.pick(&[Step::Drop(0), Step::Neglect(0)]), Step::Drain];
+                return [start, self.choose_steps(choices, any, mix), end].concat();
+            }
+            Move::LateCancel => {
+                let meanwhile = choices.pick(&[sleep, sleep, Step::Reset, plan(0)]);
+                let cancel = Step::Settle(0, None);
+                return vec![Step::Spend(small), meanwhile, Step::Drain, cancel, Step::Drain];
+            }
+            Move::Try | Move::Key | Move::Reserve => Step::Try(permits, Door::Plain),
+        };
+        vec![step]
     }
 }
-
-fn wait(permits: u64) -> Step {
-    Step::Wait(Wait { permits, max_wait_ms: None, priority: 0, door: Door::Plain })
-}
-
-/// Steps are drawn by number. These are the ones that a mix asks for by name.
-const SLEEP: u64 = 0;
-const PLAN: u64 = 2;
-const TRY: u64 = 3;
-const DRAIN: u64 = 4;
-const WAIT: u64 = 8;
-const PAUSE: u64 = 18;
-const TOUR: u64 = 22;
-const SORTS_OF_STEP: u64 = 27;
-/// Stands for several steps, and so is only ever a script's habit.
-const ROLL_BACK: u64 = SORTS_OF_STEP;
 
 impl fmt::Display for Script {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,23 +1,38 @@
 //! The one trait through which every limiter is driven.
 
-use std::fmt;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tickbucket::{Balance, Clock, Denied, Plan, Quota, Timestamp, TokioClock, Usage, WaitOptions};
+use tickbucket::{
+    Balance, Clock, Denied, Quota, Receipt, Timestamp, TokioClock, Usage, WaitOptions,
+};
 
-use super::script::{Door, Wait};
+use super::limit::Terms;
+use super::script::{Door, Script, WEIGHTS, Wait};
 
 /// The Unix time at which a script starts. It is that of the paused connection to Redis.
 pub const START_MS: u64 = 21_000 * 86_400_000;
 
+pub trait Subject {
+    /// Nothing happens until the reply is polled.
+    fn call(self: Rc<Self>, call: Call) -> Reply;
+}
+
+pub type Reply = Pin<Box<dyn Future<Output = Result<Answer, Denied>>>>;
+
+/// Makes a script's subject, given the quota to start with.
+pub type Make<'a> = &'a dyn Fn(&Script, Quota, &ScriptClock) -> Rc<dyn Subject>;
+
 #[derive(Clone)]
 pub struct Call {
+    /// Calls are numbered as they begin. A receipt or a reservation goes by its call's number.
+    pub number: usize,
     pub key: u8,
-    /// A limiter of plans is given the plan, and any other the quota.
-    pub plan: Plan,
-    pub quota: Quota,
+    pub terms: Arc<Terms>,
     pub instance: usize,
     pub verb: Verb,
 }
@@ -25,24 +40,30 @@ pub struct Call {
 #[derive(Clone, Copy, Debug)]
 pub enum Verb {
     Try(u64, Door),
+    Spend(u64),
     Wait(Wait),
     Reserve(u64),
-    Spend(u64),
+    /// Settles that call's receipt at a true cost, or cancels it if given none.
+    Settle(usize, Option<u64>),
+    Unreserve(usize),
     Available,
     Balances,
     Charge(u64),
     Refund(u64),
     Pause(Duration),
+    Resume,
     PauseOther(Duration),
     DropHandle,
     SetQuota,
     Reset,
+    /// Answers with the number of keys that are left.
     Sweep,
+    CountKeys,
     Export,
     Restore(Usage),
-    CountKeys,
 }
 
+#[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     /// The limiter has no such verb, and nothing was done.
     NoSuchVerb,
@@ -50,34 +71,23 @@ pub enum Answer {
     Count(u64),
     Rows(Vec<(u8, Usage)>),
     Balances(Vec<Balance>),
-    /// With the balances that it left.
-    Spent(Receipt, Vec<Balance>),
-    /// The delay, and a function that cancels the reservation and says whether it could.
-    Reserved(Duration, Box<dyn FnOnce() -> bool>),
+    /// What a receipt says.
+    Spent {
+        quotas: Vec<Quota>,
+        balances: Vec<Balance>,
+        waited: Duration,
+    },
+    Reserved(Duration),
 }
 
-/// Settles a spend at a true cost, or cancels it if given none.
-pub type Receipt = Box<dyn FnOnce(Option<u64>) -> Reply>;
-pub type Reply = Pin<Box<dyn Future<Output = Result<Answer, Denied>>>>;
-
-pub trait Subject {
-    /// Nothing happens until the reply is polled.
-    fn call(self: Rc<Self>, call: Call) -> Reply;
-}
-
-/// The answer to a spend. A refusal's receipt is cancelled at once, which must give nothing back.
-pub async fn spent<F: Future<Output = Result<(), Denied>> + 'static>(
-    result: Result<(), Denied>,
-    balances: Vec<Balance>,
-    close: impl FnOnce(Option<u64>) -> F + 'static,
-) -> Result<Answer, Denied> {
-    if let Err(denied) = result {
-        return close(None).await.and(Err(denied));
+impl Call {
+    pub fn with(&self, verb: Verb) -> Self {
+        Self { verb, ..self.clone() }
     }
-    let receipt = |true_cost| -> Reply {
-        Box::pin(async move { close(true_cost).await.map(|()| Answer::Done) })
-    };
-    Ok(Answer::Spent(Box::new(receipt), balances))
+
+    pub fn quota(&self) -> Quota {
+        self.terms.limits[0].quota
+    }
 }
 
 impl Wait {
@@ -87,8 +97,37 @@ impl Wait {
 
     pub fn options(&self) -> WaitOptions {
         let options = WaitOptions::new().with_priority(self.priority);
+        let options = options.with_tenant(self.tenant as u64).with_weight(WEIGHTS[self.tenant]);
         self.max_wait_ms.map_or(options, |_| options.with_max_wait(self.max_wait()))
     }
+}
+
+/// The receipts that a subject has been given, by the number of their call.
+#[derive(Default)]
+pub struct Receipts(RefCell<BTreeMap<usize, Receipt>>);
+
+impl Receipts {
+    /// A refusal's receipt is kept too, since to cancel it must give nothing back.
+    pub fn keep(&self, call: &Call, receipt: Receipt) -> Result<Answer, Denied> {
+        let answer = receipt.result().map(|()| Answer::Spent {
+            quotas: receipt.quotas().to_vec(),
+            balances: receipt.balances().to_vec(),
+            waited: receipt.waited(),
+        });
+        self.0.borrow_mut().insert(call.number, receipt);
+        answer
+    }
+
+    pub fn take(&self, number: usize) -> Option<Receipt> {
+        self.0.borrow_mut().remove(&number)
+    }
+}
+
+/// Runs `work` on tokio's paused time.
+pub fn on_paused_time<T>(work: impl AsyncFnOnce(ScriptClock) -> T) -> T {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(tokio::task::unconstrained(async { work(ScriptClock::default()).await }))
 }
 
 /// tokio's paused time, counted from [`START_MS`].
@@ -114,18 +153,5 @@ impl Clock for ScriptClock {
     ) -> Option<Pin<Box<dyn Future<Output = ()> + Send>>> {
         let nanos = deadline.as_nanos().saturating_sub(START_MS * 1_000_000);
         self.0.sleep_until_async(Timestamp::from_nanos(nanos))
-    }
-}
-
-impl fmt::Debug for Answer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoSuchVerb => f.write_str("no such verb"),
-            Self::Done => f.write_str("done"),
-            Self::Balances(balances) | Self::Spent(_, balances) => balances.fmt(f),
-            Self::Count(count) => write!(f, "{count}"),
-            Self::Rows(rows) => write!(f, "{} rows", rows.len()),
-            Self::Reserved(delay, _) => write!(f, "due in {delay:?}"),
-        }
     }
 }

@@ -2,9 +2,10 @@
 //!
 //! After each fault, the test checks that:
 //!
-//! - service is back within [`RECOVERY_LIMIT`];
-//! - every grant that is not marked as the fallback's was charged, and no refund ran twice;
+//! - tries and waits are served again within [`RECOVERY_LIMIT`];
+//! - every grant that is not marked as the fallback's was charged, and no call ran twice;
 //! - a key that the instances share gave no more than its burst;
+//! - every wait has ended, and the waiters of both instances got no more than their key's rate;
 //! - `failures()` has counted exactly the answers that the fallback gave.
 //!
 //! A round has each fault twice: with callers that wait for their answers, and with callers that
@@ -16,10 +17,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use tickbucket::Denied;
 use tickbucket::redis::{Fallback, Grant};
+use tickbucket::{Denied, WaitOptions};
 use tokio::task::block_in_place;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::proxy::Proxy;
 use super::*;
@@ -33,8 +34,10 @@ const CALLERS_PER_INSTANCE: usize = 3;
 const BURST: u64 = 100;
 /// Less than half of the smallest take, so that two refunds cannot be mistaken for anything else.
 const REFUND_PERMITS: u64 = 3;
-/// A lost connection repeats a take, and can do so again after the script has been loaded.
-const MAX_CHARGES_PER_TAKE: u64 = 3;
+const WAITERS_PER_INSTANCE: usize = 4;
+/// The first quota makes callers wait. The second earns nothing in a test, and so counts the charges.
+const PACED_PLAN: &str = "100/s burst 3; 1/day burst 30000";
+const MAX_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -128,6 +131,9 @@ struct Instance {
     fallback_answers: Cell<u64>,
     /// Whether the server has granted a call that began after the fault ended.
     is_served: Cell<bool>,
+    /// The limiter that callers wait on, and whether it has been served likewise.
+    paced: RedisPlanLimiter,
+    is_wait_served: Cell<bool>,
 }
 
 /// What the callers and the fault share during one step.
@@ -135,6 +141,11 @@ struct Scene {
     step: Step,
     shared_key: String,
     shared_granted_permits: Cell<u64>,
+    paced_key: String,
+    /// The permits that the server granted to waiters.
+    waited_permits: Cell<u64>,
+    /// The permits of waits that fell back or were given up, each of which may have been charged once.
+    doubtful_permits: Cell<u64>,
     has_fault_ended: Cell<bool>,
     is_over: Cell<bool>,
 }
@@ -201,6 +212,29 @@ impl Instance {
         }
         visits
     }
+
+    async fn run_waiter(&self, scene: &Scene, mut rng: Rng) {
+        let plan = plan(PACED_PLAN);
+        while !scene.is_over.get() {
+            sleep(Duration::from_millis(rng.u64(1..20))).await;
+            let (permits, is_after_fault) = (rng.u64(1..=3), scene.has_fault_ended.get());
+            let options = WaitOptions::new().with_max_wait(MAX_WAIT).with_tenant(rng.u64(..2));
+            let wait = self.paced.acquire_async_with(&scene.paced_key, &plan, permits, options);
+            let gives_up = scene.step.callers_give_up && rng.bool();
+            let patience = if gives_up { DEADLINE / (1 << rng.u32(0..8)) } else { PATIENT };
+            let tally = match timeout(patience, wait).await {
+                Ok(Ok(grant)) if !grant.is_fallback() => {
+                    self.is_wait_served.set(self.is_wait_served.get() || is_after_fault);
+                    &scene.waited_permits
+                }
+                Ok(Err(denied)) if denied.reason() == Reason::NotYet => continue,
+                Ok(Err(denied)) if denied.reason() != Reason::Unavailable => panic!("{denied}"),
+                Err(_) if !gives_up => panic!("a wait has hung"),
+                _ => &scene.doubtful_permits,
+            };
+            tally.set(tally.get() + permits);
+        }
+    }
 }
 
 /// Brings the fault about, and ends it when its time is up.
@@ -247,7 +281,9 @@ async fn inflict(step: Step, server: &mut Server, proxy: &Proxy) {
 /// the server, so that it passes more slowly on a machine that is too busy to run the test.
 async fn await_recovery(instances: &[Instance], auditor: &RedisLimiter) {
     let (turn, mut waited) = (Duration::from_millis(10), Duration::ZERO);
-    while let Some(unserved) = instances.iter().find(|instance| !instance.is_served.get()) {
+    while let Some(unserved) =
+        instances.iter().find(|it| !(it.is_served.get() && it.is_wait_served.get()))
+    {
         assert!(waited < RECOVERY_LIMIT, "no service: {:?}", unserved.limiter.failures());
         sleep(turn).await;
         waited += turn * u32::from(auditor.available("any").await.is_ok());
@@ -270,7 +306,15 @@ async fn run_round(seed: u64) {
     let instances = [false, true].map(|has_plan| {
         let fallback = fallbacks[usize::from(has_plan)];
         let limiter = EitherLimiter::new(&url, has_plan, fallback);
-        Instance { limiter, fallback, fallback_answers: 0.into(), is_served: false.into() }
+        let paced = RedisPlanLimiter::new(&url, "test").unwrap().with_deadline(DEADLINE);
+        Instance {
+            limiter,
+            fallback,
+            fallback_answers: 0.into(),
+            is_served: false.into(),
+            paced: paced.with_fallback(fallback).unwrap(),
+            is_wait_served: false.into(),
+        }
     });
     // It goes round the proxy, and reads what the server holds.
     let auditor = limiter(&server, &format!("1/day burst {BURST}"));
@@ -282,13 +326,22 @@ async fn run_round(seed: u64) {
             step,
             shared_key: format!("shared {index}"),
             shared_granted_permits: 0.into(),
+            paced_key: format!("paced {index}"),
+            waited_permits: 0.into(),
+            doubtful_permits: 0.into(),
             has_fault_ended: false.into(),
             is_over: false.into(),
         };
-        instances.iter().for_each(|instance| instance.is_served.set(false));
+        for instance in &instances {
+            instance.is_served.set(false);
+            instance.is_wait_served.set(false);
+        }
+        let start = Instant::now();
+        let waiters = instances.iter().flat_map(|instance| [instance; WAITERS_PER_INSTANCE]);
+        let waiters: Vec<_> = waiters.map(|it| it.run_waiter(&scene, rng.fork())).collect();
         let callers = instances.iter().flat_map(|instance| [instance; CALLERS_PER_INSTANCE]);
         let callers = join_all(callers.map(|instance| instance.run_caller(&scene, rng.fork())));
-        let (visits, ()) = tokio::join!(callers, async {
+        let (visits, _, ()) = tokio::join!(callers, join_all(waiters), async {
             // So that the fault meets calls that are under way.
             sleep(Duration::from_millis(50)).await;
             inflict(step, &mut server, &proxy).await;
@@ -299,14 +352,22 @@ async fn run_round(seed: u64) {
 
         for visit in visits.iter().flatten() {
             let charged = charged_permits(&visit.key).await;
-            let is_explained =
-                (u64::from(visit.is_granted)..=MAX_CHARGES_PER_TAKE).any(|charges| {
-                    let mut refunds = visit.possible_refunds.iter();
-                    refunds.any(|refund| charged + refund == charges * visit.permits)
-                });
+            let is_explained = (u64::from(visit.is_granted)..=1).any(|charges| {
+                let mut refunds = visit.possible_refunds.iter();
+                refunds.any(|refund| charged + refund == charges * visit.permits)
+            });
             assert!(is_explained, "the server has charged {charged} for {visit:?}");
         }
         assert!(scene.shared_granted_permits.get() <= charged_permits(&scene.shared_key).await);
+        let (waited, doubtful) = (scene.waited_permits.get(), scene.doubtful_permits.get());
+        assert!(
+            waited as f64 <= 3.0 + 100.0 * start.elapsed().as_secs_f64(),
+            "{waited} is too many"
+        );
+        let balances = plan_limiter(&server).balances(&scene.paced_key, &plan(PACED_PLAN)).await;
+        let charged = balances.unwrap()[1].used();
+        println!("  waiters got {waited}, with {doubtful} in doubt, and were charged {charged}");
+        assert!((waited..=waited + doubtful).contains(&charged));
         for instance in &instances {
             let (failures, cause) = instance.limiter.failures();
             assert_eq!(failures, instance.fallback_answers.get(), "{cause:?}");

@@ -1,0 +1,399 @@
+//! The oracle's own books: what a key has used, counted by the manual's rules and with none of the
+//! library's arithmetic.
+//!
+//! The contract leaves a limiter a few choices, such as how far back to date a waiter's grant. So each
+//! amount is kept twice, as the least and the most that it can be. Nearly always the two are equal.
+
+use super::limit::{Limit, MS, NEVER, Nanos, PERMIT, Parts, Policy};
+
+/// An index into a pair of amounts: the one that leaves a key the least used, or the most.
+pub type Side = usize;
+pub const LEAST: Side = 0;
+pub const MOST: Side = 1;
+pub const BOTH: [Side; 2] = [LEAST, MOST];
+
+/// A key keeps its pause for this long after the end. A quota that refills in this time has a floor.
+const MINUTE: Nanos = 60_000 * MS;
+/// A warm-up's permits cost up to this many times as much.
+const COLD_FACTOR: Parts = 3;
+
+#[derive(Clone, Default)]
+pub struct Books {
+    counts: Vec<Count>,
+    pub pause_end: Nanos,
+    /// Until then a warm-up's debt may be held as a pause, which a refund does not shorten.
+    held_until: Nanos,
+    /// Until then a reservation may be part of what a pause has taken, which no refund gives back.
+    floored_until: Nanos,
+}
+
+#[derive(Clone)]
+struct Count {
+    /// The quota that paid last. It has the count's id, and a window's boundaries.
+    payer: Limit,
+    used: [Parts; 2],
+    /// When `used` was true.
+    at: [Nanos; 2],
+    /// What pays it off: a steady rate, or an allowance for each window.
+    rate: [Parts; 2],
+    /// The number of the last payment that found it empty.
+    began: [usize; 2],
+}
+
+/// A grant or a charge.
+#[derive(Clone, Copy)]
+pub struct Payment {
+    /// Payments are numbered in their order.
+    pub number: usize,
+    pub permits: u64,
+    pub calls: u64,
+    /// The earliest and the latest time as of which a steady quota may be paid.
+    pub at: [Nanos; 2],
+}
+
+impl Count {
+    fn new(payer: &Limit) -> Self {
+        Self { payer: payer.clone(), used: [0; 2], at: [0; 2], rate: [0; 2], began: [0; 2] }
+    }
+
+    /// What is still used at `now`, for a caller with that rate.
+    fn left(&self, side: Side, now: Nanos, callers_rate: Parts) -> Parts {
+        let (mut used, mut at) = (self.used[side], self.at[side]);
+        if !self.payer.id.is_window {
+            return (used - (now - at).max(0) * self.rate[side].max(callers_rate)).max(0);
+        }
+        while used > 0 {
+            at = self.payer.window_end(at);
+            if at > now {
+                return used;
+            }
+            used -= self.rate[side];
+        }
+        0
+    }
+
+    fn is_paid_by(&self, limit: &Limit) -> bool {
+        self.payer.id == limit.id && self.payer.boundaries() == limit.boundaries()
+    }
+
+    /// Takes up to `amount` off the count, and says how much that was.
+    fn lower(&mut self, side: Side, now: Nanos, amount: Parts) -> Parts {
+        let taken = amount.min(self.left(side, now, 0));
+        // A steady count is then empty from an earlier time, to which a waiter may be dated.
+        let most = if self.payer.id.is_window { taken } else { self.used[side] };
+        self.used[side] -= amount.min(most);
+        taken
+    }
+}
+
+impl Books {
+    /// A new `RateLimiter`'s, which is empty if it pays later.
+    pub fn starting(limit: &Limit, now: Nanos) -> Self {
+        let mut books = Self::default();
+        if limit.pays_later() && !limit.text.contains("initial") {
+            books.replace(limit, [limit.burst; 2], now);
+        }
+        books
+    }
+
+    fn of(&self, limit: &Limit) -> impl Iterator<Item = &Count> {
+        self.counts.iter().filter(move |count| count.payer.id == limit.id)
+    }
+
+    fn own(&mut self, limit: &Limit) -> &mut Count {
+        if !self.counts.iter().any(|count| count.is_paid_by(limit)) {
+            self.counts.push(Count::new(limit));
+        }
+        self.counts.iter_mut().find(|count| count.is_paid_by(limit)).unwrap()
+    }
+
+    /// The whole count that `limit` is held to.
+    pub fn used(&self, side: Side, limit: &Limit, now: Nanos) -> Parts {
+        self.of(limit).map(|count| count.left(side, now, limit.rate)).sum()
+    }
+
+    /// What is used beyond the burst. A window owes only what its end will not pay.
+    pub fn owed(&self, side: Side, limit: &Limit, now: Nanos) -> Parts {
+        let beyond = (self.used(side, limit, now) - limit.burst).max(0);
+        let unpaid = |count: &Count| (count.left(side, now, 0) - count.rate[side]).max(0);
+        if limit.id.is_window { beyond.min(self.of(limit).map(unpaid).sum()) } else { beyond }
+    }
+
+    /// What a pause leaves used at the least, so that no burst follows it.
+    fn floor(&self, limit: &Limit, now: Nanos) -> Parts {
+        if limit.id.is_window || limit.burst > MINUTE * limit.rate || now < self.pause_end {
+            return 0;
+        }
+        (limit.burst - limit.upfront(1) - (now - self.pause_end) * limit.rate).max(0)
+    }
+
+    /// What `limit` is short of full.
+    fn deficit(&self, side: Side, limit: &Limit, now: Nanos) -> Parts {
+        self.used(side, limit, now).max(self.floor(limit, now))
+    }
+
+    /// What a change of quota takes as used. That may include what a pause has just taken.
+    fn kept(&self, side: Side, limit: &Limit, now: Nanos) -> Parts {
+        if side == MOST { self.deficit(side, limit, now) } else { self.used(side, limit, now) }
+    }
+
+    fn free_at(&self, side: Side) -> Nanos {
+        self.pause_end.max(if side == MOST { self.held_until } else { 0 })
+    }
+
+    /// The whole permits that are stored.
+    pub fn remaining(&self, side: Side, limit: &Limit, now: Nanos) -> u64 {
+        match limit.policy {
+            _ if now < self.free_at(side) => 0,
+            Policy::Unlimited => u64::MAX,
+            Policy::ZeroRate => 0,
+            _ => ((limit.burst - self.deficit(side, limit, now)).max(0) / PERMIT) as u64,
+        }
+    }
+
+    /// When `limit` has stored that much, with any pause over.
+    pub fn stores_at(&self, side: Side, limit: &Limit, stored: Parts, now: Nanos) -> Nanos {
+        let (mut time, room) = (now.max(self.free_at(side)), limit.burst - stored);
+        if time == NEVER || !limit.counts() {
+            return time;
+        }
+        if limit.id.is_window {
+            let mut windows: Vec<Count> = self.of(limit).cloned().collect();
+            loop {
+                for count in &mut windows {
+                    (count.used[side], count.at[side]) = (count.left(side, time, 0), time);
+                }
+                if windows.iter().map(|count| count.used[side]).sum::<Parts>() <= room.max(0) {
+                    return time;
+                }
+                time = windows.iter().map(|count| count.payer.window_end(time)).min().unwrap();
+            }
+        }
+        let rate = self.of(limit).map(|count| count.rate[side]).fold(limit.rate, Parts::max);
+        let earned = |short: Parts, rate| ((short - room).max(0) + rate - 1) / rate;
+        let (used, floor) = (self.used(side, limit, time), self.floor(limit, time));
+        time + earned(used, rate).max(earned(floor, limit.rate))
+    }
+
+    /// When a request passes.
+    pub fn due(&self, side: Side, limits: &[Limit], permits: u64, now: Nanos) -> Nanos {
+        let due = |limit| self.stores_at(side, limit, limit.upfront(permits), now);
+        limits.iter().map(due).max().unwrap()
+    }
+
+    pub fn pay(&mut self, limits: &[Limit], payment: Payment) {
+        let now = payment.at[MOST];
+        for limit in limits.iter().filter(|limit| limit.counts()) {
+            let price = limit.price(payment.permits, payment.calls);
+            if price == 0 {
+                continue;
+            }
+            let (old, pause_end) = (self.own(limit).clone(), self.pause_end);
+            let mut new = Count { payer: limit.clone(), ..old.clone() };
+            for side in BOTH {
+                // An earlier date would end a higher rate sooner, and take back what that has earned.
+                let lowers_rate =
+                    old.rate[side] > limit.rate && old.left(side, payment.at[side], 0) > 0;
+                let is_dated = !limit.id.is_window && !lowers_rate;
+                let paid_last = if old.used[side] > 0 { old.at[side] } else { 0 };
+                let earliest = payment.at[side].max(paid_last).max(pause_end).min(now);
+                let at = if is_dated { earliest } else { now };
+                let left = old.left(side, at, limit.rate);
+                // Where the sides differ, the rate that is kept must not make them cross.
+                let others = old.left(1 - side, now, limit.rate);
+                let keeps_rate = if limit.id.is_window {
+                    left > 0 && (now < limit.window_end(old.at[side]) || others > limit.burst)
+                } else {
+                    others > limit.burst
+                };
+                let is_new_window = limit.id.is_window && limit.window_end(old.at[side]) <= now;
+                if left == 0 || is_new_window {
+                    new.began[side] = payment.number;
+                }
+                let is_cold = side == MOST && limit.policy == Policy::WarmUp;
+                new.used[side] =
+                    left.max(self.floor(limit, at)) + price * if is_cold { COLD_FACTOR } else { 1 };
+                new.at[side] = at;
+                new.rate[side] = limit.rate.max(if keeps_rate { old.rate[side] } else { 0 });
+            }
+            *self.own(limit) = new;
+        }
+    }
+
+    /// A reservation is paid at once. It may also forfeit what it waits past: the rest of a window,
+    /// or what a pause would have earned.
+    pub fn reserve(&mut self, limit: &Limit, payment: Payment, due: Nanos) {
+        let (limits, now) = (std::slice::from_ref(limit), payment.at[MOST]);
+        let mut later = self.clone();
+        self.pay(limits, payment);
+        if limit.counts() && (now < self.pause_end || (limit.id.is_window && now < due)) {
+            later.pay(limits, Payment { at: [due; 2], ..payment });
+            let (count, later) = (self.own(limit), later.own(limit));
+            let mut time = now;
+            count.used[MOST] = later.used[MOST];
+            while limit.id.is_window && limit.window_end(time) <= due {
+                (count.used[MOST], time) = (count.used[MOST] + limit.burst, limit.window_end(time));
+            }
+            if !limit.id.is_window {
+                count.used[MOST] += (due - now) * limit.rate;
+                self.floored_until = now + count.used[MOST] / limit.rate;
+            }
+        }
+    }
+
+    /// A row raises a count to the row's permits. A window keeps the larger allowance, and a steady
+    /// count either rate.
+    pub fn restore(&mut self, limit: &Limit, permits: u64, number: usize, now: Nanos) {
+        let count = self.own(limit);
+        for side in BOTH {
+            let (left, old) = (count.left(side, now, 0), count.rate[side]);
+            if side == MOST || left < Parts::from(permits) * PERMIT {
+                (count.used[side], count.at[side]) = (left.max(Parts::from(permits) * PERMIT), now);
+            }
+            if left == 0 {
+                (count.began[side], count.rate[side]) = (number, limit.rate);
+            } else if side == LEAST || limit.id.is_window {
+                count.rate[side] = old.max(limit.rate);
+            } else {
+                count.rate[side] = old.min(limit.rate);
+            }
+        }
+    }
+
+    /// A refund goes to the quota's own count, and then to the key's other windows.
+    pub fn refund(&mut self, side: Side, limits: &[Limit], permits: u64, calls: u64, now: Nanos) {
+        if side == MOST && now < self.held_until.max(self.floored_until) {
+            return;
+        }
+        for limit in limits.iter().filter(|limit| limit.counts()) {
+            let mut amount = limit.price(permits, calls);
+            amount -= self.own(limit).lower(side, now, amount);
+            let own = self.counts.iter().position(|count| count.is_paid_by(limit));
+            let alike =
+                self.counts.iter_mut().enumerate().filter(|(_, it)| it.payer.id == limit.id);
+            let others: Vec<_> = alike.filter(|it| Some(it.0) != own).map(|it| it.1).collect();
+            // Which of several goes first is not promised.
+            let live = others.iter().filter(|count| count.left(side, now, 0) > 0).count();
+            for count in others.into_iter().filter(|_| side == LEAST || live == 1) {
+                count.lower(side, now, amount);
+            }
+        }
+    }
+
+    /// Gives some of a payment back, to the counts that it paid into and to no later ones.
+    pub fn give_back(&mut self, limits: &[Limit], paid: Payment, now: Nanos) {
+        for limit in limits.iter().filter(|limit| limit.counts()) {
+            let is_over = limit.id.is_window && limit.window_end(paid.at[MOST]) <= now;
+            let count = self.own(limit);
+            for side in BOTH {
+                // The side that leaves less used is the likelier to have begun a new count.
+                if !is_over && count.began[1 - side] <= paid.number {
+                    count.lower(side, now, limit.price(paid.permits, paid.calls));
+                }
+            }
+        }
+    }
+
+    pub fn has_window(&self) -> bool {
+        self.counts.iter().any(|count| count.payer.id.is_window)
+    }
+
+    /// Whether a limiter has a reason to hold the key.
+    pub fn is_in_use(&self, side: Side, now: Nanos) -> bool {
+        let is_paused = now < self.pause_end + if side == MOST { MINUTE + MS } else { 0 };
+        is_paused || self.counts.iter().any(|count| count.left(side, now, 0) > 0)
+    }
+
+    /// Makes this the key's only count.
+    pub fn replace(&mut self, limit: &Limit, used: [Parts; 2], now: Nanos) {
+        let count = Count { used, at: [now; 2], rate: [limit.rate; 2], ..Count::new(limit) };
+        self.counts = vec![count];
+    }
+
+    /// `set_quota` in process. `old` is the last quota that counted, and `last` the one in force.
+    pub fn change_quota(&mut self, old: &Limit, last: &Limit, new: &Limit, now: Nanos) {
+        if [old, new].iter().any(|limit| limit.policy == Policy::WarmUp) {
+            // A warm-up's store is not in the books.
+            let unpaused = Self { pause_end: 0, ..self.clone() };
+            let debt_time = unpaused.stores_at(MOST, old, 0, now) - now + 1000;
+            self.held_until = self.held_until.max(now + debt_time);
+            let used = whole(self.kept(MOST, old, now)) * PERMIT;
+            let most =
+                new.burst + used.max(if new.id.is_window { 0 } else { debt_time * new.rate });
+            return self.replace(new, [0, most], now);
+        }
+        if old.id.is_window || new.id.is_window {
+            return self.keep_permits(old, new, now);
+        }
+        let used = BOTH.map(|side| {
+            let used = self.kept(side, old, now);
+            let debt = (used - old.burst).max(0);
+            let share = match last.burst {
+                _ if last.policy == Policy::Unlimited => return 0,
+                0 => new.burst,
+                burst => (used - debt) * (new.burst / PERMIT) / (burst / PERMIT),
+            };
+            // A debt is permits, but between quotas that pay later it is time.
+            let debt = if old.pays_later() && new.pays_later() {
+                debt / old.rate * new.rate
+            } else {
+                debt
+            };
+            // Each quota rounds to its unit of time, and a larger burst scales that up.
+            let scale = new.burst / old.burst.max(PERMIT) + 1;
+            let rounding = if used > 0 { 2 * (old.rate * scale + new.rate) } else { 0 };
+            (share + debt + if side == MOST { rounding } else { -rounding }).max(0)
+        });
+        self.replace(new, used, now);
+    }
+
+    /// A `RateLimiter` has one window. What it has used beyond a new allowance lapses when that window ends.
+    pub fn keep_one_window(&mut self, new: &Limit) {
+        let count = &mut self.counts[0];
+        let excess = count.rate.map(|allowance| allowance - new.burst);
+        (count.used, count.rate) =
+            (BOTH.map(|side| count.used[side] - excess[side]), [new.burst; 2]);
+        let lapsing = Count { used: excess, rate: excess, ..count.clone() };
+        self.counts.push(lapsing);
+    }
+
+    /// A key keeps its windows through a change to another of the same period.
+    pub fn keep_windows(&mut self, new: &Limit, now: Nanos) {
+        self.counts.retain(|count| count.left(MOST, now, 0) > 0);
+        if let [count] = &mut self.counts[..]
+            && count.is_paid_by(new)
+            && count.left(MOST, now, 0) <= new.burst
+        {
+            let used = BOTH.map(|side| count.left(side, now, 0));
+            self.replace(new, used, now);
+        }
+    }
+
+    /// What the old quota allowed is not owed, so a new window's end pays all of that.
+    fn keep_permits(&mut self, old: &Limit, new: &Limit, now: Nanos) {
+        let used = BOTH.map(|side| whole(self.kept(side, old, now)) * PERMIT);
+        let owed = BOTH.map(|side| whole(self.owed(side, old, now)) * PERMIT);
+        self.replace(new, used, now);
+        if new.id.is_window {
+            self.counts[0].rate = BOTH.map(|side| new.burst.max(used[side] - owed[side]));
+        }
+    }
+
+    /// A `RedisLimiter`'s quota takes over the key's count, whatever its period.
+    pub fn take_over(&mut self, new: &Limit, now: Nanos) {
+        self.counts.retain(|count| count.left(MOST, now, 0) > 0);
+        let Some(old) = self.counts.first().map(|count| count.payer.clone()) else { return };
+        if old.id == new.id || !new.counts() {
+            return;
+        }
+        if old.id.is_window || new.id.is_window {
+            return self.keep_permits(&old, new, now);
+        }
+        self.counts[0].payer = new.clone();
+    }
+}
+
+/// Whole permits, rounded up.
+pub fn whole(amount: Parts) -> Parts {
+    (amount.max(0) + PERMIT - 1) / PERMIT
+}

@@ -1,0 +1,49 @@
+//! How often each check must run. One that is nearly always excused looks the same as one that passes.
+
+use std::collections::BTreeMap;
+
+use super::fault::Tally;
+use super::script::Kind;
+
+/// The fewest runs in 100 scripts, for each [`Kind`] in its order. Each is about half of what is usual.
+/// Zero is for a limiter that lacks the verb.
+#[rustfmt::skip]
+const FLOORS: &[(&str, [u64; 5])] = &[
+    ("Rust and Lua agree",                         [   0,    0,    0,  700, 2000]),
+    ("`available` is true",                        [ 500,  500,  400, 1000,  400]),
+    ("`max_wait` holds",                           [ 100,   60,   80,   90,   70]),
+    ("`retry_after` is true",                      [ 400,  500,  500,  900,  400]),
+    ("`used` is true",                             [  80,  100,  600,  700,  600]),
+    ("a caller gets what it is owed",              [ 400,  500,  500,  900,  400]),
+    ("a change of plan mints nothing",             [   0,    0, 1000,    0, 1000]),
+    ("a hopeless wait is refused at once",         [ 100,   60,   80,   90,   70]),
+    ("a pause holds",                              [ 200,  100,  100,  200,  100]),
+    ("a receipt is true",                          [ 100,  100,  300,  700,  300]),
+    ("a refusal has a cause",                      [ 700,  700,  800, 1000,  700]),
+    ("a refusal or a look changes nothing",        [1000, 2000, 2000,    0,    0]),
+    ("a sweep changes nothing",                    [   0, 2000, 2000,    0,    0]),
+    ("a sweep forgets the full keys",              [   0,   80,   90,    0,    0]),
+    ("a wait that can be served is not refused",   [  30,   30,   30,   80,   40]),
+    ("an export and a restore change nothing",     [   0, 2000, 3000,    0, 4000]),
+    ("balances are true",                          [ 200,  200, 1000, 1000, 1000]),
+    ("never early",                                [1000,  900,  900, 2000,  900]),
+    ("no waiter is late",                          [ 300,  400,  400, 1000,  500]),
+    ("no waiter spins",                            [1000, 1000, 1000, 10000, 4000]),
+    ("tenants take turns",                         [ 200,  300,  300,  500,  200]),
+    ("the cap holds",                              [   0,  800,  800,    0,    0]),
+    ("tries cannot starve a waiter",               [   6,   10,    6,    9,    0]),
+    ("waiters go in order",                        [2000, 2000, 2000, 2000,  800]),
+];
+
+pub fn check(kind: Kind, scripts: u64, tallies: &BTreeMap<&str, Tally>) {
+    for promise in tallies.keys() {
+        assert!(FLOORS.iter().any(|floor| floor.0 == *promise), "\"{promise}\" has no floor");
+    }
+    for (promise, floors) in FLOORS {
+        let ran = tallies.get(promise).map_or(0, |tally| tally.ran);
+        assert!(100 * ran >= floors[kind as usize] * scripts, "\"{promise}\" ran only {ran} times");
+    }
+    // It counts each waiter that had to wait, and was polled whenever it was woken.
+    let Tally { ran, excused } = tallies["no waiter is late"];
+    assert!(ran >= excused, "the check for lateness reaches under half of the waiters");
+}
