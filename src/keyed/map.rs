@@ -248,7 +248,10 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
             let (view, entry) = (shard.ledger.view().clone(), L::copy(entry));
             drop(shard);
             let copy = KeyCopy { mark, key: key.to_owned(), view, entry };
-            *self.floods.stripe().place(index) = Some(copy);
+            // Shards share places, and a copy must be compared with the mark of its own shard.
+            let mut stripe = self.floods.stripe();
+            stripe.last_shard = index;
+            *stripe.place(index) = Some(copy);
         }
     }
 

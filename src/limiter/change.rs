@@ -3,13 +3,14 @@
 use std::ops::DerefMut;
 use std::time::Duration;
 
-use super::RateLimiter;
+use super::{RateLimiter, counted, refunded};
 use crate::arithmetic::{Converted, Reading, Rules, State, pause_end};
 use crate::atomic::RulesWriter;
 use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
 use crate::quota::{CENTURY, Quota, QuotaError};
 use crate::sync::lock;
+use crate::units::Timestamp;
 
 /// What the current rules were made from.
 pub(super) struct RulesSource {
@@ -49,8 +50,7 @@ impl<C: Clock> RateLimiter<C> {
     ///
     /// Between two steady quotas, stored permits keep their share of the burst. A debt is permits,
     /// which the new rate earns back, except between two policies that pay later, where it keeps its time.
-    /// From
-    /// a burst of zero the new bucket is empty, or the warm-up cold. From unlimited it is full, or warm.
+    /// From a burst of zero the new bucket is empty, or the warm-up cold. From unlimited it is full, or warm.
     ///
     /// To or from a fixed window, what was used stays used, even if `unlimited` or a rate of zero came
     /// between. A pause stands, and the new quota's initial permits play no part.
@@ -191,18 +191,18 @@ impl<C: Clock> RateLimiter<C> {
         rules: &Rules,
         kept: Kept,
     ) -> Result<(State, Kept), Duration> {
-        let (counted, state) =
+        let (counting, state) =
             kept.dormant.unwrap_or((reading.rules.without_floor(), reading.used()));
         if !rules.keeps_count() {
-            let dormant = Some((counted, state));
+            let dormant = Some((counting, state));
             return Ok((State::at(rules.moment(reading.tick).units), Kept { dormant, ..kept }));
         }
 
-        let counted = self.state.on_wall_time(counted, reading.tick);
+        let counting = self.state.on_wall_time(counting, reading.tick);
         let is_unlimited = reading.rules.max_request() == u64::MAX;
         let held_tick = if is_unlimited { 0 } else { kept.held_tick };
-        let before = counted.read(state, reading.tick.max(held_tick));
-        let is_same_window = counted.moment(reading.tick).units == kept.window_units;
+        let before = counting.read(state, reading.tick.max(held_tick));
+        let is_same_window = counting.moment(reading.tick).units == kept.window_units;
         let converted = before.converted(
             reading.rules,
             rules,
@@ -217,17 +217,26 @@ impl<C: Clock> RateLimiter<C> {
         fits.then_some((state, kept)).ok_or_else(|| before.forecast(0, 0).wait())
     }
 
-    /// Of `permits` that come back to a fixed window, those that it can grant again. After a cut of the
-    /// allowance, a refund pays what is owed, and then what was used beyond the new allowance.
-    pub(super) fn beyond_excess(&self, permits: u64) -> u64 {
+    /// [`Self::give_back`] under a fixed window. After a cut of the allowance, a refund pays what is owed, then
+    /// what was used beyond the new allowance, and only then makes room. The lock keeps a cut from coming between.
+    pub(super) fn give_back_to_window(&self, permits: u64, calls: u64, paid_at: Timestamp) {
         let kept = &mut self.rules_source().kept;
-        let from_excess = self.inspect(|reading| match reading.rules.moment(reading.tick).units {
-            units if units == kept.window_units => permits.saturating_sub(reading.debt_permits()),
-            _ => 0,
+        let from_excess = self.update(|reading| {
+            let (rules, permits) = (reading.rules, counted(reading, permits, calls));
+            let wall = self.state.wall_at(reading.tick).latest;
+            if rules
+                .with_origin(0)
+                .window
+                .is_some_and(|it| it.number_at(paid_at) < it.number_at(wall))
+            {
+                return (None, 0);
+            }
+            let is_same_window = rules.moment(reading.tick).units == kept.window_units;
+            let excess = if is_same_window { kept.excess_permits } else { 0 };
+            let from_excess = permits.saturating_sub(reading.debt_permits()).min(excess);
+            (Some(refunded(reading, permits - from_excess)), from_excess)
         });
-        let from_excess = from_excess.min(kept.excess_permits);
         kept.excess_permits -= from_excess;
-        permits - from_excess
     }
 
     pub(super) fn rules_source(&self) -> impl DerefMut<Target = RulesSource> {

@@ -144,7 +144,8 @@ impl<C: Clock> RateLimiter<C> {
     /// Gives back permits that were taken and not used, as far as the burst can hold them. In debt, it
     /// shortens the next caller's wait. It does not shorten a pause, or cool a warm-up.
     ///
-    /// The limiter takes the caller's word for it: refunded permits are outside the rate's bound.
+    /// The limiter takes the caller's word for it: refunded permits are outside the rate's bound. Under a
+    /// fixed window, a refund waits for a change of quota that is under way.
     ///
     /// ```
     /// # use tickbucket::{Quota, RateLimiter};
@@ -223,25 +224,13 @@ impl<C: Clock> RateLimiter<C> {
         if permits == 0 {
             return;
         }
-        let is_in_time = |reading: &Reading<'_>| {
-            reading.rules.with_origin(0).window.is_none_or(|window| {
-                window.number_at(paid_at)
-                    >= window.number_at(self.state.wall_at(reading.tick).latest)
-            })
-        };
-        let (permits, is_window) = self.inspect(|reading| {
-            let permits = if reading.rules.counts_calls { calls } else { permits };
-            (permits, reading.rules.window.is_some() && is_in_time(reading))
+        let is_steady = self.update(|reading| match reading.rules.window {
+            None => (Some(refunded(reading, counted(reading, permits, calls))), true),
+            Some(_) => (None, false),
         });
-        let permits = if is_window { self.beyond_excess(permits) } else { permits };
-        self.update(|reading| {
-            let rules = reading.rules.without_floor();
-            (
-                is_in_time(reading)
-                    .then(|| rules.read(reading.found, reading.tick).refunded(permits)),
-                (),
-            )
-        });
+        if !is_steady {
+            self.give_back_to_window(permits, calls, paid_at);
+        }
         self.queue.wake_first(1);
     }
 
@@ -259,6 +248,16 @@ impl<C: Clock> RateLimiter<C> {
     pub(crate) fn inspect<T>(&self, look: impl Fn(&Reading<'_>) -> T) -> T {
         self.update(|reading| (None, look(reading)))
     }
+}
+
+/// Which of `permits` and `calls` the quota counts.
+fn counted(reading: &Reading<'_>, permits: u64, calls: u64) -> u64 {
+    if reading.rules.counts_calls { calls } else { permits }
+}
+
+/// The state after a refund, which goes to what was really used, whatever a pause holds back.
+fn refunded(reading: &Reading<'_>, permits: u64) -> State {
+    reading.rules.without_floor().read(reading.found, reading.tick).refunded(permits)
 }
 
 impl<C: Clock> fmt::Debug for RateLimiter<C> {
