@@ -39,7 +39,7 @@
 //! | Verb | Waits | Takes |
 //! |---|---|---|
 //! | `try_acquire`, `try_acquire_n` | never | all or none |
-//! | `acquire`, `acquire_n` | blocks the thread | all, now, and sleeps until they are due |
+//! | `acquire`, `acquire_n` | blocks the thread | all, when they are due |
 //! | `acquire_async` | suspends the task | all, when they are due |
 //! | `reserve` | leaves that to the caller | all, now |
 //! | `…_within` | no longer than it is told | as above, or none |
@@ -48,13 +48,12 @@
 //! [Not every limiter has every verb](manual::quotas#which-limiter-has-which-verb). A verb means the
 //! same on each limiter that has it, with these exceptions:
 //!
-//! - On Redis, the first waiter reserves its permits before they are due, and dropping it does not
-//!   give them back. When the server does not answer, a fallback does, and a call that fails may
-//!   still have been charged.
+//! - When a Redis server does not answer, a fallback does, and a call that fails may still have been charged.
 //! - What a key keeps when its quota changes
 //!   [differs by limiter](manual::plans#other-ways-to-change-a-quota).
-//! - Under a plan, a quota that [counts calls](manual::billing#calls-beside-cost) is charged 1 for a
-//!   request of any cost, and `charge` and `refund` leave it alone.
+//!
+//! A quota that [counts calls](manual::billing#calls-beside-cost) is charged 1 for a request of any
+//! cost, and `charge` and `refund` leave it alone.
 //!
 //! # Features
 //!
@@ -63,7 +62,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `serde` | `Serialize` and `Deserialize` for [`Quota`] and [`Plan`], as their text |
+//! | `serde` | `Serialize` and `Deserialize` for [`Quota`] and [`Plan`], as their text, and for `Usage` |
 //! | `async` | `acquire_async`, `acquire_all_async`, `ThrottledStream` and the trait `Limiter`, on any executor |
 //! | `tokio` | `TokioClock`, which sleeps on tokio's timer, and async I/O for [`Throttled`]. Turns on `async`. |
 //! | `keyed` | `KeyedLimiter` and `PlanLimiter` |
