@@ -36,7 +36,7 @@ struct Count {
     at: [Nanos; 2],
     /// What pays it off: a steady rate, or an allowance for each window.
     rate: [Parts; 2],
-    /// The number of the last payment that found it empty.
+    /// The number of the last payment that may have found it empty, and of the last that surely did.
     began: [usize; 2],
 }
 
@@ -207,7 +207,9 @@ impl Books {
                     others > limit.burst
                 };
                 let is_new_window = limit.id.is_window && limit.window_end(old.at[side]) <= now;
-                if left == 0 || is_new_window {
+                let tested_at =
+                    if side == LEAST || limit.id.is_window { now } else { payment.at[LEAST] };
+                if old.left(side, tested_at, limit.rate) == 0 || is_new_window {
                     new.began[side] = payment.number;
                 }
                 let is_cold = side == MOST && limit.policy == Policy::WarmUp;
@@ -280,13 +282,13 @@ impl Books {
         }
     }
 
-    /// Gives some of a payment back, to the counts that it paid into and to no later ones.
+    /// Gives some of a payment back, to the counts that it paid into and to no later ones. The least use
+    /// gets it unless a later count surely began, and the most use unless one may have.
     pub fn give_back(&mut self, limits: &[Limit], paid: Payment, now: Nanos) {
         for limit in limits.iter().filter(|limit| limit.counts()) {
             let is_over = limit.id.is_window && limit.window_end(paid.at[MOST]) <= now;
             let count = self.own(limit);
             for side in BOTH {
-                // The side that leaves less used is the likelier to have begun a new count.
                 if !is_over && count.began[1 - side] <= paid.number {
                     count.lower(side, now, limit.price(paid.permits, paid.calls));
                 }
@@ -387,7 +389,13 @@ impl Books {
             return;
         }
         if old.id.is_window || new.id.is_window {
-            return self.keep_permits(&old, new, now);
+            self.keep_permits(&old, new, now);
+            // A steady count on Redis has no burst, beyond which it would owe.
+            if !old.id.is_window {
+                let count = &mut self.counts[0];
+                count.rate = BOTH.map(|side| count.rate[side].max(count.used[side]));
+            }
+            return;
         }
         self.counts[0].payer = new.clone();
     }

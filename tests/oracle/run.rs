@@ -209,6 +209,15 @@ impl Run<'_> {
     }
 
     async fn ask(&mut self, verb: Verb) -> Result<Answer, Denied> {
+        // On Redis a layer has no try that may pass a waiter, so beside waiters it is given a short wait.
+        if let Verb::Try(permits, _) | Verb::Spend(permits) = verb
+            && self.script.kind.is_on_redis()
+            && self.script.front == Front::RateLimitLayer
+            && self.waiters.iter().any(|waiter| waiter.call.key == self.caller.key)
+        {
+            self.start_waiter(Wait { max_wait_ms: Some(1), ..Wait::of(permits) });
+            return Ok(Answer::NoSuchVerb);
+        }
         let call = self.next_call(verb);
         self.send(call).await
     }
