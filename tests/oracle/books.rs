@@ -269,11 +269,10 @@ impl Books {
         }
         for limit in limits.iter().filter(|limit| limit.counts()) {
             let mut amount = limit.price(permits, calls);
-            amount -= self.own(limit).lower(side, now, amount);
-            let own = self.counts.iter().position(|count| count.is_paid_by(limit));
-            let alike =
-                self.counts.iter_mut().enumerate().filter(|(_, it)| it.payer.id == limit.id);
-            let others: Vec<_> = alike.filter(|it| Some(it.0) != own).map(|it| it.1).collect();
+            // A `RateLimiter`'s use beyond its allowance is kept last, and is given back first.
+            let alike = self.counts.iter_mut().rev().filter(|count| count.payer.id == limit.id);
+            let (own, others): (Vec<_>, Vec<_>) = alike.partition(|count| count.is_paid_by(limit));
+            own.into_iter().for_each(|count| amount -= count.lower(side, now, amount));
             // Which of several goes first is not promised.
             let live = others.iter().filter(|count| count.left(side, now, 0) > 0).count();
             for count in others.into_iter().filter(|_| side == LEAST || live == 1) {

@@ -157,7 +157,8 @@ impl<'a> Judge<'a> {
     }
 
     /// A try or a wait sets the plan of the key's waiters, and `set_quota` that of all keys. Any
-    /// other call on a lone quota in process, and a waiter's answer, is put under the plan that is in force.
+    /// other call on a lone quota in process, and a waiter's answer, is put under the plan that is in
+    /// force. Elsewhere a receipt is settled under the plan that paid.
     fn follow_plan(&mut self, call: &mut Call, what: &What) {
         let is_new = matches!(call.verb, Verb::Try(..) | Verb::Spend(_) | Verb::SetQuota);
         for (index, key) in (0..).zip(&mut self.keys) {
@@ -174,6 +175,10 @@ impl<'a> Judge<'a> {
                 || matches!(self.script.kind, Kind::Single | Kind::Keyed)
             {
                 call.terms = Arc::clone(terms);
+            } else if let Verb::Settle(number, _) = call.verb
+                && let Some((payer, _)) = self.paid.get(&number)
+            {
+                call.terms = Arc::clone(&payer.terms);
             }
         }
     }
