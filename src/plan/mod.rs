@@ -2,6 +2,8 @@
 
 #[cfg(any(feature = "async", feature = "keyed"))]
 mod balance;
+#[cfg(feature = "keyed")]
+mod count_id;
 #[cfg(any(feature = "async", feature = "keyed"))]
 mod receipt;
 #[cfg(feature = "keyed")]
@@ -19,8 +21,8 @@ pub(crate) use balance::Balances;
 pub use {balance::Balance, receipt::Receipt};
 #[cfg(feature = "keyed")]
 pub(crate) use {
+    count_id::{CountId, slot_order},
     receipt::{ReceiptPlan, Serials},
-    terms::{CountId, slot_order},
 };
 
 pub(crate) const MAX_QUOTAS: usize = 8;
@@ -80,7 +82,7 @@ impl Plan {
         Ok(Self(Arc::new(Quotas {
             written,
             #[cfg(feature = "keyed")]
-            count_ids: terms::count_ids(&_prepared),
+            count_ids: count_id::count_ids(&_prepared),
             #[cfg(feature = "keyed")]
             prepared: _prepared,
             #[cfg(feature = "keyed")]
