@@ -52,6 +52,8 @@ pub use reserving::Reservation;
 ///     Err(denied) => println!("{denied}"),
 /// }
 /// ```
+// The state is first, so that a check finds it with no addition.
+#[repr(C)]
 pub struct RateLimiter<C = DefaultClock> {
     pub(crate) state: AtomicState<C>,
     /// Tells this limiter's reservations and receipts from those of others.
