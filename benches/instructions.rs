@@ -25,7 +25,7 @@ const ORDINARY: &str = "1000/s burst 4e9";
 type Path = (&'static str, Option<[u64; 2]>, fn());
 
 const PATHS: &[Path] = &[
-    ("leased grant", Some([22, 22]), || check("1e9/s", true)),
+    ("leased grant", Some([19, 19]), || check("1e9/s", true)),
     ("ordinary grant", Some([77, 74]), || check(ORDINARY, true)),
     ("ordinary grant, over a permit a tick", Some([83, 80]), || {
         check("1e10/s burst 4e9 slack 0s", true)
@@ -59,23 +59,23 @@ const PATHS: &[Path] = &[
         });
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant", Some([345, 395]), || {
+    ("an IpAddr's grant", Some([335, 325]), || {
         keys::one_quota(ORDINARY, std::hash::RandomState::new(), true)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's refusal", Some([345, 395]), || {
+    ("a flooding IpAddr's refusal", Some([155, 150]), || {
         keys::one_quota("1/h", std::hash::RandomState::new(), false)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant, with foldhash", Some([225, 270]), || {
+    ("an IpAddr's grant, with foldhash", Some([220, 210]), || {
         keys::one_quota(ORDINARY, foldhash::fast::RandomState::default(), true);
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's grant under a plan of two", Some([470, 540]), || {
+    ("an IpAddr's grant under a plan of two", Some([450, 430]), || {
         keys::plan("1000/s burst 4e9; 1G/day fixed", true)
     }),
     #[cfg(feature = "keyed")]
-    ("an IpAddr's refusal under a plan of two", Some([460, 540]), || {
+    ("a flooding IpAddr's refusal under a plan of two", Some([265, 245]), || {
         keys::plan("1/h; 1G/day fixed", false)
     }),
     #[cfg(feature = "keyed")]

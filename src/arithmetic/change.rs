@@ -3,7 +3,8 @@
 //! There are two rules. Between two steady quotas, `set_quota` in process keeps the *share* of the burst:
 //! 500 left of `1000/h` become 50 of `100/h`. Everything else keeps the *permits used*.
 
-use super::reading::{MAX_AHEAD_UNITS, saturate};
+use super::reading::MAX_AHEAD_UNITS;
+use super::saturation::saturate;
 use super::widths::EMPTY_STORE_HORIZON_UNITS;
 use super::{Algorithm, BucketRules, Reading, Rules, State, WarmUp};
 

@@ -11,6 +11,7 @@ mod pause;
 mod queued;
 mod reading;
 mod rules;
+mod saturation;
 #[cfg(test)]
 mod tests;
 mod warm_up;

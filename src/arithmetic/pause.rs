@@ -7,14 +7,13 @@
 
 use core::time::Duration;
 
+use super::saturation::{UNTIL_RESUMED, saturate};
 use super::{Algorithm, BucketRules, Reading, Rules, State};
 use crate::error::{Denied, Reason};
 use crate::quota::{CENTURY, Quota};
 
 /// A pause has no effect this long after its end, since every quick quota has refilled by then.
 pub(crate) const PAUSE_MEMORY: Duration = Duration::from_secs(60);
-/// The end of a pause that holds until it is lifted.
-pub(crate) const UNTIL_RESUMED: u64 = u64::MAX;
 
 /// When a pause ends, given the tick `after` any length of time. Over a century counts as for good.
 pub(crate) fn pause_end(pause: Duration, after: impl FnOnce(Duration) -> u64) -> u64 {
@@ -52,7 +51,7 @@ impl Rules {
     /// The first tick from which the pause plays no part in an answer.
     pub(crate) fn unpaused_tick(&self) -> u64 {
         let refill_ticks = self.wait(self.resume_tick, self.resume_deficit_units).ticks();
-        self.resume_tick.saturating_add(super::reading::saturate(refill_ticks))
+        self.resume_tick.saturating_add(saturate(refill_ticks))
     }
 
     /// The time of `found` at `tick`, with what a pause that is over has taken from it.

@@ -2,7 +2,8 @@
 
 use core::time::Duration;
 
-use super::reading::{MAX_AHEAD_UNITS, saturate};
+use super::reading::MAX_AHEAD_UNITS;
+use super::saturation::saturate;
 use super::{Reading, State};
 use crate::demand::Forecast;
 use crate::error::{Denied, Reason};

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use super::pause::UNTIL_RESUMED;
+use super::saturation::{UNTIL_RESUMED, saturate};
 use super::widths::{EMPTY_STORE_HORIZON_UNITS, WARM_UP_REST_UNITS};
 use super::{Algorithm, BucketRules, Quote, Rules, State};
 use crate::error::{Denied, Reason};
@@ -318,9 +318,4 @@ impl Reading<'_> {
             }
         }
     }
-}
-
-#[inline]
-pub(super) fn saturate(units: u128) -> u64 {
-    u64::try_from(units).unwrap_or(u64::MAX)
 }

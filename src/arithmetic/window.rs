@@ -1,6 +1,6 @@
 //! The fixed window: a token bucket on a time that stands still, and then jumps by a whole burst.
 
-use super::reading::saturate;
+use super::saturation::saturate;
 use crate::quota::{Calendar, Policy, Quota};
 use crate::units::Timestamp;
 

@@ -3,42 +3,14 @@
 use std::ops::DerefMut;
 use std::time::Duration;
 
+use super::source::{Kept, RulesSource, rules_on};
 use super::{RateLimiter, counted, refunded};
 use crate::arithmetic::{Converted, Reading, Rules, State, pause_end};
-use crate::atomic::RulesWriter;
 use crate::clock::{Clock, Ticks};
 use crate::error::Denied;
-use crate::quota::{CENTURY, Quota, QuotaError};
+use crate::quota::{Quota, QuotaError};
 use crate::sync::lock;
 use crate::units::Timestamp;
-
-/// What the current rules were made from.
-pub(super) struct RulesSource {
-    pub(super) quota: Quota,
-    pub(super) writer: RulesWriter,
-    /// The part of the burst that is set aside for handles.
-    pub(super) lent_permits: u64,
-    /// The end of the latest pause.
-    resume_tick: Option<u64>,
-    kept: Kept,
-}
-
-/// What the last change of quota left over, because the word could not hold it.
-#[derive(Clone, Copy, Default)]
-struct Kept {
-    /// Under `unlimited` or a rate of zero, the count of the last quota that had one. It goes on draining.
-    dormant: Option<(Rules, State)>,
-    /// See [`Converted`]. The excess belongs to the window that began at `window_units`.
-    held_tick: u64,
-    excess_permits: u64,
-    window_units: u128,
-}
-
-impl RulesSource {
-    pub(super) fn new(quota: Quota, writer: RulesWriter) -> Self {
-        Self { quota, writer, lent_permits: 0, resume_tick: None, kept: Kept::default() }
-    }
-}
 
 impl<C: Clock> RateLimiter<C> {
     /// The quota in force. Unlike a check, this waits for a change that is under way.
@@ -242,11 +214,6 @@ impl<C: Clock> RateLimiter<C> {
     pub(super) fn rules_source(&self) -> impl DerefMut<Target = RulesSource> {
         lock(&self.rules_source)
     }
-}
-
-/// The rules for `quota` on `clock`, while handles have `lent_permits` of its burst.
-pub(super) fn rules_on<C: Clock>(clock: &C, quota: &Quota, lent_permits: u64) -> Rules {
-    Rules::new(quota, clock.tick_length(), C::DEFAULT_SLACK.min(CENTURY), lent_permits)
 }
 
 /// `rules` with the pause that ends at `resume_tick`, and with nothing released before `held_tick`.

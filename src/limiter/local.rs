@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::RateLimiter;
-use super::change::{RulesSource, rules_on};
+use super::source::{RulesSource, rules_on};
 use crate::arithmetic::{Algorithm, Reading, Rules, State, Version};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Denied;

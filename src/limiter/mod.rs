@@ -5,6 +5,7 @@ mod change;
 mod instalment_limit;
 mod local;
 mod reserving;
+mod source;
 mod waiting;
 
 use std::fmt;
@@ -23,10 +24,10 @@ use crate::units::Timestamp;
 pub use all::try_acquire_all;
 #[cfg(feature = "async")]
 pub use all::{acquire_all_async, acquire_all_async_with};
-use change::{RulesSource, rules_on};
 use instalment_limit::InstalmentLimit;
 pub use local::LocalLimiter;
 pub use reserving::Reservation;
+use source::{RulesSource, rules_on};
 
 /// A rate limiter whose checks are lock-free. Share it by reference or in an [`Arc`].
 ///
