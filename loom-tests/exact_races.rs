@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::limiter::try_acquire_all;
 use crate::loom_clock::LoomClock;
 use crate::race::Call::{self, *};
-use crate::race::{Race, limiter};
+use crate::race::{Answer, Race, limiter};
 
 const A_MOMENT: Call = Advance(Duration::from_millis(400));
 /// Several wraps of every time field but that of an empty warm-up store, which wraps in 9 years.
@@ -190,6 +190,15 @@ fn a_weak_cas_may_fail_for_no_reason() {
                 .preempted(preemptions)
                 .assert_sequential();
         }
+    }
+}
+
+#[test]
+fn a_refund_that_races_a_cut_of_the_allowance_pays_what_was_used_beyond_it() {
+    for old in ["10/day fixed", "10/day"] {
+        let race = Race::new(old, &[Try(10)], &[&[Refund(3)], &[Change("5/day fixed")]]);
+        Race { after: vec![Try(1)], ..race }
+            .explore(|outcome| matches!(outcome[2][..], [Answer::Refused(_)]));
     }
 }
 

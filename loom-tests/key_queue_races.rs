@@ -107,7 +107,7 @@ fn a_key_with_a_waiter_keeps_its_place_under_the_cap() {
 }
 
 #[test]
-fn a_sweep_loses_neither_a_waiter_nor_its_grant_and_forgets_the_key_of_one_that_is_dropped() {
+fn a_sweep_loses_no_grant_of_a_waiter_and_forgets_the_key_of_one_that_is_dropped() {
     for is_dropped in [false, true] {
         explore(move || {
             let (limiter, clock) = keyed("1/s", 1);
@@ -123,6 +123,21 @@ fn a_sweep_loses_neither_a_waiter_nor_its_grant_and_forgets_the_key_of_one_that_
             assert_eq!((limiter.len(), limiter.available(&1)), expected);
         });
     }
+}
+
+#[test]
+fn a_sweep_leaves_a_full_key_its_queue() {
+    explore(|| {
+        let (limiter, clock) = keyed("1/s", 1);
+        limiter.try_acquire(&1).unwrap();
+        let (mut first, mut second) = (wait(&limiter, 1, 1), wait(&limiter, 1, 1));
+        clock.advance(SECOND);
+        let sweep = on_thread(&limiter, |limiter| limiter.sweep());
+        assert_eq!(granted([&mut first, &mut second]), [true, false]);
+        sweep.join().unwrap();
+        limiter.refund(&1, 1);
+        assert!(second.is_granted());
+    });
 }
 
 #[test]

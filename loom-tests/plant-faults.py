@@ -92,9 +92,9 @@ FAULTS = [
     ("a pause timed from before its swap", "token_bucket",
      [(CHANGE, "let (old_end, mut end) =", "let tick = self.state.clock.ticks();\n        let (old_end, mut end) ="),
       (CHANGE, "new_end(old_end, reading.tick)", "new_end(old_end, tick)")]),
-    ("a reservation in a pause charged to the word alone", "reservations_in_a_pause",
+    ("a reservation in a pause charged to the word alone", "pause_races::a_reservation",
      [("src/limiter/reserving.rs", "Ok(_) if reading.drains_in_pause() => (None, None),", "")]),
-    ("a key swept under its waiter", "a_sweep_loses",
+    ("a key swept under its waiter", "a_sweep_",
      [("src/keyed/ledger.rs", "if self.waiting.is_some() { NEVER }", "if false { NEVER }")]),
     ("a key's waiters not woken by a reset", "a_reset_wakes", [(MAP, "drop(shard);\n        queue.wake_first(1);", "")]),
     ("a key's waiters not woken by a try under another plan", "follows_the_plan",
@@ -132,11 +132,13 @@ def cargo_test(*arguments):
 
 
 def failing_model(part_of_name):
-    """The first model to fail. One thread runs them, so the name printed last is the right one."""
+    """The first model to fail. One thread runs them, so the name printed last is the right one.
+
+    The library's unit tests are compiled in too, and do not count."""
     output = cargo_test(part_of_name, "--", "--test-threads=1").communicate()[0]
     if "could not compile" in output or "running 0 tests" in output:
         sys.exit(output)
-    failed = re.findall(r"^test (\S+).* FAILED$", output, re.M)
+    failed = re.findall(r"^test (\w+_races::\S+).* FAILED$", output, re.M)
     aborted = re.findall(r"^test (\S+) ", output, re.M)[-1:] if "SIGABRT" in output else []
     return next(iter(failed + aborted), None)
 
@@ -169,7 +171,7 @@ def main():
         for change in edits:
             edit(*change)
         if any(part in name.lower() for part in parts):
-            model = failing_model(likely_models) or failing_model("")
+            model = failing_model(likely_models) or failing_model("_races::")
             print(f"{name}: {f'caught by {model}' if model else 'NOT CAUGHT'}", flush=True)
             missed += model is None
         for file, _, _ in edits:

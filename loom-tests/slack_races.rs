@@ -154,10 +154,10 @@ fn a_handle_follows_a_change_or_a_pause_after_one_batch() {
     assert_total(race.preempted(3), |total| (124..=128).contains(&total));
 }
 
-/// A change of quota has the queue's fence too. Taking a seat has only that of `replace_rules`.
+/// A change of quota ends with the queue's fence. After a seat there is only that of `replace_rules`.
 #[test]
-fn two_changes_of_which_the_last_is_a_seat_pass_a_stalled_look() {
-    Race::new(LENDING, &[UpTo(32)], &[&[Available], &[Change(LENDING), Local(1)]])
+fn two_changes_of_which_the_first_is_a_seat_pass_a_stalled_look() {
+    Race::new(LENDING, &[UpTo(32)], &[&[Available], &[Local(1), Change(LENDING)]])
         .preempted(2)
         .explore(|outcome| matches!(outcome[0][..], [Answer::Count(90..=96)]));
 }
