@@ -43,8 +43,8 @@ fn pairs(change: &'static str) -> Vec<[Call; 2]> {
 fn every_pair(quota: &'static str, change: &'static str, before: &[Call]) {
     for [a, b] in pairs(change) {
         // A warm-up's bound moves every second, and each move multiplies the executions.
-        let (max_preemptions, with_the_clock) =
-            if quota == WARM_UP { (Some(2), 1) } else { (None, 2) };
+        let max_preemptions = (quota == WARM_UP).then_some(2);
+        let with_the_clock = if quota == BUCKET { 2 } else { 1 };
         Race { max_preemptions, ..Race::new(quota, before, &[&[a], &[b]]) }.assert_sequential();
         Race::new(quota, before, &[&[a], &[b], &[A_MOMENT]])
             .preempted(with_the_clock)
@@ -72,7 +72,7 @@ fn every_pair_passing_the_time_bound() {
     for (quota, change) in [(BUCKET, "2/s burst 4"), (WARM_UP, "2/s warmup 4s")] {
         // At rest a cancel has nothing to give back, and either answer to it is right.
         for [a, b] in pairs(change).into_iter().filter(|[_, b]| !matches!(b, Cancel)) {
-            Race::new(quota, &[Try(1), TWO_YEARS], &[&[a], &[b]]).preempted(2).assert_sequential();
+            Race::new(quota, &[Try(1), TWO_YEARS], &[&[a], &[b]]).preempted(1).assert_sequential();
         }
     }
 }

@@ -105,7 +105,7 @@ FAULTS = [
      [("src/keyed/limiter.rs", "let waiting = self.map.update(",
        "let timeline = { let guard = timeline; Arc::clone(&guard) };\n        let waiting = self.map.update(")]),
     ("a flood's mark left on a key that is granted", "flood_races",
-     [(MAP, "if is_grant(&answer) {\n            self.floods.unmark(index, hash);", "if is_grant(&answer) {")]),
+     [(MAP, "if is_grant(answer.as_ref()?) {\n            self.floods.unmark(index, hash);", "if is_grant(answer.as_ref()?) {")]),
     ("a flood's mark left on a key that is refunded", "flood_races",
      [(MAP, "self.floods.unmark(index, hash);\n        shard.ledger.forget(", "shard.ledger.forget(")]),
     ("a flood's mark left through a reset, a change of quota or a sweep", "flood_races",
