@@ -163,12 +163,12 @@ impl Rules {
             return (state, fraction);
         }
         let (now, to_now) = (self.scale.at(tick), to.scale.at(tick));
-        let Some(ahead @ 1..) = state.time_units.checked_sub(now.units) else {
+        if (state.time_units, fraction) <= (now.units, now.fraction) {
             return (State::at(to_now.units), 0);
-        };
+        }
 
         let (ahead_fraction, borrow) = fraction.overflowing_sub(now.fraction);
-        let whole = (ahead - u128::from(borrow)) * to_units;
+        let whole = (state.time_units - now.units - u128::from(borrow)) * to_units;
         let rest = ((whole % from_units) << 64) + u128::from(ahead_fraction) * to_units;
         let rest = rest.div_ceil(from_units) + u128::from(to_now.fraction);
         let deficit_units = (whole / from_units + (rest >> 64)).min(u64::MAX.into());
