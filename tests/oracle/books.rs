@@ -299,6 +299,18 @@ impl Books {
         self.counts.iter().any(|count| count.payer.id.is_window)
     }
 
+    /// Whether a window of another calendar than `limit`'s has a debt that will outlast the next window.
+    pub fn owes_long_elsewhere(&self, limit: &Limit, now: Nanos) -> bool {
+        let is_long =
+            |count: &Count| count.used[MOST] > 2 * count.rate[MOST] && count.left(MOST, now, 0) > 0;
+        self.counts.iter().any(|count| {
+            count.payer.id.is_window
+                && !count.is_paid_by(limit)
+                && count.payer.has_calendar()
+                && is_long(count)
+        })
+    }
+
     /// Whether a limiter has a reason to hold the key.
     pub fn is_in_use(&self, side: Side, now: Nanos) -> bool {
         let is_paused = now < self.pause_end + if side == MOST { MINUTE + MS } else { 0 };
@@ -382,11 +394,14 @@ impl Books {
 
     /// A `RedisLimiter`'s quota takes over the key's count, whatever its period.
     pub fn take_over(&mut self, new: &Limit, now: Nanos) {
-        self.counts.retain(|count| count.left(MOST, now, 0) > 0);
-        let Some(old) = self.counts.first().map(|count| count.payer.clone()) else { return };
-        if old.id == new.id || !new.counts() {
+        if !new.counts() {
             return;
         }
+        self.counts.retain(|count| count.payer.id == new.id || count.left(MOST, now, 0) > 0);
+        let Some(index) = self.counts.iter().position(|count| count.payer.id != new.id) else {
+            return;
+        };
+        let old = self.counts[index].payer.clone();
         if old.id.is_window || new.id.is_window {
             self.keep_permits(&old, new, now);
             // A steady count on Redis has no burst, beyond which it would owe.
@@ -396,7 +411,7 @@ impl Books {
             }
             return;
         }
-        self.counts[0].payer = new.clone();
+        self.counts = vec![Count { payer: new.clone(), ..self.counts[index].clone() }];
     }
 }
 

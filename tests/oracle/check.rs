@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::fault::{Fault, catch};
+use super::fault::{Fault, catch, excuse};
 use super::judge::Judge;
 use super::limit::Terms;
 use super::replay;
@@ -25,11 +25,21 @@ pub fn check(script: &Script, make: Make<'_>) -> Result<(), Failure> {
         run::play(script, plans, make, &mut record);
         let mut judge = Judge::new(script, plans);
         for entry in &record {
+            if !judge.can_follow(entry) {
+                excuse("Rust and Lua agree");
+                break;
+            }
             judged += 1;
             judge.take(entry);
         }
         if script.kind.is_on_redis() {
-            replay::compare_with_rust(script, plans, &record, &judge.plain_calls, &mut replayed);
+            replay::compare_with_rust(
+                script,
+                plans,
+                &record[..judged],
+                &judge.plain_calls,
+                &mut replayed,
+            );
         }
         replay::check(script, plans, &judge.plain_calls, make, &mut replayed);
     });

@@ -103,6 +103,15 @@ impl<'a> Judge<'a> {
         }
     }
 
+    /// Redis keeps only the next boundary of a calendar, and takes the later ones to be of average length
+    /// for a caller who has another. The books cannot follow such a call.
+    pub fn can_follow(&self, entry: &Entry) -> bool {
+        let books = &self.keys[usize::from(entry.call.key)].books;
+        let is_averaged =
+            |limit: &Limit| limit.id.is_window && books.owes_long_elsewhere(limit, self.now);
+        !(self.script.kind.is_on_redis() && entry.call.terms.limits.iter().any(is_averaged))
+    }
+
     pub fn take(&mut self, entry: &Entry) {
         let time = Nanos::from(entry.ms) * MS;
         if time > self.now {

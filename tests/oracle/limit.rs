@@ -124,6 +124,11 @@ impl Limit {
         words.trim_end_matches(" counts calls")
     }
 
+    /// Whether its windows may differ in length.
+    pub fn has_calendar(&self) -> bool {
+        self.id.period_ms == MONTH_MS || !self.boundaries().is_empty()
+    }
+
     /// When the fixed window that holds `time` ends.
     pub fn window_end(&self, time: Nanos) -> Nanos {
         #[cfg(feature = "calendar")]

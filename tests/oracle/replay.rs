@@ -11,8 +11,8 @@ use super::fault::{ensure, excuse};
 use super::limit::Terms;
 use super::local;
 use super::run::{self, Entry, What};
-use super::script::{Front, KEYS, Kind, Script};
-use super::subject::{Answer, Call, Make, Subject, Verb, on_paused_time};
+use super::script::{Door, Front, KEYS, Kind, Script};
+use super::subject::{Answer, Call, Make, Reply, Subject, Verb, on_paused_time};
 
 /// A restored twin is followed for this many calls, and then another is made.
 const CALLS_BETWEEN_RESTORES: usize = 12;
@@ -141,18 +141,16 @@ pub fn compare_with_rust(
         return;
     }
     let mut in_rust = Vec::new();
-    // A `RedisLimiter` is a plan of one.
-    let make = |script: &Script, quota, clock: &_| {
-        local::subject(&Script { kind: Kind::Plans, ..script.clone() }, quota, clock)
+    let make = |script: &Script, quota, clock: &_| -> Rc<dyn Subject> {
+        let plans = local::subject(&Script { kind: Kind::Plans, ..script.clone() }, quota, clock);
+        if script.kind == Kind::Redis { Rc::new(PlanOfOne(plans)) } else { plans }
     };
     run::play(script, plans, &make, &mut in_rust);
     let mut has_neglected = false;
     for Entry { ms, call, what } in record {
         has_neglected |= matches!(what, What::Neglected(_));
         let What::Answered(answer) = what else { continue };
-        if matches!(call.verb, Verb::SetQuota) {
-            continue;
-        }
+
         *at = call.number;
         let twin = in_rust.iter().rfind(|it| it.call.number == call.number).unwrap_or(&in_rust[0]);
         // A claim's refusal and a waiter's name only a forecast, which need not be the same.
@@ -172,6 +170,24 @@ pub fn compare_with_rust(
         let is_same = twin.ms == *ms && matches!(&twin.what, What::Answered(own) if agrees(own));
         // Just when a waiter that is not polled is passed is not promised.
         ensure!(unless has_neglected, is_same, "Rust and Lua agree", "in Rust:\n{twin}");
+    }
+}
+
+/// A plan limiter that stands for a `RedisLimiter`. A refused try moves a key's waiters, as `set_quota` does.
+struct PlanOfOne(Rc<dyn Subject>);
+
+impl Subject for PlanOfOne {
+    fn call(self: Rc<Self>, call: Call) -> Reply {
+        Box::pin(async move {
+            if !matches!(call.verb, Verb::SetQuota) {
+                return ask(&self.0, &call).await;
+            }
+            for key in 0..KEYS {
+                _ = ask(&self.0, &Call { key, ..call.with(Verb::Try(u64::MAX, Door::Plain)) })
+                    .await;
+            }
+            Ok(Answer::Done)
+        })
     }
 }
 
