@@ -295,10 +295,6 @@ impl Books {
         }
     }
 
-    pub fn has_window(&self) -> bool {
-        self.counts.iter().any(|count| count.payer.id.is_window)
-    }
-
     /// Whether a window of another calendar than `limit`'s has a debt that will outlast the next window.
     pub fn owes_long_elsewhere(&self, limit: &Limit, now: Nanos) -> bool {
         let is_long =

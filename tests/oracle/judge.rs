@@ -155,12 +155,9 @@ impl<'a> Judge<'a> {
             Verb::Try(permits, _) | Verb::Spend(permits) | Verb::Wait(Wait { permits, .. }) => {
                 !call.terms.never_grants(permits)
             }
-            // A give-back converts only between steady quotas.
-            Verb::Settle(number, true_cost) => self.paid.get(&number).is_some_and(|(_, paid)| {
-                let has_window = call.terms.has(Policy::Fixed)
-                    || self.keys[usize::from(call.key)].books.has_window();
-                true_cost > Some(paid.permits) || !has_window
-            }),
+            Verb::Settle(number, true_cost) => {
+                self.paid.get(&number).is_some_and(|(_, paid)| true_cost > Some(paid.permits))
+            }
             verb => matches!(verb, Verb::Available | Verb::Charge(_) | Verb::Refund(_)),
         }
     }
@@ -187,7 +184,9 @@ impl<'a> Judge<'a> {
             } else if let Verb::Settle(number, _) = call.verb
                 && let Some((payer, _)) = self.paid.get(&number)
             {
-                call.terms = Arc::clone(&payer.terms);
+                let has_left = self.script.kind == Kind::Redis
+                    && payer.terms.limits[0].id != terms.limits[0].id;
+                call.terms = Arc::clone(if has_left { terms } else { &payer.terms });
             }
         }
     }
@@ -422,11 +421,18 @@ impl<'a> Judge<'a> {
         let (key, now) = (&mut self.keys[usize::from(call.key)], self.now);
         key.granted.refund(LEAST, &self.widest, permits, calls, now);
         let limit = &payer.terms.limits[0];
-        if self.script.kind.is_on_redis() || self.script.kind.takes_plans() {
+        let has_serial = self.script.kind.takes_plans()
+            || (self.script.kind == Kind::Redis && self.script.has_one_count());
+        if has_serial {
             key.books.give_back(&payer.terms.limits, Payment { permits, calls, ..paid }, now);
         } else if paid.number <= self.last_change {
             // What a receipt gives back after a change of quota is not promised.
             self.refund(call, permits, LEAST);
+            if limit.id != call.terms.limits[0].id {
+                self.refund(&payer, permits, LEAST);
+            }
+        } else if self.script.kind == Kind::Redis {
+            key.books.give_back(&payer.terms.limits, Payment { permits, calls, ..paid }, now);
         } else if !limit.id.is_window || now < limit.window_end(paid.at[MOST]) {
             _ = BOTH.map(|side| self.refund(call, permits, side));
         }
