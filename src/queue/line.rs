@@ -22,7 +22,7 @@ type Priority = Reverse<i8>;
 /// A waiter's identity. Its number counts arrivals at all queues, so queues agree on who came first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket {
-    priority: Priority,
+    pub(super) priority: Priority,
     tenant: u64,
     number: u64,
     weight: u32,

@@ -23,8 +23,6 @@ pub(crate) struct Queue<C> {
     pub(crate) claim: Arc<Claim>,
     /// The length of the line, for callers that must not take the lock.
     waiters: AtomicU64,
-    /// How often the limit has changed while anyone waited. Relaxed: it is used only under the lock.
-    changes: AtomicU64,
     line: Mutex<Line<Entry>>,
     #[cfg(feature = "async")]
     pub(super) alarm: Mutex<super::alarm::Alarm>,
@@ -41,14 +39,16 @@ struct Entry {
     patience: Duration,
     /// When the waiter's claim begins, if the waiter has made one.
     claims_from: Option<Timestamp>,
-    /// The queue's `changes` when the waiter last ran.
-    changes_seen: u64,
+    /// Whether the waiter is waiting for its turn in another line.
+    is_held_up: bool,
 }
 
 /// What a waiter learns when it stands in the line.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Standing {
     pub(super) is_first: bool,
+    /// Whether the first waiter is another of this priority, which is waiting for its turn in another line.
+    pub(super) is_first_held_up: bool,
     /// Bounds on what goes before the waiter, as if it were the last of its tenant.
     pub(super) least_ahead: Load,
     pub(super) most_ahead: Load,
@@ -72,7 +72,6 @@ impl<C: Clock> Queue<C> {
             clock,
             claim: Arc::default(),
             waiters: AtomicU64::default(),
-            changes: AtomicU64::default(),
             line: Mutex::default(),
             #[cfg(feature = "async")]
             alarm: Mutex::default(),
@@ -91,10 +90,7 @@ impl<C: Clock> Queue<C> {
         // SeqCst, paired with `stand`: either we see the waiter, or the waiter sees the change.
         fence(SeqCst);
         if self.waiters() > 0 {
-            self.with_line(None, |locked| {
-                self.changes.fetch_add(1, Relaxed);
-                locked.wake_first(count);
-            });
+            self.with_line(None, |locked| locked.wake_first(count));
         }
     }
 
@@ -111,8 +107,7 @@ impl<C: Clock> Queue<C> {
         let standing = self.with_line(Some(ticket), |locked| {
             let entry = locked.line.join(ticket, cost, has_stood);
             locked.to_drop.extend(entry.waker.replace(waker.clone()));
-            (entry.expected_at, entry.patience) = (NEVER, patience);
-            entry.changes_seen = self.changes.load(Relaxed);
+            (entry.expected_at, entry.patience, entry.is_held_up) = (NEVER, patience, false);
             locked.pass_late_waiters();
 
             let (now, (least, most)) = (locked.now, locked.line.least_and_most_load(ticket));
@@ -122,6 +117,11 @@ impl<C: Clock> Queue<C> {
             };
             Standing {
                 is_first: locked.line.first() == Some(ticket),
+                is_first_held_up: locked
+                    .line
+                    .first()
+                    .is_some_and(|it| it.priority == ticket.priority)
+                    && locked.first().is_some_and(|first| first.is_held_up),
                 least_ahead: least.less(Load::of(cost)),
                 most_ahead: most.less(Load::of(cost)),
                 next_event_at: locked.first().map_or(NEVER, next_event),
@@ -138,11 +138,12 @@ impl<C: Clock> Queue<C> {
         ticket: Ticket,
         at: Timestamp,
         claims_from: Option<Timestamp>,
+        is_held_up: bool,
     ) {
         self.with_line(Some(ticket), |locked| {
             if let Some(entry) = locked.line.entry(ticket) {
                 entry.expected_at = if entry.waker.is_some() { at } else { entry.expected_at };
-                entry.claims_from = claims_from;
+                (entry.claims_from, entry.is_held_up) = (claims_from, is_held_up);
             }
         });
     }
@@ -175,14 +176,7 @@ impl<C: Clock> Queue<C> {
         let outcome = work(&mut locked);
 
         locked.pass_late_waiters();
-        // A waiter that is first again may still have a timer that will do. If it were woken all the same, two
-        // waiters that each look in at the other's line would wake each other for ever.
-        let has_timer = |first: &mut Entry| {
-            first.expected_at < NEVER && first.changes_seen == self.changes.load(Relaxed)
-        };
-        if ![old_first, running].contains(&locked.line.first())
-            && !locked.first().is_some_and(has_timer)
-        {
+        if ![old_first, running].contains(&locked.line.first()) {
             locked.wake_first(1);
         }
         locked.first().inspect(|first| first.publish(&self.claim));

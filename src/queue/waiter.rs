@@ -1,5 +1,6 @@
 //! One request that waits, in one line or in several. Each time it runs, it makes one step.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -48,18 +49,21 @@ pub(crate) struct Place<C, L> {
     /// The earliest time at which the waiter has been told that it will be served.
     promised_at: Timestamp,
     is_standing: bool,
+    /// What the waiter saw when it last stood here.
+    outlook: Outlook,
 }
 
 /// It joins its lines at its first step, and leaves them when it is dropped.
 pub(crate) struct Waiter<C: Clock, L: Limit> {
+    /// The first is the *slowest*: the one with the longest wait at the last step.
     places: Vec<Place<C, L>>,
     ticket: Ticket,
     max_wait: Duration,
     pub(super) patience: Duration,
     /// When the waiter will have missed its turn, if it was first at its last step.
     late_at: Timestamp,
-    /// The place with the longest wait at the last step, and how often that has changed.
-    slowest: Option<usize>,
+    is_arrival: bool,
+    /// How often another place has become the slowest.
     switches: u32,
     /// Whether it joins even a leaky bucket's full queue.
     pub(crate) always_has_room: bool,
@@ -76,7 +80,7 @@ pub(super) enum Step {
 }
 
 /// What a waiter sees from one place.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Outlook {
     standing: Standing,
     /// Exact for the first waiter. For any other it leaves out the other tenants.
@@ -88,20 +92,12 @@ struct Outlook {
 impl<C: Clock, L: Limit> Place<C, L> {
     /// The place of a request for a `cost` above 0, which arrives now.
     pub(crate) fn new(queue: Arc<Queue<C>>, limit: L, cost: u64) -> Self {
-        let (arrival, promised_at) = (queue.clock.now(), NEVER);
-        Self { queue, limit, cost, arrival, promised_at, is_standing: false }
+        let (arrival, outlook) = (queue.clock.now(), Outlook::default());
+        Self { queue, limit, cost, arrival, promised_at: NEVER, is_standing: false, outlook }
     }
 
-    /// Stands in the line, and looks at the limit. Only a waiter that `needs_room` is told of a full queue.
-    fn look(
-        &mut self,
-        ticket: Ticket,
-        patience: Duration,
-        waker: &Waker,
-        needs_room: bool,
-    ) -> Result<Outlook, Denied> {
-        let has_stood = std::mem::replace(&mut self.is_standing, true);
-        let standing = self.queue.stand(ticket, self.cost, has_stood, patience, waker);
+    /// Looks at the limit from `standing`. Only a waiter that `needs_room` is told of a full queue.
+    fn look(&mut self, standing: Standing, needs_room: bool) -> Result<(), Denied> {
         let is_first = standing.is_first;
         let ahead = if is_first { Load::default() } else { standing.least_ahead };
         let forecast = self.limit.forecast(ahead, self.cost)?;
@@ -109,20 +105,31 @@ impl<C: Clock, L: Limit> Place<C, L> {
             true => self.limit.forecast(standing.most_ahead, self.cost)?,
             false => forecast,
         };
-        Ok(Outlook {
+        self.outlook = Outlook {
             standing,
             forecast: Forecast { no_room: behind_all.no_room.filter(|_| needs_room), ..forecast },
             may_go: if is_first { forecast } else { behind_all }.not_yet.is_none(),
             now: self.queue.clock.now(),
-        })
+        };
+        Ok(())
+    }
+
+    /// Whether the limit could earn twice the cost during `wait`, with a margin that doubles at each switch.
+    fn can_spare(&self, wait: Duration, switches: u32) -> bool {
+        let twice = self.limit.forecast(Load::of(self.cost), self.cost);
+        let with_margin =
+            |it: Duration| it.max(PATIENCE).saturating_mul(2_u32.saturating_pow(switches));
+        twice.is_ok_and(|twice| with_margin(twice.wait()) < wait)
     }
 
     /// Tells the queue to expect a first waiter once `slowest` is due. One that is past its promised time
     /// claims, but does not hold tries back from the present fixed window for the sake of a later one.
-    fn expect(&mut self, ticket: Ticket, own: &Outlook, slowest: &Forecast) {
-        let window_wait = own.forecast.window_wait.max(slowest.window_wait);
-        let claims_from = (own.now >= self.promised_at).then(|| own.now.after(window_wait));
-        self.queue.expect(ticket, own.now.after(slowest.wait()), claims_from);
+    fn expect(&self, ticket: Ticket, slowest: &Outlook) {
+        let Outlook { forecast, now, .. } = self.outlook;
+        let window_wait = forecast.window_wait.max(slowest.forecast.window_wait);
+        let claims_from = (now >= self.promised_at).then(|| now.after(window_wait));
+        let due = now.after(slowest.forecast.wait());
+        self.queue.expect(ticket, due, claims_from, !slowest.standing.is_first);
         if claims_from.is_some() {
             self.limit.follow_claim();
         }
@@ -144,7 +151,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
             max_wait: options.max_wait(),
             patience: PATIENCE,
             late_at: NEVER,
-            slowest: None,
+            is_arrival: true,
             switches: 0,
             always_has_room: false,
         }
@@ -152,34 +159,35 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
 
     /// The clock of the limit that the waiter is waiting for.
     pub(super) fn clock(&self) -> &C {
-        &self.places[self.slowest.unwrap_or(0)].queue.clock
+        &self.places[0].queue.clock
     }
 
     /// Leaves the lines, and returns the time since the arrival. A further step comes back by the same ticket.
     pub(crate) fn leave(&mut self, is_granted: bool) -> Duration {
-        let waited = self.places[self.slowest.unwrap_or(0)].arrival.until(self.clock().now());
+        let waited = self.places[0].arrival.until(self.clock().now());
         self.places.iter_mut().for_each(|place| place.leave(self.ticket, is_granted));
         self.ticket = if is_granted { self.ticket.with_turn_paid() } else { self.ticket };
         waited
     }
 
-    /// Stands in every line, and looks at every limit. `waker` is woken when it is time to step again.
+    /// Looks at the limits, and says what to do. `waker` is woken when it is time to step again.
     pub(super) fn step(&mut self, waker: &Waker) -> Result<Step, Denied> {
+        let is_arrival = std::mem::take(&mut self.is_arrival);
         let has_missed_a_turn = std::mem::replace(&mut self.late_at, NEVER) < self.clock().now();
         if has_missed_a_turn && self.patience < MAX_PATIENCE {
             self.patience *= 2;
         }
-        let is_arrival = self.slowest.is_none();
-        let needs_room = is_arrival && !self.always_has_room;
-        let look = |it: &mut Place<C, L>| it.look(self.ticket, self.patience, waker, needs_room);
-        let outlooks = self.places.iter_mut().map(look).collect::<Result<Vec<_>, _>>()?;
+        self.look(waker, is_arrival, false)?;
+        // Tenants take turns in each line apart, so two waiters can each be first where the other is not. The
+        // one that finds this out counts as first in both.
+        let is_first = |place: &Place<C, L>| place.is_standing && place.outlook.standing.is_first;
+        if self.places[0].outlook.standing.is_first_held_up && self.places.iter().any(is_first) {
+            self.look(waker, is_arrival, true)?;
+        }
 
-        let longest = |index: &usize| (outlooks[*index].forecast.wait(), !outlooks[*index].may_go);
-        let slowest = (0..outlooks.len()).max_by_key(longest).unwrap_or(0);
-        self.switches += u32::from(self.slowest.replace(slowest).is_some_and(|it| it != slowest));
-        let Outlook { standing: Standing { is_first, next_event_at, .. }, forecast, may_go, now } =
-            outlooks[slowest];
-        let (arrival, due) = (self.places[slowest].arrival, now.after(forecast.wait()));
+        let Outlook { standing, forecast, may_go, now } = self.places[0].outlook;
+        let Standing { is_first, next_event_at, .. } = standing;
+        let (arrival, due) = (self.places[0].arrival, now.after(forecast.wait()));
         let (deadline, is_shut) = (arrival.after(self.max_wait), forecast.wait() == Duration::MAX);
 
         // Behind others, a later forecast may count those who came since, and so is no ground for a refusal.
@@ -187,7 +195,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
         if !may_go && (is_hopeless || (now >= deadline && deadline < NEVER)) {
             return Err(forecast.not_yet.unwrap_or(Denied::new(Reason::NotYet, Some(PATIENCE))));
         }
-        outlooks.iter().find_map(|outlook| outlook.forecast.no_room).map_or(Ok(()), Err)?;
+        self.places.iter().find_map(|place| place.outlook.forecast.no_room).map_or(Ok(()), Err)?;
         if may_go {
             let dated_back = arrival.until(now).min(MAX_DATING);
             return Ok(Step::Take(Attempt { dated_back, is_turn: true }));
@@ -197,7 +205,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
             return Err(Reason::CannotWait.into());
         }
 
-        self.keep_needed_places(&outlooks, slowest);
+        self.keep_needed_places();
         let until = match forecast.stale_after {
             Some(Duration::ZERO) if is_first => return Ok(Step::Refresh),
             stale_after if is_first => {
@@ -205,7 +213,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
                 let follows_wall = self.clock().is_real() && !forecast.window_wait.is_zero();
                 let recheck = stale_after.or(follows_wall.then_some(RECHECK_INTERVAL));
                 // It wakes at its promised time too, to claim.
-                let promised_at = Some(self.places[slowest].promised_at).filter(|at| *at > now);
+                let promised_at = Some(self.places[0].promised_at).filter(|at| *at > now);
                 promised_at.unwrap_or(due).min(now.after(recheck.unwrap_or(Duration::MAX)))
             }
             // A first waiter with no time is running, or is a thread that is about to. The clock waits for it.
@@ -218,20 +226,50 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
         Ok(Step::Sleep { now, until: until.min(deadline), is_first })
     }
 
+    /// Stands in each line that the waiter needs, and puts the slowest place first.
+    fn look(
+        &mut self,
+        waker: &Waker,
+        is_arrival: bool,
+        passes_held_up: bool,
+    ) -> Result<(), Denied> {
+        for index in 0..self.places.len() {
+            let (wait, place) = (self.places[0].outlook.forecast.wait(), &mut self.places[index]);
+            // It does not look in at a line that it would leave at once. That would wake the waiters there,
+            // who could wake it in the same way, for ever.
+            if is_arrival
+                || index == 0
+                || place.is_standing
+                || !place.can_spare(wait, self.switches)
+            {
+                let has_stood = std::mem::replace(&mut place.is_standing, true);
+                let mut standing =
+                    place.queue.stand(self.ticket, place.cost, has_stood, self.patience, waker);
+                standing.is_first |= passes_held_up && standing.is_first_held_up;
+                place.look(standing, is_arrival && !self.always_has_room)?;
+            }
+        }
+
+        let standing = self.places.iter().enumerate().filter(|(_, place)| place.is_standing);
+        let slowest =
+            standing.min_by_key(|(_, it)| (Reverse(it.outlook.forecast.wait()), it.outlook.may_go));
+        let slowest = slowest.map_or(0, |(index, _)| index);
+        self.switches += u32::from(slowest > 0 && !is_arrival);
+        self.places.swap(0, slowest);
+        Ok(())
+    }
+
     /// While the waiter waits for its slowest limit, it should not hold up the others. So it steps out of
-    /// each line whose limit could earn twice its cost meanwhile. If the permits are gone all the same when
-    /// it comes back, that limit becomes the slowest. Each such switch doubles the margin that the waiter
-    /// needs before it steps out, so it is not sent to and fro for ever.
-    fn keep_needed_places(&mut self, outlooks: &[Outlook], slowest: usize) {
-        let (forecast, margin) = (outlooks[slowest].forecast, 2_u32.saturating_pow(self.switches));
-        let can_spare = |twice: Forecast| twice.wait().saturating_mul(margin) < forecast.wait();
-        for (index, (place, outlook)) in self.places.iter_mut().zip(outlooks).enumerate() {
-            place.promised_at = place.promised_at.min(outlook.now.after(forecast.wait()));
-            let twice = || place.limit.forecast(Load::of(place.cost), place.cost);
-            if index != slowest && twice().is_ok_and(can_spare) {
+    /// each line whose limit can spare its cost. If the permits are gone all the same when it comes back, that
+    /// limit becomes the slowest. The margin then grows, so the waiter is not sent to and fro for ever.
+    fn keep_needed_places(&mut self) {
+        let (slowest, wait) = (self.places[0].outlook, self.places[0].outlook.forecast.wait());
+        for (index, place) in self.places.iter_mut().enumerate().filter(|(_, it)| it.is_standing) {
+            place.promised_at = place.promised_at.min(place.outlook.now.after(wait));
+            if index > 0 && place.can_spare(wait, self.switches) {
                 place.leave(self.ticket, false);
-            } else if outlook.standing.is_first {
-                place.expect(self.ticket, outlook, &forecast);
+            } else if place.outlook.standing.is_first {
+                place.expect(self.ticket, &slowest);
             }
         }
     }

@@ -20,6 +20,7 @@ mod overtaking;
 mod plans;
 #[cfg(feature = "keyed")]
 mod priority;
+mod random_crowds;
 #[cfg(feature = "keyed")]
 mod tenants;
 mod verbs_while_waiting;
