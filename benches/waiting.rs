@@ -4,22 +4,29 @@
 
 mod support;
 
+use std::future::poll_fn;
 use std::hint::black_box;
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use support::{Run, Subject, paired, ratio};
-use tickbucket::{RateLimiter, Throttled};
+use tickbucket::{RateLimiter, Throttled, WaitOptions};
 use tokio::io::AsyncReadExt;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
 const COPY_BYTES: u64 = 300_000_000;
-const GRANTS: u32 = 40_000;
+const GRANTS: u64 = 40_000;
+const BLOCKED_GRANTS: u64 = 2_000_000;
 
 fn runtime() -> Runtime {
     Builder::new_current_thread().enable_time().build().unwrap()
+}
+
+fn runtime_of_two_threads() -> Runtime {
+    Builder::new_multi_thread().worker_threads(2).enable_time().build().unwrap()
 }
 
 fn limiter(quota: &str) -> RateLimiter {
@@ -46,6 +53,42 @@ fn report_copy(name: &str, copy: impl FnOnce(RateLimiter) -> io::Result<u64>) {
         "{name} at 150 MB/s: {:.2} MB/s",
         COPY_BYTES as f64 / start.elapsed().as_secs_f64() / 1e6
     );
+}
+
+/// Has `tasks` wait for one permit after another, and reports their rate and their polls.
+async fn report_crowd(name: &str, tasks: u64, tenant_of: fn(u64) -> u64) {
+    let (limiter, start) = (Arc::new(limiter("20000/s burst 1")), Instant::now());
+    let worker = |task| {
+        let (limiter, mut polls) = (Arc::clone(&limiter), 0);
+        let mut work = Box::pin(async move {
+            let options = WaitOptions::new().with_tenant(tenant_of(task));
+            for _ in 0..GRANTS / tasks {
+                limiter.acquire_async_with(1, options).await.unwrap();
+            }
+        });
+        poll_fn(move |context| {
+            polls += 1;
+            work.as_mut().poll(context).map(|()| polls)
+        })
+    };
+    let polls: u64 = (0..tasks).map(worker).collect::<JoinSet<_>>().join_all().await.iter().sum();
+    let per_second = GRANTS as f64 / start.elapsed().as_secs_f64();
+    println!(
+        "  {name}: {per_second:.0}/s, {:.1} % of the rate, {:.1} polls a grant",
+        per_second / 200.0,
+        polls as f64 / GRANTS as f64
+    );
+}
+
+fn report_blocked_threads() {
+    let (limiter, start) = (limiter("1M/s initial 0"), Instant::now());
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| (0..BLOCKED_GRANTS / 8).for_each(|_| _ = limiter.acquire().unwrap()));
+        }
+    });
+    let per_second = BLOCKED_GRANTS as f64 / start.elapsed().as_secs_f64();
+    println!("8 threads blocked at 1M/s: {per_second:.0}/s, {:.1} % of the rate", per_second / 1e4);
 }
 
 fn main() {
@@ -86,17 +129,10 @@ fn main() {
         ))
     });
 
-    runtime().block_on(async {
-        let (limiter, start) = (Arc::new(limiter("20000/s burst 1")), Instant::now());
-        let worker = |limiter: Arc<RateLimiter>| async move {
-            for _ in 0..GRANTS / 1000 {
-                limiter.acquire_async(1).await.unwrap();
-            }
-        };
-        (0..1000).map(|_| worker(Arc::clone(&limiter))).collect::<JoinSet<_>>().join_all().await;
-        println!(
-            "1,000 waiters at 20000/s burst 1: {:.0}/s",
-            f64::from(GRANTS) / start.elapsed().as_secs_f64()
-        );
-    });
+    for (threads, runtime) in [(1, runtime()), (2, runtime_of_two_threads())] {
+        println!("At 20000/s burst 1, on {threads} of tokio's threads:");
+        runtime.block_on(report_crowd("1,000 waiters", 1000, |_| 0));
+        runtime.block_on(report_crowd("10,000 tenants", 10_000, |task| task));
+    }
+    report_blocked_threads();
 }

@@ -8,7 +8,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tickbucket::{Denied, Quota, RateLimiter, WaitOptions, acquire_all_async};
+use tickbucket::{Denied, Quota, RateLimiter, WaitOptions, acquire_all_async_with};
 use tokio::task::JoinSet;
 
 /// What a call is expected to use. Only the response says whether it was more or less.
@@ -47,19 +47,17 @@ struct Client {
 
 impl Client {
     async fn wait_for_turn(&self, job: u64) -> Result<(), Denied> {
-        if job <= BATCH_JOBS {
-            // Both at one moment: tokens that were held through a pause would all be spent as it ends.
-            acquire_all_async([(&self.requests, 1), (&self.tokens, ESTIMATED_TOKENS)]).await?;
-            return Ok(());
+        let is_interactive = job > BATCH_JOBS;
+        let options = WaitOptions::new().with_priority(is_interactive.into());
+        // Both at one moment: tokens that were held through a pause would all be spent as it ends.
+        let costs = [(&self.requests, 1), (&self.tokens, ESTIMATED_TOKENS)];
+        let wait = acquire_all_async_with(costs, options).await?;
+        if is_interactive {
+            let at = self.start.elapsed().as_secs_f64();
+            println!(
+                "{at:5.2} s  job {job:2} is interactive: it passed the batch, and waited {wait:.0?}"
+            );
         }
-        // The request comes last, because that limiter is the one that is paused.
-        let urgent = WaitOptions::new().with_priority(1);
-        let wait = self.tokens.acquire_async_with(ESTIMATED_TOKENS, urgent).await?
-            + self.requests.acquire_async_with(1, urgent).await?;
-        let at = self.start.elapsed().as_secs_f64();
-        println!(
-            "{at:5.2} s  job {job:2} is interactive: it passed the batch, and waited {wait:.0?}"
-        );
         Ok(())
     }
 
