@@ -77,16 +77,16 @@
 #![warn(missing_docs, missing_debug_implementations)]
 
 // A target that has only the bare buckets leaves the limiters' share of these modules unused.
-#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(unused))]
 mod arithmetic;
 mod bucket;
-#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(unused))]
 mod error;
-#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(unused))]
 mod quota;
 #[cfg(target_has_atomic = "64")]
 mod sync;
-#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(dead_code))]
+#[cfg_attr(any(target_os = "none", not(target_has_atomic = "64")), expect(unused))]
 mod units;
 
 #[cfg(target_has_atomic = "64")]
