@@ -6,7 +6,6 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use super::os;
 use crate::units::TickLength;
 
 const KERNEL_CLOCK_SOURCES: &str =
@@ -38,7 +37,7 @@ pub(super) fn trusted_tick_length(counter: &quanta::Clock) -> Option<TickLength>
     {
         return None;
     }
-    let os_resolution = smallest_step(os::unadjusted_time)?;
+    let os_resolution = smallest_step(unadjusted_time)?;
     measure(os_resolution, || Sample::best(counter), || thread::sleep(ROUND))
 }
 
@@ -47,6 +46,20 @@ pub(super) fn trusted_tick_length(counter: &quanta::Clock) -> Option<TickLength>
 pub(super) fn reads_the_cpu(counter: &quanta::Clock) -> bool {
     cfg!(all(target_arch = "aarch64", not(target_os = "ios")))
         || counter.delta_as_nanos(0, 1 << 40) != 1 << 40
+}
+
+/// The time to measure the CPU's counter against. `Instant` will not do on Linux, where a time
+/// daemon may be running it up to a twelfth fast or slow for the moment.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+fn unadjusted_time() -> Duration {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicRaw);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// The time to measure the CPU's counter against.
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+fn unadjusted_time() -> Duration {
+    Duration::from_nanos(super::Clock::now(&super::SystemClock::new()).as_nanos())
 }
 
 fn lists_tsc(clock_sources: &str) -> bool {
@@ -74,14 +87,12 @@ struct Sample {
 
 impl Sample {
     fn best(counter: &quanta::Clock) -> Self {
-        let take = || {
+        let take = |_| {
             let (before_tick, os_time, after_tick) =
-                (counter.raw(), os::unadjusted_time(), counter.raw());
+                (counter.raw(), unadjusted_time(), counter.raw());
             Self { os_time, before_tick, width_ticks: after_tick.wrapping_sub(before_tick) }
         };
-        (1..TRIES).map(|_| take()).fold(take(), |best, next| {
-            if next.width_ticks < best.width_ticks { next } else { best }
-        })
+        (0..TRIES).map(take).min_by_key(|sample| sample.width_ticks).expect("there are tries")
     }
 
     fn middle_tick(&self) -> u64 {

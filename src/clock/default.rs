@@ -3,9 +3,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::counter_watch::{CounterWatch, WINDOW};
-use super::{
-    Clock, Private, REAL_CLOCK_SLACK, Sleep, SystemClock, Ticks, calibration, os, runtime,
-};
+use super::{Clock, Private, REAL_CLOCK_SLACK, SystemClock, Ticks, calibration, os};
 use crate::units::{TickLength, Timestamp};
 
 /// The CPU's time-stamp counter, read through quanta, or the OS clock where that is not to be
@@ -110,8 +108,9 @@ impl Clock for DefaultClock {
         os::sleep_until(self, deadline)
     }
 
-    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
-        runtime::sleep_until(self, deadline)
+    #[cfg(feature = "async")]
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<super::Sleep> {
+        super::runtime::sleep_until(self, deadline)
     }
 
     #[inline]

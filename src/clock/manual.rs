@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::{Clock, Sleep, runtime};
+use super::{Clock, Sleep};
 use crate::units::Timestamp;
 
 /// A clock for tests, which moves only when told to. Its clones share the time.
@@ -79,7 +79,8 @@ impl Clock for ManualClock {
         let clock = self.clone();
         Some(Box::pin(async move {
             // Other tasks get to run at the old time first, as they would on any other clock.
-            runtime::yield_now().await;
+            #[cfg(feature = "async")]
+            super::runtime::yield_now().await;
             clock.sleep_until(deadline);
         }))
     }

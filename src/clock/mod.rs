@@ -5,11 +5,12 @@ mod counter_watch;
 mod default;
 mod manual;
 mod os;
-#[cfg_attr(not(feature = "async"), path = "no_runtime.rs")]
+#[cfg(feature = "async")]
 pub(crate) mod runtime;
 mod system;
-#[cfg(all(feature = "async", not(all(target_family = "wasm", target_os = "unknown"))))]
-mod timer_thread;
+#[cfg(feature = "async")]
+#[cfg_attr(all(target_family = "wasm", target_os = "unknown"), path = "js_timer.rs")]
+mod timer;
 #[cfg(feature = "tokio")]
 mod tokio;
 #[cfg(feature = "tokio")]

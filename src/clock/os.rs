@@ -1,6 +1,5 @@
-//! What differs between operating systems.
+//! The operating system's clocks and its sleep, which WebAssembly does not have.
 
-use std::time::Duration;
 #[cfg(not(all(target_family = "wasm", target_os = "unknown")))]
 pub(super) use std::time::{Instant, SystemTime};
 #[cfg(all(target_family = "wasm", target_os = "unknown"))]
@@ -21,18 +20,4 @@ pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> bool {
         std::thread::sleep(left);
     }
     CAN_BLOCK
-}
-
-/// The time to measure the CPU's counter against. `Instant` will not do on Linux, where a time
-/// daemon may be running it up to a twelfth fast or slow for the moment.
-#[cfg(any(target_os = "linux", target_os = "android"))]
-pub(super) fn unadjusted_time() -> Duration {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicRaw);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
-/// The time to measure the CPU's counter against.
-#[cfg(not(any(target_os = "linux", target_os = "android")))]
-pub(super) fn unadjusted_time() -> Duration {
-    Duration::from_nanos(super::SystemClock::new().now().as_nanos())
 }

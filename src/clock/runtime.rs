@@ -6,20 +6,12 @@
 
 use std::future::poll_fn;
 use std::task::Poll;
-use std::time::Duration;
 
-#[cfg(all(target_family = "wasm", target_os = "unknown"))]
-use futures_timer::Delay;
-
-#[cfg(not(all(target_family = "wasm", target_os = "unknown")))]
-use super::timer_thread::{Delay, is_available as has_timer};
+pub(crate) use super::timer::delay;
 #[cfg(feature = "tokio")]
 pub(crate) use super::tokio_runtime::{has_shut_down, spend_tokio_budget};
-use super::{Clock, Sleep};
+use super::{Clock, Sleep, timer};
 use crate::units::Timestamp;
-
-/// JavaScript's timers overflow after 24 days.
-const LONGEST_TIMER: Duration = Duration::from_secs(20 * 86_400);
 
 /// [`Clock::sleep_until_async`] for a clock that runs at about the speed of the OS clock.
 pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sleep> {
@@ -27,7 +19,7 @@ pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sle
     if cfg!(target_os = "wasi") {
         return super::tokio_runtime::sleep_until(clock, deadline);
     }
-    let clock = has_timer().then(|| clock.clone())?;
+    let clock = timer::is_available().then(|| clock.clone())?;
     let sleep = async move {
         while let left = clock.now().until(deadline)
             && !left.is_zero()
@@ -37,22 +29,6 @@ pub(super) fn sleep_until(clock: &impl Clock, deadline: Timestamp) -> Option<Sle
     #[cfg(feature = "tokio")]
     let sleep = super::tokio_runtime::until_shutdown(sleep);
     Some(Box::pin(sleep))
-}
-
-/// Sleeps for about `length` by the OS clock, or returns `false` if there is no timer for that.
-pub(crate) async fn delay(length: Duration) -> bool {
-    if !has_timer() {
-        return false;
-    }
-    // JavaScript's timers drop a fraction of a millisecond, and would end at once.
-    let least = Duration::from_millis(cfg!(target_family = "wasm").into());
-    Delay::new(length.clamp(least, LONGEST_TIMER)).await;
-    true
-}
-
-#[cfg(all(target_family = "wasm", target_os = "unknown"))]
-fn has_timer() -> bool {
-    true
 }
 
 /// A sleep with no deadline. It ends only if its runtime shuts down.

@@ -2,7 +2,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::os::{self, Instant, SystemTime};
-use super::{Clock, Private, REAL_CLOCK_SLACK, Sleep, runtime};
+use super::{Clock, Private, REAL_CLOCK_SLACK};
 use crate::units::Timestamp;
 
 /// One look at the wall clock for the whole process, so that all its clocks agree.
@@ -58,8 +58,9 @@ impl Clock for SystemClock {
         os::sleep_until(self, deadline)
     }
 
-    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
-        runtime::sleep_until(self, deadline)
+    #[cfg(feature = "async")]
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<super::Sleep> {
+        super::runtime::sleep_until(self, deadline)
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::task::{JoinHandle, coop};
 
-use super::{Clock, Sleep, runtime};
+use super::{Clock, Sleep, timer};
 use crate::units::Timestamp;
 
 /// How long a runtime that is shutting down is given to cancel a task that sleeps.
@@ -78,7 +78,7 @@ pub(super) async fn until_shutdown(sleep: impl Future<Output = ()>) {
     // An async task is about to be cancelled, and should not see its wait fail first. tokio does not
     // tell it from `spawn_blocking` or `block_in_place`, which go on.
     if is_cut_short && tokio::task::try_id().is_some() {
-        runtime::delay(CANCELLING_TIME).await;
+        timer::delay(CANCELLING_TIME).await;
     }
 }
 

@@ -4,8 +4,8 @@
 //! never be released. So each process has a timer of its own, and never touches its parent's.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -76,30 +76,33 @@ impl Timer {
     }
 }
 
-/// Whether a [`Delay`] can work. It starts the thread.
+/// Whether [`delay`] can work. It starts the thread.
 pub(super) fn is_available() -> bool {
     // WASI has neither threads nor process ids.
     !cfg!(target_os = "wasi") && Timer::running().is_some()
 }
 
-/// Ends after a time by the OS clock, or at once where the timer is not available.
-pub(super) struct Delay(Key);
-
-impl Delay {
-    pub(super) fn new(length: Duration) -> Self {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
-        // Relaxed: the number only has to be unique.
-        Self((Instant::now() + length, SERIAL.fetch_add(1, Relaxed)))
+/// Sleeps for `length` by the OS clock, or returns `false` if there is no timer for that.
+pub(crate) async fn delay(length: Duration) -> bool {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    if !is_available() {
+        return false;
     }
+    // Relaxed: the number only has to be unique.
+    let entry = Entry((Instant::now() + length, SERIAL.fetch_add(1, Relaxed)));
+    poll_fn(|context| entry.poll(context)).await
 }
 
-impl Future for Delay {
-    type Output = ();
+/// One sleep's place among the wakers, which it gives up when it is dropped.
+struct Entry(Key);
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        let Some(timer) = (Instant::now() < self.0.0).then(Timer::running).flatten() else {
-            return Poll::Ready(());
-        };
+impl Entry {
+    /// Looks the timer up each time, since the process may have forked since the last poll.
+    fn poll(&self, context: &mut Context<'_>) -> Poll<bool> {
+        if Instant::now() >= self.0.0 {
+            return Poll::Ready(true);
+        }
+        let Some(timer) = Timer::running() else { return Poll::Ready(false) };
         let (waker, mut wakers) = (context.waker().clone(), timer.wakers());
         let is_new_first = wakers.first_key_value().is_none_or(|(first, _)| self.0 < *first);
         let _replaced = wakers.insert(self.0, waker);
@@ -111,7 +114,7 @@ impl Future for Delay {
     }
 }
 
-impl Drop for Delay {
+impl Drop for Entry {
     fn drop(&mut self) {
         let _dropped_after_the_lock = Timer::of_this_process().wakers().remove(&self.0);
     }
