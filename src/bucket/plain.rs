@@ -148,7 +148,8 @@ impl Bucket {
     pub fn convert(&mut self, from: &PreparedQuota, to: &PreparedQuota, now: Timestamp) {
         *self = match &to.rules.algorithm {
             Algorithm::Bucket(rule) => {
-                Self::with_deficit(to, self.short_of_full(from, rule.bucket.permit_units, now), now)
+                let deficit_units = self.short_of_full(from, rule.bucket.permit_units, now);
+                Self::at_deficit(to, deficit_units.min(rule.most_debt_units()), now)
             }
             Algorithm::Closed => Self { word: self.short_of_full(from, 1, now) },
             _ => Self::full(),
@@ -191,17 +192,11 @@ impl Bucket {
         }
     }
 
-    /// A bucket that is short of full by that much, or by as much as its horizon can hold.
-    pub(crate) fn with_deficit(quota: &PreparedQuota, deficit_units: u64, now: Timestamp) -> Self {
-        let Algorithm::Bucket(rule) = &quota.rules.algorithm else { return Self::full() };
-        Self::at_deficit(quota, deficit_units.min(rule.most_debt_units()), now)
-    }
-
     fn at_deficit(quota: &PreparedQuota, deficit_units: u64, now: Timestamp) -> Self {
         Self::full_after(quota.rules.moment(now.as_nanos()).units, deficit_units)
     }
 
-    pub(super) fn from_state(quota: &PreparedQuota, state: State, now: Timestamp) -> Self {
+    fn from_state(quota: &PreparedQuota, state: State, now: Timestamp) -> Self {
         if !quota.rules.keeps_count() {
             return Self::full();
         }
@@ -209,7 +204,7 @@ impl Bucket {
         Self::at_deficit(quota, deficit_units as u64, now)
     }
 
-    pub(crate) fn read(self, quota: &PreparedQuota, now: Timestamp) -> Reading<'_> {
+    fn read(self, quota: &PreparedQuota, now: Timestamp) -> Reading<'_> {
         let now_units = quota.rules.moment(now.as_nanos()).units;
         let ahead_units = self.ahead_units(now_units).max(0) as u128;
         quota.rules.read(State::at(now_units + ahead_units), now.as_nanos())
@@ -235,6 +230,24 @@ impl Bucket {
     #[inline]
     fn ahead_units(self, now_units: u128) -> i64 {
         if self.word == FULL { 0 } else { self.word.wrapping_sub(salted(now_units)) as i64 }
+    }
+}
+
+impl PreparedQuota {
+    /// A bucket as the quota starts at `now`: empty for [`Quota::smooth`], with the permits of
+    /// [`Quota::with_initial`], or else full.
+    ///
+    /// ```
+    /// use tickbucket::{Quota, Timestamp};
+    ///
+    /// let (quota, now) = (Quota::per_second(10).with_initial(3).prepare()?, Timestamp::from_nanos(0));
+    /// assert_eq!(quota.bucket(now).available(&quota, now), 3);
+    /// # Ok::<(), tickbucket::QuotaError>(())
+    /// ```
+    #[must_use]
+    pub fn bucket(&self, now: Timestamp) -> Bucket {
+        let state = self.rules.initial_state(&self.quota, now.as_nanos());
+        Bucket::from_state(self, state, now)
     }
 }
 

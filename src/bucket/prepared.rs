@@ -1,12 +1,11 @@
 use core::fmt;
 use core::time::Duration;
 
-use super::Bucket;
 use crate::arithmetic::{BucketCosts, Rules};
-use crate::quota::{Meter, Policy, Quota, QuotaError};
-use crate::units::{TickLength, Timestamp};
+use crate::quota::{Policy, Quota, QuotaError};
+use crate::units::TickLength;
 
-/// A quota, worked out once for any number of [`Bucket`]s and `AtomicBucket`s. Made by
+/// A quota, worked out once for any number of [`Bucket`](crate::Bucket)s and `AtomicBucket`s. Made by
 /// [`Quota::prepare`].
 #[derive(Clone)]
 pub struct PreparedQuota {
@@ -14,8 +13,8 @@ pub struct PreparedQuota {
     pub(crate) rules: Rules,
     pub(crate) quota: Quota,
     /// The quota's meter, which takes some work to find.
-    #[cfg_attr(not(feature = "keyed"), expect(dead_code, reason = "only plans read it"))]
-    pub(crate) meter: Meter,
+    #[cfg(feature = "keyed")]
+    pub(crate) meter: crate::quota::Meter,
     /// Copied out of the rules, so that a check need not look at which algorithm they are for.
     pub(super) costs: BucketCosts,
     pub(super) max_steady_request: u64,
@@ -44,28 +43,11 @@ impl Quota {
         Ok(PreparedQuota {
             rules,
             quota: *self,
+            #[cfg(feature = "keyed")]
             meter: self.meter(),
             costs,
             max_steady_request: rules.max_steady_request(),
         })
-    }
-}
-
-impl PreparedQuota {
-    /// A bucket as the quota starts at `now`: empty for [`Quota::smooth`], with the permits of
-    /// [`Quota::with_initial`], or else full.
-    ///
-    /// ```
-    /// use tickbucket::{Quota, Timestamp};
-    ///
-    /// let (quota, now) = (Quota::per_second(10).with_initial(3).prepare()?, Timestamp::from_nanos(0));
-    /// assert_eq!(quota.bucket(now).available(&quota, now), 3);
-    /// # Ok::<(), tickbucket::QuotaError>(())
-    /// ```
-    #[must_use]
-    pub fn bucket(&self, now: Timestamp) -> Bucket {
-        let state = self.rules.initial_state(&self.quota, now.as_nanos());
-        Bucket::from_state(self, state, now)
     }
 }
 
