@@ -7,6 +7,7 @@
 use core::time::Duration;
 
 use super::period::check_period;
+use super::policy::refill_permits;
 use super::{Burst, Policy, Quota, QuotaError};
 
 const NANOS_PER_MILLI: u64 = 1_000_000;
@@ -72,11 +73,6 @@ impl Quota {
         let is_at_most = is_exact && (looks_stretched || self.is_marked_at_most);
         if is_at_most { Some((cap, Duration::from_nanos(written))) } else { None }
     }
-}
-
-/// The permits that a bucket may earn in a period, so that with `burst` it keeps to `cap`.
-pub(super) const fn refill_permits(cap: u64, burst: u64) -> f64 {
-    if cap == 0 || burst == 0 { 0.0 } else { (cap - burst + 1) as f64 }
 }
 
 /// A period made a little longer, so that the last permit of the refill falls just outside the window.

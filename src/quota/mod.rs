@@ -22,6 +22,7 @@ pub(crate) use limits::round_up;
 pub(crate) use parse::{Unit, is_space, read_with_unit, starts_with_setting};
 pub(crate) use period::{CENTURY, Meter, Period};
 use period::{Step, check_span};
+use policy::refill_permits;
 pub(crate) use policy::{Burst, Policy, Real, Slack};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -186,7 +187,7 @@ impl Quota {
         let mut burst = permits as u64;
         if let Some((cap @ 1.., _)) = self.as_at_most() {
             burst = if burst < cap { burst } else { cap };
-            self.permits = Real(at_most::refill_permits(cap, burst));
+            self.permits = Real(refill_permits(cap, burst));
         }
         self.is_marked_at_most &= burst > 0;
         self.burst = Burst::Permits(burst);
@@ -311,18 +312,14 @@ impl Quota {
         Self { permits, period, is_marked_at_most, ..self }.checked()
     }
 
-    /// The period that names this quota's use in stored data. It is the period before `at_most`
-    /// stretched it, if that was a whole number of milliseconds.
-    pub(crate) fn nominal_period(&self) -> Duration {
-        let known_by_period = self.as_at_most().filter(|_| !self.is_marked_at_most);
-        known_by_period.map_or(self.period, |(_, period)| period)
-    }
-
+    /// What names this quota's use in stored data. Its period is the one before `at_most` stretched it, if
+    /// that was a whole number of milliseconds.
     pub(crate) fn meter(&self) -> Meter {
+        let known_by_period = self.as_at_most().filter(|_| !self.is_marked_at_most);
         let period = match self.calendar.map(Calendar::step) {
             #[cfg(feature = "calendar")]
             Some(Step::Months(count)) => Period::Months(count.into()),
-            _ => Period::Span(self.nominal_period()),
+            _ => Period::Span(known_by_period.map_or(self.period, |(_, period)| period)),
         };
         Meter { period, counts_calls: self.counts_calls }
     }

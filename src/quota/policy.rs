@@ -57,6 +57,11 @@ impl Hash for Real {
     }
 }
 
+/// The permits that an `at_most` quota may earn in a period, so that with `burst` it keeps to `cap`.
+pub(super) const fn refill_permits(cap: u64, burst: u64) -> f64 {
+    if cap == 0 || burst == 0 { 0.0 } else { (cap - burst + 1) as f64 }
+}
+
 impl Policy {
     pub(super) const fn warm_up(period: Duration) -> Self {
         Self::WarmUp { period, cold_factor: Real(DEFAULT_COLD_FACTOR) }

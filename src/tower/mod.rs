@@ -19,7 +19,7 @@
 //! # Ok::<(), tickbucket::QuotaError>(())
 //! ```
 
-// This module uses only the crate's public API.
+// This module uses only the crate's public API, except to make a `SetupError`.
 //
 // `layer` is the builder, and `service` is what it makes. For each request, `settings` goes through `gate`
 // to the limiter. A request that needs a wait, a trip or a refund gets a `bill`. From the limiter's receipt,

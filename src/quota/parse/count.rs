@@ -1,16 +1,8 @@
 //! Numbers of permits, such as `100`, `40k tokens` and `1.5MiB`, and the rates that start with one.
 
-use super::reader::{Reader, float, is_space};
+use super::reader::{Reader, Unit, float, is_space};
 use super::time::WrittenPeriod;
 use crate::quota::{QuotaError, SECOND};
-
-/// What the text of a quota says that it counts.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Unit {
-    Calls,
-    Tokens,
-    Bytes,
-}
 
 impl Reader<'_> {
     /// A count and its period. In `16 kBps` they share a word, where only a capital `B` before a small

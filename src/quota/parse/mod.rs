@@ -8,9 +8,8 @@ mod time;
 use std::str::FromStr;
 
 use super::{Burst, Quota, QuotaError};
-pub(crate) use count::Unit;
 use reader::Reader;
-pub(crate) use reader::is_space;
+pub(crate) use reader::{Unit, is_space};
 pub(crate) use settings::starts_with_setting;
 use time::WrittenPeriod;
 

@@ -1,11 +1,18 @@
 //! The words, numbers and separators that a quota's text is made of.
 
-use super::Unit;
 use crate::quota::QuotaError;
 
 /// White space, or the byte-order mark that some editors put at the start of a file.
 pub(crate) fn is_space(letter: char) -> bool {
     letter.is_whitespace() || letter == '\u{feff}'
+}
+
+/// What the text of a quota says that it counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unit {
+    Calls,
+    Tokens,
+    Bytes,
 }
 
 /// A place in the text. The other files of this folder add the methods that read larger parts.

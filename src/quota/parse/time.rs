@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::Unit;
-use super::reader::{Reader, float};
+use super::reader::{Reader, Unit, float};
 use crate::quota::display::TIME_UNITS;
 use crate::quota::period::{DAY, check_span};
 use crate::quota::{CENTURY, QuotaError, Step};
