@@ -4,5 +4,7 @@ mod scale;
 mod timestamp;
 
 pub use scale::TickLength;
-pub(crate) use scale::{Moment, Scale, WaitInUnits, keep_as_a_branch};
+#[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
+pub(crate) use scale::keep_as_a_branch;
+pub(crate) use scale::{Moment, Scale, WaitInUnits};
 pub use timestamp::Timestamp;
