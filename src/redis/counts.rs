@@ -124,8 +124,8 @@ impl Record {
 
     fn of(Count { id, quota, tally, .. }: &Count) -> Self {
         let (empty, permit_units) = (Self::empty(*id, &quota.quota), quota.rules.permit_units());
-        let (permits, rest) = (tally.amount / permit_units, tally.amount % permit_units);
-        let used = (permits as f64 + rest as f64 / permit_units as f64) * empty.unit();
+        let used =
+            (u128::from(tally.amount) * empty.unit() as u128 / u128::from(permit_units)) as f64;
         let next_end = |window: Window| Tally::empty_window(&window, tally.at).at;
         let next = tally.at.until(quota.rules.window.map_or(tally.at, next_end));
         Self { used, time: micros(tally.at), ..empty }.with_next_window(next)

@@ -216,12 +216,15 @@ impl KeyMemory {
             return Some((plan.clone(), Call { age, claims, ..Call::new(Verb::Look, cost, 1) }));
         };
 
-        copy.account.take(plan, cost, dated_back, copy.server_time(now)).ok()?;
+        let Now { wall: server_time, .. } = copy.server_time(now);
+        copy.account.take(plan, cost, dated_back, Now::at(server_time)).ok()?;
         copy.sent = copy.sent.plus(Load::of(cost));
-        // The server dates the payment as the copy has. The counts that were paid last are at the end.
-        let steady = copy.account.counts.iter().rfind(|count| !count.id.is_window);
+        // The server dates the payment as the account does, but needs to be told when the windows began.
+        let windows = plan.prepared().iter().filter_map(|quota| quota.rules.window);
+        let starts = windows.map(|window| window.start_of(window.number_at(server_time)));
+        let since = Timestamp::from_nanos(server_time.as_nanos() - dated_back.as_nanos() as u64);
         let paid_at =
-            steady.filter(|_| copy.has_reply && !dated_back.is_zero()).map(|it| it.tally.at);
+            (copy.has_reply && !dated_back.is_zero()).then(|| starts.fold(since, Ord::max));
         let (claims, sent) = (copy.has_reply, copy.sent);
         Some((plan.clone(), Call { paid_at, age, claims, sent, ..Call::new(Verb::Take, cost, 1) }))
     }

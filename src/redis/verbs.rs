@@ -25,20 +25,20 @@ impl Key {
             options.is_none() || memory.as_ref().is_none_or(|it| it.queue.waiters() == 0);
         let options = options.unwrap_or(WaitOptions::new().with_max_wait(Duration::ZERO));
         let is_try = passes_nobody && options.max_wait().is_zero();
+        let from_memory =
+            memory.filter(|it| is_try || passes_nobody && it.batch.spare(it.now()) >= cost);
         // A waiter does not yield before it has its place, or a later caller could pass it.
-        if is_try || cost == 0 || admitted.is_err() {
+        if is_try || from_memory.is_some() || cost == 0 || admitted.is_err() {
             consume_budget().await;
         }
         if admitted.is_err() || cost == 0 {
             return bare_receipt(&self.plan, cost, admitted);
         }
 
-        let from_memory = memory.filter(|_| passes_nobody);
         let known = from_memory.and_then(|memory| memory.answer_try(&self.plan, cost, None));
         // The futures are boxed, so that an answer from memory does not pay for their size.
         let (answer, waited) = match known {
-            Some(receipt) if is_try => return receipt,
-            Some(receipt) if receipt.result.is_ok() => return (consume_budget().await, receipt).1,
+            Some(receipt) if is_try || receipt.result.is_ok() => return receipt,
             _ if is_try => (Box::pin(self.try_on_server(cost)).await, Duration::ZERO),
             _ => Box::pin(self.wait(cost, options)).await,
         };

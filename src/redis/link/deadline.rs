@@ -13,8 +13,8 @@ use tokio::time::{Instant, sleep_until};
 
 #[derive(Clone, Copy)]
 pub(in crate::redis) struct Deadline {
-    pub(in crate::redis) started: Instant,
-    pub(in crate::redis) span: Duration,
+    pub(super) started: Instant,
+    pub(super) span: Duration,
 }
 
 impl Deadline {
