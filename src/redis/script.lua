@@ -23,13 +23,14 @@ local head = sub(stored, 1, 5)
 -- add to counts which the same plan has just paid, within the key's expiry. Any doubt leaves it to steps 1 to 4.
 local quotas = (#call - CALL_BYTES) / QUOTA_BYTES
 if string.byte(call) == PLAIN_TRY and head == 'tb4 \0' and #stored == 5 + quotas * COUNT_BYTES then
-  local value, expiry, old_expiry = head, 0, 0
+  local value, expiry, old_expiry, has_steady = head, 0, 0, false
   for index = 0, quotas - 1 do
     local kind, period, rate, amount, limit = unpack('<Bdddd', call, CALL_BYTES + 1 + index * QUOTA_BYTES)
-    local its_kind, its_period, serial, used, time, its_rate, _, _, check = unpack(COUNT, stored, 6 + index * COUNT_BYTES)
+    -- With no calendar, the two numbers of four bytes are zero, and are quicker to pass as one double.
+    local its_kind, its_period, serial, used, time, its_rate, _, check = unpack('<BdI4ddddd', stored, 6 + index * COUNT_BYTES)
     local id, left, new_time, old_end, new_end = (kind + 1) * period * (period % 1 + 1) * serial, used, time, time, time
     if kind < 32 then
-      left, new_time = used - (now - time) * rate, now
+      left, new_time, has_steady = used - (now - time) * rate, now, true
       old_end, new_end = time + used / rate + 3e3, now + (left + amount) / rate + 3e3
     end
     if its_kind ~= kind or its_period ~= period or its_rate ~= rate or check ~= id * (used + 1) * time * rate
@@ -37,13 +38,13 @@ if string.byte(call) == PLAIN_TRY and head == 'tb4 \0' and #stored == 5 + quotas
       expiry = -1
       break
     end
-    value = value .. pack(COUNT, kind, period, serial, left + amount, new_time, rate, 0, 0, id * (left + amount + 1) * new_time * rate)
+    value = value .. pack('<BdI4ddddd', kind, period, serial, left + amount, new_time, rate, 0, id * (left + amount + 1) * new_time * rate)
     expiry, old_expiry = new_end > expiry and new_end or expiry, old_end > old_expiry and old_end or old_expiry
   end
   if expiry > 0 and expiry - expiry % 1e6 == old_expiry - old_expiry % 1e6 then
     redis.call('SET', KEYS[1], value, 'KEEPTTL')
-    -- A steady count tells the time, and then the value alone is the reply.
-    return string.byte(value, 6) < 32 and value or pack(REPLY, DONE, now, 0) .. value
+    -- Steady counts come first. One tells the time, and then the value alone is the reply.
+    return has_steady and value or pack(REPLY, DONE, now, 0) .. value
   end
 end
 
