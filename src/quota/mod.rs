@@ -335,13 +335,6 @@ impl Quota {
         Self { permits: Real(permits as f64), initial: None, ..self }
     }
 
-    /// What a plan charges this quota for a request that costs `cost`.
-    #[cfg(feature = "redis")]
-    #[inline]
-    pub(crate) fn permits_for(&self, cost: u64) -> u64 {
-        if self.counts_calls { cost.min(1) } else { cost }
-    }
-
     /// Refuses a quota that means something only in a plan.
     pub(crate) fn check_alone(&self) -> Result<(), QuotaError> {
         match self.counts_calls {

@@ -7,7 +7,6 @@ use tokio::time::Instant;
 
 use super::link::REST;
 use super::script::bare_receipt;
-use crate::any_limiter::Limiter;
 use crate::error::{Denied, Reason, SetupError};
 use crate::keyed::KeyedLimiter;
 use crate::plan::{Balances, Plan, Receipt};
@@ -61,13 +60,13 @@ impl StandIn {
     /// The local bucket's balance is left out of the receipt, since it says nothing of the caller's plan.
     pub(super) async fn spend(
         &self,
-        key: &String,
+        key: &str,
         plan: &Plan,
         cost: u64,
         options: WaitOptions,
     ) -> Receipt {
         let receipt = match self.buckets() {
-            Ok(Some(buckets)) => buckets.spend_async(key, cost, options).await,
+            Ok(Some(buckets)) => buckets.key(key).spend_async(cost, options).await,
             Ok(None) => bare_receipt(plan, cost, Ok(())),
             Err(unavailable) => return bare_receipt(plan, cost, Err(unavailable)),
         };
@@ -75,22 +74,17 @@ impl StandIn {
         Receipt { result, balances: Balances::UNKNOWN, is_fallback: true, ..receipt }
     }
 
-    pub(super) async fn settle(
-        &self,
-        key: &String,
-        receipt: Receipt,
-        true_cost: u64,
-    ) -> Result<(), Denied> {
+    pub(super) fn settle(&self, key: &str, receipt: &Receipt, cost: u64) -> Result<(), Denied> {
         let Some(buckets) = self.local.get() else { return Ok(()) };
-        buckets.settle_async(key, receipt, true_cost).await.map_err(Denied::by_fallback)
+        buckets.key(key).settle(receipt, cost, 0).map_err(Denied::by_fallback)
     }
 
-    pub(super) fn charge(&self, key: &String, permits: u64) -> Result<(), Denied> {
+    pub(super) fn charge(&self, key: &str, permits: u64) -> Result<(), Denied> {
         let Some(buckets) = self.buckets()? else { return Ok(()) };
         buckets.charge(key, permits).map_err(Denied::by_fallback)
     }
 
-    pub(super) fn refund(&self, key: &String, permits: u64) -> Result<(), Denied> {
+    pub(super) fn refund(&self, key: &str, permits: u64) -> Result<(), Denied> {
         if let Some(buckets) = self.buckets()? {
             buckets.refund(key, permits);
         }

@@ -27,7 +27,8 @@ if string.byte(call) == PLAIN_TRY and head == 'tb4 \0' and #stored == 5 + quotas
   for index = 0, quotas - 1 do
     local kind, period, rate, amount, limit = unpack('<Bdddd', call, CALL_BYTES + 1 + index * QUOTA_BYTES)
     -- With no calendar, the two numbers of four bytes are zero, and are quicker to pass as one double.
-    local its_kind, its_period, serial, used, time, its_rate, _, check = unpack('<BdI4ddddd', stored, 6 + index * COUNT_BYTES)
+    local its_kind, its_period, serial, used, time, its_rate, _, check =
+      unpack('<BdI4ddddd', stored, 6 + index * COUNT_BYTES)
     local id, left, new_time, old_end, new_end = (kind + 1) * period * (period % 1 + 1) * serial, used, time, time, time
     if kind < 32 then
       left, new_time, has_steady = used - (now - time) * rate, now, true
@@ -38,7 +39,8 @@ if string.byte(call) == PLAIN_TRY and head == 'tb4 \0' and #stored == 5 + quotas
       expiry = -1
       break
     end
-    value = value .. pack('<BdI4ddddd', kind, period, serial, left + amount, new_time, rate, 0, id * (left + amount + 1) * new_time * rate)
+    used = left + amount
+    value = value .. pack('<BdI4ddddd', kind, period, serial, used, new_time, rate, 0, id * (used + 1) * new_time * rate)
     expiry, old_expiry = new_end > expiry and new_end or expiry, old_end > old_expiry and old_end or old_expiry
   end
   if expiry > 0 and expiry - expiry % 1e6 == old_expiry - old_expiry % 1e6 then
@@ -242,9 +244,9 @@ while next_quota < #call do
     table.sort(foreign, function(a, b) return a.time > b.time end)
     for _, its in ipairs(foreign) do
       local given = verb == REFUND and math.max(math.min(amount, its.left), 0) or 0
-      local check = seal(kind, period, its.serial, its.used - given, its.time, its.rate, its.calendar, its.length)
-      rest = rest .. pack(COUNT, kind, period, its.serial, its.used - given, its.time, its.rate, its.calendar, its.length, check)
-      amount = amount - given
+      its.used, amount = its.used - given, amount - given
+      local check = seal(kind, period, its.serial, its.used, its.time, its.rate, its.calendar, its.length)
+      rest = rest .. pack(COUNT, kind, period, its.serial, its.used, its.time, its.rate, its.calendar, its.length, check)
     end
   end
   if used > 0 then

@@ -68,11 +68,19 @@ impl Key {
         let not_yet = tried.result.err().filter(|denied| denied.reason() == Reason::NotYet);
         let wait = not_yet.and_then(|denied| denied.retry_after());
         let Some(waited) = wait.filter(|wait| *wait <= max_wait) else { return tried };
-        let result = match tried.is_fallback {
-            true => self.store.stand_in.charge(&self.name, cost),
-            false => self.change(Call::new(Verb::Charge, cost, 1)).await,
-        };
-        Receipt { result, waited, ..tried }
+        if tried.is_fallback {
+            return Receipt {
+                result: self.store.stand_in.charge(&self.name, cost),
+                waited,
+                ..tried
+            };
+        }
+        match self.counted(self.call(Call::new(Verb::Charge, cost, 1), None).await) {
+            Ok(reply) if !reply.is_refused => {
+                Receipt { waited, ..reply.receipt(&self.plan, cost, 0) }
+            }
+            _ => tried,
+        }
     }
 
     /// Makes a receipt's cost `true_cost`, and gives `calls` back. Whoever granted it settles it, so the
@@ -84,7 +92,7 @@ impl Key {
         calls: u64,
     ) -> Result<(), Denied> {
         if receipt.is_fallback {
-            return self.store.stand_in.settle(&self.name, receipt, true_cost).await;
+            return self.store.stand_in.settle(&self.name, &receipt, true_cost);
         }
         let (Ok(()), ReceiptPlan::Plan(plan)) = (receipt.result, receipt.plan) else {
             return Ok(());
@@ -214,7 +222,7 @@ impl Key {
             return Err(Reason::KeyTooLong.into());
         }
         self.plan.prepared().iter().enumerate().try_for_each(|(index, it)| {
-            it.rules.admit(it.quota.permits_for(cost)).map_err(|why| self.plan.blame(why, index))
+            it.rules.admit(it.rules.permits_for(cost)).map_err(|why| self.plan.blame(why, index))
         })
     }
 
