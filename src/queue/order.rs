@@ -47,6 +47,7 @@ struct Entry {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Standing {
     pub(super) is_first: bool,
+    pub(super) was_woken: bool,
     /// Whether the first waiter is another of this priority, which is waiting for its turn in another line.
     pub(super) is_first_held_up: bool,
     /// Bounds on what goes before the waiter, as if it were the last of its tenant.
@@ -106,6 +107,7 @@ impl<C: Clock> Queue<C> {
     ) -> Standing {
         let standing = self.with_line(Some(ticket), |locked| {
             let entry = locked.line.join(ticket, cost, has_stood);
+            let was_woken = entry.waker.is_none();
             locked.to_drop.extend(entry.waker.replace(waker.clone()));
             (entry.expected_at, entry.patience, entry.is_held_up) = (NEVER, patience, false);
             locked.pass_late_waiters();
@@ -122,6 +124,7 @@ impl<C: Clock> Queue<C> {
                     .first()
                     .is_some_and(|it| it.priority == ticket.priority)
                     && locked.first().is_some_and(|first| first.is_held_up),
+                was_woken,
                 least_ahead: least.less(Load::of(cost)),
                 most_ahead: most.less(Load::of(cost)),
                 next_event_at: locked.first().map_or(NEVER, next_event),

@@ -67,7 +67,13 @@ impl<C: Clock, L: Limit> TaskWaiter<C, L> {
             match self.waiter.step(context.waker())? {
                 Step::Take(attempt) => return Poll::Ready(Ok(Some(attempt))),
                 Step::Refresh => return Poll::Ready(Ok(None)),
-                Step::Sleep { now, until, .. } => ready!(self.poll_sleep(context, now, until))?,
+                Step::Sleep { now, until, standing } => {
+                    if C::SLEEP_MOVES_TIME && standing.was_woken {
+                        // A new sleep yields before it moves the time, so the others that were woken run first.
+                        self.timer = Mutex::default();
+                    }
+                    ready!(self.poll_sleep(context, now, until))?;
+                }
             }
         }
     }

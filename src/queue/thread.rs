@@ -55,7 +55,9 @@ pub(crate) fn block<C: Clock, L: Limit>(
                 Err(denied) if denied.reason() != Reason::NotYet => return Err(denied),
                 Err(_) => {}
             },
-            Step::Sleep { now, until, is_first } => sleep(clock, arrival, now, until, is_first)?,
+            Step::Sleep { now, until, standing } => {
+                sleep(clock, arrival, now, until, standing.is_first)?
+            }
             Step::Refresh => {}
         }
     }

@@ -76,7 +76,7 @@ pub(super) enum Step {
     /// It is first, and has the limit's copy made again.
     Refresh,
     /// It sleeps from `now` until then, or until it is woken. The times are those of [`Waiter::clock`].
-    Sleep { now: Timestamp, until: Timestamp, is_first: bool },
+    Sleep { now: Timestamp, until: Timestamp, standing: Standing },
 }
 
 /// What a waiter sees from one place.
@@ -223,7 +223,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
             Some(_) => due.max(now.after(RECHECK_INTERVAL)),
             None => NEVER,
         };
-        Ok(Step::Sleep { now, until: until.min(deadline), is_first })
+        Ok(Step::Sleep { now, until: until.min(deadline), standing })
     }
 
     /// Stands in each line that the waiter needs, and puts the slowest place first.
