@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
-use super::order::{NEVER, Queue};
+use super::order::{Alarm, NEVER, Queue};
 use crate::clock::{Clock, Sleep, Ticks, runtime};
 use crate::sync::lock;
 use crate::units::Timestamp;
@@ -15,14 +15,6 @@ use crate::units::Timestamp;
 const FALLBACK_INTERVAL: Duration = Duration::from_millis(10);
 /// An OS sleep is this much longer than asked, since the CPU's counter may be a little behind the OS clock.
 const OS_MARGIN: Duration = Duration::from_micros(100);
-
-#[derive(Default)]
-pub(super) struct Alarm {
-    set: Option<(Timestamp, Sleep)>,
-    /// The runtime of the last waiter that had one. A refund may come from a thread that has none.
-    #[cfg(feature = "tokio")]
-    runtime: Option<tokio::runtime::Handle>,
-}
 
 /// The waker of one sleep. It rings once, and only if the sleep has become the alarm. So a sleep that wakes
 /// its waker from inside `poll` cannot make the alarm set itself again and again.
@@ -85,7 +77,11 @@ impl<C: Clock> Queue<C> {
                 drop(alarm);
                 // A set aborts its tasks when it is dropped.
                 let (clock, mut task) = (self.clock.clone(), tokio::task::JoinSet::new());
-                task.spawn_on(async move { Some(clock.sleep_until_async(at)?.await) }, &runtime);
+                let sleep = async move {
+                    clock.sleep_until_async(at)?.await;
+                    Some(())
+                };
+                task.spawn_on(sleep, &runtime);
                 // Unconstrained: the task that sets the alarm may have spent its budget.
                 let end = async move { _ = task.join_next().await };
                 return Some(Box::pin(tokio::task::coop::unconstrained(end)));

@@ -8,8 +8,8 @@
 //!
 //! Two things could hold the first waiter up. Its task may have stopped polling it. So a task is *late*
 //! 2 ms after it is woken or due, and the queue's one timer, the *alarm*, then takes it out of the line.
-//! A late waiter has its place again when it is next polled, with twice the patience. Or callers that do
-//! not queue may keep taking its permits. So a first waiter that is past the time that it was promised
+//! A late waiter has its place again when it is next polled, and each missed turn doubles its patience. Or
+//! callers that do not queue may keep taking its permits. So a first waiter that is past its promised time
 //! makes a *claim*, which refuses those callers until the waiter leaves, or until 20 ms after it is late.
 
 #[cfg(feature = "async")]

@@ -25,7 +25,17 @@ pub(crate) struct Queue<C> {
     waiters: AtomicU64,
     line: Mutex<Line<Entry>>,
     #[cfg(feature = "async")]
-    pub(super) alarm: Mutex<super::alarm::Alarm>,
+    pub(super) alarm: Mutex<Alarm>,
+}
+
+#[cfg(feature = "async")]
+#[derive(Default)]
+pub(super) struct Alarm {
+    /// When it rings, and its sleep.
+    pub(super) set: Option<(Timestamp, crate::clock::Sleep)>,
+    /// The runtime of the last waiter that had one. A refund may come from a thread that has none.
+    #[cfg(feature = "tokio")]
+    pub(super) runtime: Option<tokio::runtime::Handle>,
 }
 
 #[derive(Default)]
@@ -224,7 +234,7 @@ impl<C: Clock> Locked<'_, C> {
             if let Some(entry) = self.line.entry(ticket)
                 && let Some(waker) = entry.waker.take()
             {
-                entry.expected_at = self.now;
+                entry.expected_at = entry.expected_at.min(self.now);
                 self.to_wake.push(waker);
             }
         }

@@ -31,7 +31,8 @@ pub(crate) fn block<C: Clock, L: Limit>(
     join: impl FnOnce(Duration) -> Result<Waiter<C, L>, Denied>,
 ) -> Result<Duration, Denied> {
     let (arrival, mut waited) = (clock.now(), Duration::ZERO);
-    while !join_at_once {
+    let mut stays_outside = !join_at_once;
+    while stays_outside {
         let attempt = Attempt { dated_back: waited.min(MAX_DATING), is_turn: false };
         let Err(denied) = take(attempt) else { return Ok(waited) };
         let (now, left) = (clock.now(), TIME_OUTSIDE_THE_LINE.min(max_wait).saturating_sub(waited));
@@ -39,9 +40,7 @@ pub(crate) fn block<C: Clock, L: Limit>(
             denied.retry_after().filter(|it| *it <= left && denied.reason() == Reason::NotYet);
         let has_slept = wait.is_some_and(|wait| clock.sleep_until(now.after(wait)));
         waited = arrival.until(clock.now());
-        if !has_slept || clock.now() <= now {
-            break;
-        }
+        stays_outside = has_slept && clock.now() > now;
     }
 
     let mut waiter = join(max_wait.saturating_sub(waited))?;

@@ -53,6 +53,8 @@ async fn a_claim_ends_when_its_waiter_is_dropped_or_20_ms_after_it_is_late() {
                 sleep(ms(421)).await;
                 assert!(subject.take(1).is_err());
                 sleep(ms(1)).await;
+                // Waking a waiter that is late does not renew its claim.
+                subject.refund(1);
             }
             subject.take(1).unwrap();
         }
