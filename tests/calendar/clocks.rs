@@ -87,6 +87,24 @@ fn a_window_follows_a_wall_clock_that_moves_on() {
 }
 
 #[test]
+fn a_month_ends_at_midnight_though_the_steady_clock_drifts_for_months() {
+    // 100 ppm, fast and slow.
+    for steady_day in [DAY + DAY / 10_000, DAY - DAY / 10_000] {
+        for kind in KINDS {
+            let clock = TwoClocks::at(NEW_YEAR - SECOND);
+            let limiter = Subject::new(kind, MONTHLY, &clock);
+            for days in [31, 28, 31, 30, 31, 30] {
+                clock.pass(SECOND);
+                assert_eq!(limiter.take(0, 5000), Ok(()), "{kind:?} {clock:?}");
+                clock.steady.advance(steady_day * days - SECOND);
+                clock.wall.advance(DAY * days - SECOND);
+                assert_eq!(retry_after(limiter.take(0, 1)), SECOND, "{kind:?} {clock:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_steady_quota_and_a_pause_take_no_notice_of_the_wall_clock() {
     for (kind, wall) in KINDS.into_iter().flat_map(|kind| [(kind, NEW_YEAR), (kind, FEBRUARY)]) {
         let clock = TwoClocks::at(NEW_YEAR + DAY * 15);
@@ -161,6 +179,23 @@ fn is_ahead_for_a_moment<C: Settable>(kind: Kind) {
 fn a_clock_that_was_40_days_ahead_harms_no_key_that_was_not_used_then() {
     KINDS.into_iter().for_each(is_ahead_for_a_moment::<TwoClocks>);
     KINDS.into_iter().for_each(is_ahead_for_a_moment::<ManualClock>);
+}
+
+#[test]
+fn a_held_key_that_was_not_used_while_the_clock_was_ahead_is_not_shut_out() {
+    for kind in [Kind::Keyed, Kind::Plans] {
+        let clock = TwoClocks::at(NEW_YEAR + DAY);
+        let limiter = Subject::new(kind, MONTHLY, &clock);
+        (0..1000).for_each(|key| limiter.take(key, 1000).unwrap());
+        clock.set_wall(NEW_YEAR + DAY * 41);
+        (1000..2000).for_each(|key| limiter.take(key, 1).unwrap());
+        clock.set_wall(NEW_YEAR + DAY + SECOND * 2);
+        for key in 0..1000 {
+            assert_eq!(limiter.take(key, 4000), Ok(()), "{kind:?}");
+        }
+        clock.pass(DAY * 30);
+        assert!((0..1000).all(|key| limiter.available(key) == 5000), "{kind:?}");
+    }
 }
 
 #[test]

@@ -107,6 +107,13 @@ fn unreadable_text_gets_a_message_that_names_the_cause() {
 }
 
 #[test]
+fn an_old_name_of_a_zone_is_read_or_its_package_is_named() {
+    if let Err(error) = "5/day fixed in Asia/Calcutta".parse::<Quota>() {
+        assert!(error.to_string().contains("tzdata-legacy"), "{error}");
+    }
+}
+
+#[test]
 fn only_days_and_weeks_have_a_period() {
     let texts = [
         "5/day fixed in Asia/Tokyo",

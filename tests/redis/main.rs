@@ -25,6 +25,8 @@ mod fleet;
 mod key_names;
 #[cfg(feature = "tower")]
 mod layer;
+mod live_changes;
+mod mishaps;
 mod outages;
 mod own_connections;
 mod pauses;

@@ -3,6 +3,7 @@
 mod acquire_all_async;
 #[cfg(feature = "keyed")]
 mod blocked_threads;
+mod buffered;
 #[cfg(feature = "keyed")]
 mod changes;
 #[cfg(feature = "keyed")]
@@ -21,6 +22,8 @@ mod plans;
 #[cfg(feature = "keyed")]
 mod priority;
 mod random_crowds;
+#[cfg(feature = "keyed")]
+mod stepped_threads;
 #[cfg(feature = "keyed")]
 mod tenants;
 mod verbs_while_waiting;
