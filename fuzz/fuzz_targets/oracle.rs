@@ -46,7 +46,8 @@ impl Choices for Unstructured<'_> {
 fuzz_target!(|bytes: &[u8]| {
     let choices = &mut Unstructured::new(bytes);
     let kind = choices.pick(&[Kind::Single, Kind::Keyed, Kind::Plans]);
-    let front = choices.pick(&[Front::Direct, Front::Trait, Front::RateLimitLayer, Front::WaitLayer]);
+    let front =
+        choices.pick(&[Front::Direct, Front::Trait, Front::RateLimitLayer, Front::WaitLayer]);
     let script = Script::choose(choices, kind, front, (bytes.len() / 10).min(80));
     if let Err(failure) = check::check(&script, &local::subject) {
         panic!("{}", check::report(script, failure, &local::subject));

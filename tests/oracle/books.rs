@@ -269,10 +269,15 @@ impl Books {
         }
         for limit in limits.iter().filter(|limit| limit.counts()) {
             let mut amount = limit.price(permits, calls);
-            // A `RateLimiter`'s use beyond its allowance is kept last, and is given back first.
-            let alike = self.counts.iter_mut().rev().filter(|count| count.payer.id == limit.id);
-            let (own, others): (Vec<_>, Vec<_>) = alike.partition(|count| count.is_paid_by(limit));
-            own.into_iter().for_each(|count| amount -= count.lower(side, now, amount));
+            let alike = self.counts.iter_mut().filter(|count| count.payer.id == limit.id);
+            let (mut own, others): (Vec<_>, Vec<_>) =
+                alike.partition(|count| count.is_paid_by(limit));
+            // A debt goes first, and then what a `RateLimiter` has used beyond its allowance.
+            if let [count, _] = &mut own[..] {
+                let debt = (count.left(side, now, 0) - limit.burst).max(0);
+                amount -= count.lower(side, now, amount.min(debt));
+            }
+            own.into_iter().rev().for_each(|count| amount -= count.lower(side, now, amount));
             // Which of several goes first is not promised.
             let live = others.iter().filter(|count| count.left(side, now, 0) > 0).count();
             for count in others.into_iter().filter(|_| side == LEAST || live == 1) {

@@ -100,8 +100,11 @@ struct ByRateLimitLayer {
     direct: Rc<dyn Subject>,
     layer: RateLimitLayer,
     /// A spend stays in the service until it is cancelled. It then fails, and the layer refunds it.
-    in_service: RefCell<BTreeMap<usize, (u8, Arc<Notify>, Reply)>>,
+    in_service: RefCell<BTreeMap<usize, InService>>,
 }
+
+/// A request's key, the signal for it to fail, and its response.
+type InService = (u8, Arc<Notify>, Reply);
 
 impl Subject for ByRateLimitLayer {
     fn call(self: Rc<Self>, call: Call) -> Reply {

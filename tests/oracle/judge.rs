@@ -329,7 +329,14 @@ impl<'a> Judge<'a> {
             ensure!(key.books.pause_end <= now, "a pause holds", "a grant in it");
         }
         for wide in &self.widest {
-            if call.terms.limits.iter().any(|limit| is_alike(wide, limit)) {
+            let mut alike =
+                call.terms.limits.iter().filter(|limit| is_alike(wide, limit)).peekable();
+            if alike.peek().is_some() {
+                // Of a plan's windows of one period, only the smallest is counted for the plans that have one.
+                if wide.id.is_window && alike.all(|limit| limit.id.slot > 0) {
+                    excuse("a change of plan mints nothing");
+                    continue;
+                }
                 let wide = std::slice::from_ref(wide);
                 let is_within = key.granted.due(LEAST, wide, permits, now) <= now + ROUNDING;
                 ensure!(is_within, "a change of plan mints nothing", "under {}", wide[0].text);

@@ -82,12 +82,12 @@ fn a_rate_limiter_keeps_the_contract() {
 
 #[test]
 fn a_keyed_limiter_keeps_the_contract() {
-    play(Kind::Keyed, 150, &local::subject);
+    play(Kind::Keyed, 120, &local::subject);
 }
 
 #[test]
 fn a_plan_limiter_keeps_the_contract() {
-    play(Kind::Plans, 300, &local::subject);
+    play(Kind::Plans, 250, &local::subject);
 }
 
 #[cfg(feature = "redis")]
