@@ -55,27 +55,35 @@ fn report_copy(name: &str, copy: impl FnOnce(RateLimiter) -> io::Result<u64>) {
     );
 }
 
-/// Has `tasks` wait for one permit after another, and reports their rate and their polls.
+/// Has `tasks` wait for one permit after another, and reports their rate and their polls. While thousands of
+/// new tasks have their first polls, no waiter runs, so the rate of the second half is given as well.
 async fn report_crowd(name: &str, tasks: u64, tenant_of: fn(u64) -> u64) {
     let (limiter, start) = (Arc::new(limiter("20000/s burst 1")), Instant::now());
     let worker = |task| {
         let (limiter, mut polls) = (Arc::clone(&limiter), 0);
         let mut work = Box::pin(async move {
-            let options = WaitOptions::new().with_tenant(tenant_of(task));
+            let (options, mut grants) = (WaitOptions::new().with_tenant(tenant_of(task)), vec![]);
             for _ in 0..GRANTS / tasks {
                 limiter.acquire_async_with(1, options).await.unwrap();
+                grants.push(start.elapsed());
             }
+            grants
         });
         poll_fn(move |context| {
             polls += 1;
-            work.as_mut().poll(context).map(|()| polls)
+            work.as_mut().poll(context).map(|grants| (polls, grants))
         })
     };
-    let polls: u64 = (0..tasks).map(worker).collect::<JoinSet<_>>().join_all().await.iter().sum();
-    let per_second = GRANTS as f64 / start.elapsed().as_secs_f64();
+    let results = (0..tasks).map(worker).collect::<JoinSet<_>>().join_all().await;
+    let polls: u64 = results.iter().map(|(polls, _)| polls).sum();
+    let mut grants: Vec<Duration> = results.into_iter().flat_map(|(_, grants)| grants).collect();
+    grants.sort();
+    let (middle, end) = (grants[grants.len() / 2 - 1], grants[grants.len() - 1]);
+    let percent = |grants: u64, time: Duration| grants as f64 / time.as_secs_f64() / 200.0;
     println!(
-        "  {name}: {per_second:.0}/s, {:.1} % of the rate, {:.1} polls a grant",
-        per_second / 200.0,
+        "  {name}: {:.1} % of the rate, {:.1} % in the second half, {:.1} polls a grant",
+        percent(GRANTS, end),
+        percent(GRANTS / 2, end - middle),
         polls as f64 / GRANTS as f64
     );
 }
