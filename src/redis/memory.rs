@@ -60,8 +60,8 @@ struct KeyCopy {
     look_at: Timestamp,
     /// When a waiter last had a grant.
     granted_at: Timestamp,
-    /// When the first reply said that its waiter is due. No claim holds before, since the queue's earlier
-    /// promises rested on an empty key.
+    /// The earliest due time that a waiter has been told since the first reply. No claim holds before it, since
+    /// the queue's earlier promises rested on an empty key.
     claims_from: Timestamp,
 }
 
@@ -101,6 +101,10 @@ impl KeyMemory {
         let (queue, copy) = (Queue::new(clock.clone()), Mutex::new((plan.clone(), copy)));
         let (batch, orphans) = Default::default();
         Self { queue, batch, orphans, clock: clock.clone(), instance, copy }
+    }
+
+    pub(super) fn plan(&self) -> Plan {
+        lock(&self.copy).0.clone()
     }
 
     pub(super) fn now(&self) -> Timestamp {
@@ -249,13 +253,14 @@ impl KeyMemory {
 
 impl Limit for KeyMemory {
     fn forecast(&self, ahead: Load, cost: u64) -> Result<Forecast, Denied> {
-        let ((plan, copy), now) = (&*lock(&self.copy), self.now());
+        let ((plan, copy), now) = (&mut *lock(&self.copy), self.now());
         if ahead.calls == 0
             && lock(&self.orphans).iter().any(|it| copy.can_use(it, plan, cost, now))
         {
             return Ok(Forecast::default());
         }
         let forecast = copy.account.forecast(plan, ahead, cost, copy.server_time(now))?;
+        copy.claims_from = copy.claims_from.min(now.after(forecast.wait()));
         Ok(Forecast { stale_after: Some(now.until(copy.look_at)), ..forecast })
     }
 }

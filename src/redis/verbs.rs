@@ -97,7 +97,10 @@ impl Key {
         let (Ok(()), ReceiptPlan::Plan(plan)) = (receipt.result, receipt.plan) else {
             return Ok(());
         };
-        let (key, serials) = (Self { plan, ..self }, Some(receipt.serials));
+        // A lone quota that has since been left for another period must not take the key's count back.
+        let is_left = self.plan.is_lone() && self.plan.first_term().0 != plan.first_term().0;
+        let (key, serials) =
+            (if is_left { self } else { Self { plan, ..self } }, Some(receipt.serials));
         match receipt.permits.saturating_sub(true_cost) {
             0 => key.charge(true_cost - receipt.permits, false).await,
             unused => key.change(Call { serials, ..Call::new(Verb::Return, unused, calls) }).await,

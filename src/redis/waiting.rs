@@ -116,7 +116,7 @@ impl Drop for Delivery {
             }
             let lapsed = Vec::from_iter(lock(&memory.orphans).extract_if(.., |it| it.0 <= until));
             for (_, grant) in lapsed {
-                _ = key.clone().settle(grant, 0, 1).await;
+                _ = Key { plan: memory.plan(), ..key.clone() }.settle(grant, 0, 1).await;
             }
         });
     }

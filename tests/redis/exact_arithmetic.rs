@@ -41,7 +41,7 @@ async fn a_permit_is_granted_from_the_exact_microsecond_and_the_key_lives_until_
             if wait_micros > 1 {
                 // A rate with a fraction is high by one part in 2⁴⁰, which shows only after days.
                 let early = Duration::from_micros(
-                    1 + if tenths % 10 > 0 {
+                    1 + if !tenths.is_multiple_of(10) {
                         1 + ((interval_micros * burst * 20) >> 39)
                     } else {
                         0

@@ -1,6 +1,7 @@
 //! A key that comes with one plan or quota, and then another.
 
 use tickbucket::redis::Fallback;
+use tickbucket::{Limiter, WaitOptions};
 use tokio::time::advance;
 
 use super::mock_time::MockTime;
@@ -127,4 +128,19 @@ async fn a_refused_call_fixes_when_a_lone_quota_takes_over_so_its_wait_is_true()
         advance(SECOND * 2).await;
     }
     assert_eq!(passes(&limiter, "k", 2).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_receipt_from_before_a_change_of_quota_is_settled_under_the_new_one() {
+    let server = Server::start();
+    for (old, true_cost, left) in [("5/s fixed", 0, 8), ("5/s fixed", 5, 6), ("5/s", 0, 11)] {
+        let limiter = MockTime::new(&server).limiter(old);
+        let receipt = limiter.spend_async(&"k", 3, WaitOptions::new()).await;
+        limiter.set_quota(quota("12/day")).unwrap();
+        limiter.try_acquire("k").await.unwrap();
+        limiter.settle_async(&"k", receipt, true_cost).await.unwrap();
+        advance(SECOND * 2).await;
+        assert_eq!(limiter.available("k").await, Ok(left), "{old}, {true_cost}");
+    }
 }

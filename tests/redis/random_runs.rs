@@ -81,13 +81,22 @@ async fn compare(quotas: &[&str], step: Duration, most_charge: u64) {
                     let cost = random.u64(..most_charge);
                     (local.charge("k", plan, cost), remote.charge("k", plan, cost).await)
                 }
-                1 => (Ok(local.refund("k", plan, cost)), remote.refund("k", plan, cost).await),
+                1 => {
+                    local.refund("k", plan, cost);
+                    (Ok(()), remote.refund("k", plan, cost).await)
+                }
                 2 => (local.pause_for("k", step * 30), remote.pause_for("k", step * 30).await),
-                3 => (Ok(local.resume("k")), remote.resume("k").await),
+                3 => {
+                    local.resume("k");
+                    (Ok(()), remote.resume("k").await)
+                }
                 4..=6 if !receipts.is_empty() => {
                     let (ours, theirs) = receipts.swap_remove(random.usize(..receipts.len()));
                     match verb {
-                        4 => (Ok(local.cancel("k", ours)), remote.cancel("k", theirs).await),
+                        4 => {
+                            local.cancel("k", ours);
+                            (Ok(()), remote.cancel("k", theirs).await)
+                        }
                         _ => {
                             (local.settle("k", ours, cost), remote.settle("k", theirs, cost).await)
                         }

@@ -31,7 +31,7 @@ enum Answer {
 
 enum Subject {
     Keyed(Box<KeyedLimiter<String, TokioClock>>),
-    Plans(PlanLimiter<String, TokioClock>),
+    Plans(Box<PlanLimiter<String, TokioClock>>),
     Redis(RedisLimiter),
     RedisPlans(RedisPlanLimiter),
 }
@@ -110,7 +110,7 @@ async fn replay_plans(server: &Server, steps: &[(u64, &str, Call, Answer)]) {
                 Subject::Keyed(Box::new(KeyedLimiter::with_clock(quota(text), clock).unwrap()))
             }
             "redis" if is_lone => Subject::Redis(time.limiter(text)),
-            "plans" => Subject::Plans(PlanLimiter::with_clock(clock)),
+            "plans" => Subject::Plans(Box::new(PlanLimiter::with_clock(clock))),
             "redis plans" => Subject::RedisPlans(time.plan_limiter()),
             _ => continue,
         };

@@ -116,18 +116,21 @@ async fn a_wait_that_the_line_makes_too_long_is_refused_at_once() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
-async fn tries_do_not_starve_a_waiter() {
+async fn tries_do_not_starve_a_waiter_even_if_it_came_under_a_slower_quota() {
     let server = Server::start();
-    let limiter = MockTime::new(&server).limiter("10/s");
-    limiter.try_acquire_n("k", 10).await.unwrap();
-    let keep_trying = async {
-        for _ in 0..500 {
-            _ = limiter.try_acquire("k").await;
-            sleep(millis(10)).await;
-        }
-    };
-    let ((end, reason), ()) = join(timed(limiter.acquire_async("k", 10)), keep_trying).await;
-    assert!(end <= 2000 && reason.is_none(), "{end}");
+    for text in ["10/s", "10/h"] {
+        let limiter = MockTime::new(&server).limiter(text);
+        limiter.try_acquire_n("k", 10).await.unwrap();
+        let keep_trying = async {
+            for _ in 0..300 {
+                sleep(millis(10)).await;
+                limiter.set_quota(quota("10/s")).unwrap();
+                _ = limiter.try_acquire("k").await;
+            }
+        };
+        let ((end, reason), ()) = join(timed(limiter.acquire_async("k", 10)), keep_trying).await;
+        assert!(end <= 2100 && reason.is_none(), "{text}: {end}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
