@@ -5,7 +5,7 @@
 //! | Page | Covers |
 //! |---|---|
 //! | [Quotas and policies](quotas) | choosing a policy, quotas as text, which limiter has which verb, clocks, limits |
-//! | [Recipes](recipes) | a monthly allowance, a metered API, nested limits, a ban, actix-web, the move to Redis |
+//! | [Recipes](recipes) | a top-up, a metered API, a crawler, a shared link, a ban, actix-web, any limiter, the move to Redis |
 //! | [Coming from Guava or governor](migrating) | their calls and ours, and each difference |
 //! | [Bare buckets](buckets) | a limit in 8 bytes, and throttling a log line |
 //! | [Waiting](waiting) | async waiting, several limits at once, and throttled I/O |
