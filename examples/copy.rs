@@ -22,8 +22,10 @@ fn copy() -> Result<(), Box<dyn Error>> {
     let [from, to, quota] = &arguments[..] else {
         return Err("usage: copy FROM TO QUOTA, where TO does not exist yet, as in: copy a.iso b.iso 10MB/s".into());
     };
-    // Starting empty keeps the first second to the rate too.
-    let limiter = RateLimiter::new(quota.parse::<Quota>()?.with_initial(0));
+    // Starting empty keeps the first second to the rate too. An empty fixed window would wait for the next.
+    let quota = quota.parse::<Quota>()?;
+    let is_window = quota.to_string().contains(" fixed");
+    let limiter = RateLimiter::new(if is_window { quota } else { quota.with_initial(0) });
     let source = File::open(from).map_err(|error| format!("cannot read {from}: {error}"))?;
     let mut target =
         File::create_new(to).map_err(|error| format!("cannot create {to}: {error}"))?;

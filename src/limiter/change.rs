@@ -137,7 +137,7 @@ impl<C: Clock> RateLimiter<C> {
             let state;
             (state, kept) = self.convert(reading, &rules, old_kept).map_err(|owed| {
                 QuotaError::new(format_args!(
-                    "a debt of {owed:?} is beyond the horizon of the quota \"{quota}\""
+                    "a debt that now lasts {owed:?} is beyond the horizon of the quota \"{quota}\""
                 ))
             })?;
             let rules = held(

@@ -93,7 +93,7 @@ fn a_change_that_cannot_be_made_changes_nothing() {
     let error = limiter.set_rate(1e12).unwrap_err().to_string();
     assert_eq!(
         error,
-        "a debt of 2592000s is beyond the horizon of the quota \"1000000000000/s smooth\""
+        "a debt that now lasts 2592000s is beyond the horizon of the quota \"1000000000000/s smooth\""
     );
     assert!(limiter.set_rate(f64::NAN).is_err() && limiter.set_rate(f64::INFINITY).is_err());
     assert!(limiter.set_quota(quota("1e12/s warmup 0s")).is_err());
