@@ -114,6 +114,20 @@ fn keys_are_found_without_allocating_and_their_memory_comes_back() {
 }
 
 #[cfg(feature = "keyed")]
+fn a_u64_key_of_one_quota_takes_29_bytes() {
+    // As full as the tables of ten million keys are.
+    const KEYS: u64 = 156_000;
+
+    let quota = Quota::per_hour(10);
+    let limiter =
+        tickbucket::KeyedLimiter::<u64, _>::with_clock(quota, ManualClock::new()).unwrap();
+    let region = Region::new(ALLOCATOR);
+    (0..KEYS).for_each(|key| limiter.try_acquire(&key).unwrap());
+    let bytes = (region.change().bytes_allocated - region.change().bytes_deallocated) as u64;
+    assert!(bytes <= 29 * KEYS, "{bytes}");
+}
+
+#[cfg(feature = "keyed")]
 fn a_key_under_a_plan_stays_small_through_a_restore_and_a_reload() {
     use tickbucket::{Plan, PlanLimiter};
     // As full as the tables of ten million keys are.
@@ -184,6 +198,8 @@ fn allocations_are_as_documented() {
     keys_are_found_without_allocating_and_their_memory_comes_back();
     #[cfg(all(feature = "calendar", feature = "keyed"))]
     a_key_that_comes_with_ever_new_plans_takes_no_more_memory_or_work();
+    #[cfg(feature = "keyed")]
+    a_u64_key_of_one_quota_takes_29_bytes();
     #[cfg(feature = "keyed")]
     a_key_under_a_plan_stays_small_through_a_restore_and_a_reload();
 }
