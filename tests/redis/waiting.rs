@@ -318,3 +318,13 @@ async fn the_grant_of_a_waiter_that_has_gone_serves_the_next_with_no_trip() {
     sleep(SECOND).await;
     assert_eq!((server.round_trips(), limiter.available("k").await), (1, Ok(0)));
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_burst_that_covers_the_trip_gets_the_whole_rate_over_a_slow_link() {
+    let server = Server::start();
+    let limiter = MockLink::new(&MockTime::new(&server), millis(5)).limiter("1000/s burst 12");
+    let ends = join_all((0..512).map(|_| timed(limiter.acquire_async("k", 1)))).await;
+    assert!(ends.iter().all(|end| end.1.is_none()));
+    assert_eq!(ends[500].0 - ends[100].0, 400);
+}
