@@ -5,6 +5,8 @@ mod bare_buckets;
 mod billing;
 mod charges;
 mod clocks;
+#[cfg(all(feature = "calendar", feature = "keyed"))]
+mod counts;
 mod fixed_windows;
 mod handles;
 #[cfg(feature = "keyed")]
@@ -14,6 +16,7 @@ mod key_verbs;
 #[cfg(feature = "keyed")]
 mod keyed;
 mod large_batches;
+mod pauses_and_debts;
 #[cfg(feature = "keyed")]
 mod plan_changes;
 mod plan_text;
@@ -25,6 +28,8 @@ mod quota_text;
 mod quotas;
 mod released_text;
 mod reservations;
+#[cfg(all(feature = "calendar", feature = "keyed"))]
+mod rows;
 mod throttle;
 mod throttle_shares;
 mod try_acquire_all;

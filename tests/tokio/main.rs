@@ -17,6 +17,7 @@ mod executors;
 mod io;
 mod io_shares;
 mod overtaking;
+mod own_clocks;
 #[cfg(feature = "keyed")]
 mod plans;
 #[cfg(feature = "keyed")]
