@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::limit::Limit;
+use super::limit::{Limit, MS, PERMIT};
 use super::quotas::{COUNTING_CALLS, FOR_KEYS, NOT_FOR_KEYS, WITH_SLACK};
 
 /// Every quota with a rate grants a request of this size in time.
@@ -311,9 +311,13 @@ impl Script {
             Move::Sweep => Step::Sweep,
             Move::Restore => Step::Restore(permits),
             Move::Flood => {
-                let gap = Step::Sleep { ms: self.period_ms / choices.pick(&[10, 20, 100]) };
-                let tries = [gap, Step::Try(1, Door::Plain)].repeat(5 + index);
-                return [vec![Step::Drain, Step::Wait(Wait::of(small))], tries].concat();
+                // The tries take each permit as it is earned, and go on past the waiter's time.
+                let limit = Limit::new(self.plans[index % self.plans.len()][0]);
+                let is_steady = limit.counts() && !limit.id.is_window;
+                let gap_ms = if is_steady { (PERMIT / limit.rate / MS) as u64 + 1 } else { ms / 8 };
+                let tries = [Step::Sleep { ms: gap_ms }, Step::Try(1, Door::Plain)]
+                    .repeat(2 * small as usize + 1);
+                return [vec![plan(0), Step::Drain, Step::Wait(Wait::of(small))], tries].concat();
             }
             Move::Tour => return (0..4).flat_map(|stop| [plan(stop), Step::Drain, nap]).collect(),
             Move::Overtake => {
