@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::fault::{Fault, catch, excuse};
+use super::fault::{Fault, ONLY_PROMISE, catch, excuse};
 use super::judge::Judge;
 use super::limit::Terms;
 use super::replay;
@@ -31,6 +31,10 @@ pub fn check(script: &Script, make: Make<'_>) -> Result<(), Failure> {
             }
             judged += 1;
             judge.take(entry);
+        }
+        // The checks below take most of the time, and are of no use to the test of another check.
+        if ONLY_PROMISE.get().is_some_and(|only| !replay::PROMISES.contains(&only)) {
+            return;
         }
         if script.kind.is_on_redis() {
             replay::compare_with_rust(

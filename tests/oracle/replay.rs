@@ -1,5 +1,6 @@
-//! The promises that two limiters answer alike. Each check makes a record's calls again, with no
-//! waits, on a plain limiter and on a twin that is treated in some other way.
+//! The promises that two limiters answer alike. Three checks make a record's calls again, with no
+//! waits, on a plain limiter and on a twin that is treated in some other way. The fourth plays a
+//! script from Redis again in process.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,6 +14,13 @@ use super::local;
 use super::run::{self, Entry, What};
 use super::script::{Door, Front, KEYS, Kind, Script};
 use super::subject::{Answer, Call, Make, Reply, Subject, Verb, on_paused_time};
+
+pub const PROMISES: [&str; 4] = [
+    "a refusal or a look changes nothing",
+    "a sweep changes nothing",
+    "an export and a restore change nothing",
+    "Rust and Lua agree",
+];
 
 /// A restored twin is followed for this many calls, and then another is made.
 const CALLS_BETWEEN_RESTORES: usize = 12;
