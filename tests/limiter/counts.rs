@@ -206,7 +206,8 @@ mod waiting {
             let clock = ManualClock::new();
             let keyed = KeyedLimiter::with_clock(quota("3/day fixed"), clock.clone()).unwrap();
             let receipt = block_on(keyed.spend_async(&1_u64, 2, WaitOptions::new()));
-            keyed.charge(&1, 2).unwrap();
+            // The pause gives the key an account of its own, which is not rolled on until it pays.
+            keyed.charge(&1, 2).and(keyed.pause_for(&1, SECOND)).unwrap();
             clock.set(cancelled_at);
             block_on(keyed.cancel_async(&1, receipt)).unwrap();
             assert_eq!(keyed.available(&1), left, "{cancelled_at:?}");

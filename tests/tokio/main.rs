@@ -16,6 +16,7 @@ mod every_limiter;
 mod executors;
 mod io;
 mod io_shares;
+mod keeping_places;
 mod overtaking;
 mod own_clocks;
 #[cfg(feature = "keyed")]

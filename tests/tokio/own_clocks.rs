@@ -126,3 +126,23 @@ fn a_thread_that_cannot_wait_is_told_the_wait_unless_it_has_no_end() {
         assert_eq!((denied.reason(), denied.retry_after()), (Reason::CannotWait, told));
     }
 }
+
+/// Its sleeps return at once, and it never moves.
+#[derive(Clone, Debug)]
+struct Stopped;
+
+impl Clock for Stopped {
+    fn now(&self) -> Timestamp {
+        Timestamp::default()
+    }
+
+    fn sleep_until(&self, _: Timestamp) -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_threads_short_wait_fails_on_a_clock_that_has_stopped() {
+    let limiter = RateLimiter::with_clock("1000/s initial 0".parse().unwrap(), Stopped);
+    assert_eq!(limiter.acquire().unwrap_err().reason(), Reason::CannotWait);
+}
