@@ -243,17 +243,22 @@ impl Books {
         }
     }
 
-    /// A row raises a count to the row's permits. A window keeps the larger allowance, and a steady
-    /// count either rate.
+    /// A row raises a count to the row's permits. A window's allowance changes as at a payment, and a
+    /// steady count keeps either rate.
     pub fn restore(&mut self, limit: &Limit, permits: u64, number: usize, now: Nanos) {
         let count = self.own(limit);
         for side in BOTH {
             let (left, old) = (count.left(side, now, 0), count.rate[side]);
-            if side == MOST || left < Parts::from(permits) * PERMIT {
+            let is_small_debt = limit.id.is_window
+                && limit.window_end(count.at[side]) <= now
+                && left <= limit.burst;
+            if side == MOST || limit.id.is_window || left < Parts::from(permits) * PERMIT {
                 (count.used[side], count.at[side]) = (left.max(Parts::from(permits) * PERMIT), now);
             }
             if left == 0 {
                 (count.began[side], count.rate[side]) = (number, limit.rate);
+            } else if is_small_debt {
+                count.rate[side] = limit.rate;
             } else if side == LEAST || limit.id.is_window {
                 count.rate[side] = old.max(limit.rate);
             } else {
