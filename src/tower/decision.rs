@@ -45,8 +45,8 @@ impl<'a> Decision<'a> {
         self.policy
     }
 
-    /// The quotas of the request's plan, or the limiter's one quota. It is empty if the request had no
-    /// peer address, or the limiter is your own.
+    /// The quotas of the request's plan, or the limiter's one quota. It is empty if the limiter is your
+    /// own, or is on Redis and the request had no peer address.
     pub fn quotas(&self) -> &'a [Quota] {
         self.ruling.receipt.deref().quotas()
     }

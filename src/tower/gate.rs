@@ -69,7 +69,8 @@ impl<Request> Gate<Request> {
             };
             if is_peer_missed {
                 let result = Err(Reason::NoPeerAddress.into());
-                return rule(&result, &&Receipt::from(result));
+                let look = limiter.spend_now(&key, 0, Duration::ZERO);
+                return rule(&result, &&look.unwrap_or(result.into()));
             }
             if !(gate.may_refund || was_receipt_read.load(Relaxed))
                 && options.max_wait().is_zero()

@@ -78,6 +78,7 @@ async fn a_request_that_needs_no_peer_passes_without_one() {
     let by_address = || per_client("2/h", ClientAddress::new());
     let (sender, reasons) = channel();
     let dry_run = by_address().with_dry_run(true).with_observer(move |decision| {
+        assert_eq!((decision.quotas(), decision.balances()), (&[quota("2/h")][..], &[][..]));
         sender.send(decision.denied().map(|denied| denied.reason())).unwrap();
     });
     for layer in [by_address().with_exemption(|_| true), dry_run, global("2/h").0] {
