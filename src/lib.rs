@@ -159,7 +159,7 @@ pub use throttle::ThrottledStream;
 #[cfg(feature = "keyed")]
 pub use {
     account::Usage,
-    keyed::{AsKey, KeyedLimiter, PlanLimiter},
+    keyed::{KeyedLimiter, PlanLimiter},
 };
 
 // Its code needs crates that only the `tests` member has, so it is tested there.

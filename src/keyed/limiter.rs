@@ -1,3 +1,4 @@
+use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
@@ -102,7 +103,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Errors
     /// It would need a wait, the quota can never grant it, or there is no place for a new key.
     #[inline]
-    pub fn try_acquire<Q: AsKey<K> + ?Sized>(&self, key: &Q) -> Result<(), Denied> {
+    pub fn try_acquire<Q>(&self, key: &Q) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.try_acquire_n(key, 1)
     }
 
@@ -111,7 +116,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Errors
     /// As for [`try_acquire`](Self::try_acquire).
     #[inline]
-    pub fn try_acquire_n<Q: AsKey<K> + ?Sized>(&self, key: &Q, permits: u64) -> Result<(), Denied> {
+    pub fn try_acquire_n<Q>(&self, key: &Q, permits: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         Key::try_acquire(&self.map, key, &(), permits)
     }
 
@@ -119,7 +128,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for [`acquire_within`](Self::acquire_within).
-    pub fn acquire<Q: AsKey<K> + ?Sized>(&self, key: &Q) -> Result<Duration, Denied> {
+    pub fn acquire<Q>(&self, key: &Q) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.acquire_n(key, 1)
     }
 
@@ -127,11 +140,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for [`acquire_within`](Self::acquire_within).
-    pub fn acquire_n<Q: AsKey<K> + ?Sized>(
-        &self,
-        key: &Q,
-        permits: u64,
-    ) -> Result<Duration, Denied> {
+    pub fn acquire_n<Q>(&self, key: &Q, permits: u64) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.acquire_within(key, permits, Duration::MAX)
     }
 
@@ -141,12 +154,16 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Errors
     /// As for [`RateLimiter::acquire_within`](crate::RateLimiter::acquire_within), or
     /// there is no place for a new key.
-    pub fn acquire_within<Q: AsKey<K> + ?Sized>(
+    pub fn acquire_within<Q>(
         &self,
         key: &Q,
         permits: u64,
         max_wait: Duration,
-    ) -> Result<Duration, Denied> {
+    ) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         let is_leaky = || {
             lock(&self.timeline).plan.first_term().1.rules.overflow_reason() == Reason::QueueFull
         };
@@ -166,12 +183,20 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use]
-    pub fn available<Q: AsKey<K> + ?Sized>(&self, key: &Q) -> u64 {
+    pub fn available<Q>(&self, key: &Q) -> u64
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key).available()
     }
 
     /// Gives back permits that `key` took and did not use, as far as its burst can hold them.
-    pub fn refund<Q: AsKey<K> + ?Sized>(&self, key: &Q, permits: u64) {
+    pub fn refund<Q>(&self, key: &Q, permits: u64)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key).refund(permits);
     }
 
@@ -181,7 +206,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// # Errors
     /// The debt is beyond the horizon, the rate is zero, or there is no place for a new key.
     /// Nothing changes then.
-    pub fn charge<Q: AsKey<K> + ?Sized>(&self, key: &Q, permits: u64) -> Result<(), Denied> {
+    pub fn charge<Q>(&self, key: &Q, permits: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key).charge(permits)
     }
 
@@ -200,12 +229,20 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// There is no place for a new key.
-    pub fn pause_for<Q: AsKey<K> + ?Sized>(&self, key: &Q, pause: Duration) -> Result<(), Denied> {
+    pub fn pause_for<Q>(&self, key: &Q, pause: Duration) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.map.change(key, self.map.hash(key), |key, now| key.account.pause_for(pause, now))
     }
 
     /// [`RateLimiter::resume`](crate::RateLimiter::resume) for `key`: ends its pause, and keeps what it has used.
-    pub fn resume<Q: AsKey<K> + ?Sized>(&self, key: &Q) {
+    pub fn resume<Q>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         let _adds_no_key =
             self.map.change(key, self.map.hash(key), |key, now| key.account.resume(now));
     }
@@ -214,7 +251,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     /// waiters keep their places, and are served from the full bucket.
     pub fn reset<Q: Hash + Eq + ?Sized>(&self, key: &Q)
     where
-        K: std::borrow::Borrow<Q>,
+        K: Borrow<Q>,
     {
         self.map.reset(key);
     }
@@ -234,7 +271,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// There is no place for a new key, or the row's time is not in nanoseconds.
-    pub fn restore<Q: AsKey<K> + ?Sized>(&self, key: &Q, usage: &Usage) -> Result<(), Denied> {
+    pub fn restore<Q>(&self, key: &Q, usage: &Usage) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         let (timeline, mut row) = (lock(&self.timeline), Account::default());
         let own = Some(timeline.counted.first_term().1).filter(|own| own.quota == usage.quota());
         row.restore(usage, &own.cloned().unwrap_or_else(|| usage.prepare()), self.map.now())?;
@@ -340,11 +381,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for `RateLimiter::acquire_async`, or there is no place for a new key.
-    pub async fn acquire_async<Q: AsKey<K> + ?Sized>(
-        &self,
-        key: &Q,
-        permits: u64,
-    ) -> Result<Duration, Denied> {
+    pub async fn acquire_async<Q>(&self, key: &Q, permits: u64) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key).acquire_async(permits, WaitOptions::new()).await
     }
 
@@ -352,12 +393,16 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// The wait would be longer than `max_wait`, or as for [`acquire_async`](Self::acquire_async).
-    pub async fn acquire_async_within<Q: AsKey<K> + ?Sized>(
+    pub async fn acquire_async_within<Q>(
         &self,
         key: &Q,
         permits: u64,
         max_wait: Duration,
-    ) -> Result<Duration, Denied> {
+    ) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key).acquire_async(permits, WaitOptions::new().with_max_wait(max_wait)).await
     }
 
@@ -365,12 +410,16 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for [`acquire_async_within`](Self::acquire_async_within).
-    pub async fn acquire_async_with<Q: AsKey<K> + ?Sized>(
+    pub async fn acquire_async_with<Q>(
         &self,
         key: &Q,
         permits: u64,
         options: WaitOptions,
-    ) -> Result<Duration, Denied> {
+    ) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key).acquire_async(permits, options).await
     }
 }

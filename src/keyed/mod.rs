@@ -19,6 +19,6 @@ mod sweeping;
 mod verbs;
 mod waiting;
 
-pub use as_key::AsKey;
+pub(crate) use as_key::AsKey;
 pub use limiter::KeyedLimiter;
 pub use plan_limiter::PlanLimiter;

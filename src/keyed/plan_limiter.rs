@@ -1,3 +1,4 @@
+use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
@@ -98,7 +99,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     /// A quota refuses, or there is no place for a new key. Nothing is taken then. The refusal says
     /// [which quota](Denied::quota_index), and its `retry_after` is when all of them will pass.
     #[inline]
-    pub fn try_acquire<Q: AsKey<K> + ?Sized>(&self, key: &Q, plan: &Plan) -> Result<(), Denied> {
+    pub fn try_acquire<Q>(&self, key: &Q, plan: &Plan) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.try_acquire_n(key, plan, 1)
     }
 
@@ -107,19 +112,22 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     /// # Errors
     /// As for [`try_acquire`](Self::try_acquire).
     #[inline]
-    pub fn try_acquire_n<Q: AsKey<K> + ?Sized>(
-        &self,
-        key: &Q,
-        plan: &Plan,
-        permits: u64,
-    ) -> Result<(), Denied> {
+    pub fn try_acquire_n<Q>(&self, key: &Q, plan: &Plan, permits: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         Key::try_acquire(&self.map, key, plan, permits)
     }
 
     /// The least that any quota of `plan` has stored for `key`. It changes nothing.
     /// A new key that the cap shuts out has nothing stored.
     #[must_use]
-    pub fn available<Q: AsKey<K> + ?Sized>(&self, key: &Q, plan: &Plan) -> u64 {
+    pub fn available<Q>(&self, key: &Q, plan: &Plan) -> u64
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).available()
     }
 
@@ -129,18 +137,21 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     /// # Errors
     /// A quota cannot hold the debt or has a rate of zero, or there is no place for a new key.
     /// Nothing changes then.
-    pub fn charge<Q: AsKey<K> + ?Sized>(
-        &self,
-        key: &Q,
-        plan: &Plan,
-        permits: u64,
-    ) -> Result<(), Denied> {
+    pub fn charge<Q>(&self, key: &Q, plan: &Plan, permits: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).charge(permits)
     }
 
     /// Gives back permits that `key` took and did not use, as far as each burst can hold them. A quota
     /// that counts calls is left alone.
-    pub fn refund<Q: AsKey<K> + ?Sized>(&self, key: &Q, plan: &Plan, permits: u64) {
+    pub fn refund<Q>(&self, key: &Q, plan: &Plan, permits: u64)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).refund(permits);
     }
 
@@ -156,7 +167,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use]
-    pub fn balances<Q: AsKey<K> + ?Sized>(&self, key: &Q, plan: &Plan) -> Vec<Balance> {
+    pub fn balances<Q>(&self, key: &Q, plan: &Plan) -> Vec<Balance>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).look().balances.to_vec()
     }
 
@@ -173,7 +188,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     /// assert_eq!(limiter.available(&7, &plan), 500);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn spend<Q: AsKey<K> + ?Sized>(&self, key: &Q, plan: &Plan, permits: u64) -> Receipt {
+    pub fn spend<Q>(&self, key: &Q, plan: &Plan, permits: u64) -> Receipt
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).spend(permits)
     }
 
@@ -185,19 +204,22 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for [`charge`](Self::charge).
-    pub fn settle<Q: AsKey<K> + ?Sized>(
-        &self,
-        key: &Q,
-        receipt: Receipt,
-        true_cost: u64,
-    ) -> Result<(), Denied> {
+    pub fn settle<Q>(&self, key: &Q, receipt: Receipt, true_cost: u64) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         let ReceiptPlan::Plan(plan) = &receipt.plan else { return Ok(()) };
         self.key(key, plan).settle(&receipt, true_cost, 0)
     }
 
     /// Gives back all that `receipt` paid, the call itself included, because the work never happened.
     /// As for [`settle`](Self::settle), it goes back only to the counts that paid.
-    pub fn cancel<Q: AsKey<K> + ?Sized>(&self, key: &Q, receipt: Receipt) {
+    pub fn cancel<Q>(&self, key: &Q, receipt: Receipt)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         if let ReceiptPlan::Plan(plan) = &receipt.plan {
             let _charges_nothing = self.key(key, plan).settle(&receipt, 0, 1);
         }
@@ -208,12 +230,20 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     ///
     /// # Errors
     /// There is no place for a new key.
-    pub fn pause_for<Q: AsKey<K> + ?Sized>(&self, key: &Q, pause: Duration) -> Result<(), Denied> {
+    pub fn pause_for<Q>(&self, key: &Q, pause: Duration) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.map.change(key, self.map.hash(key), |key, now| key.account.pause_for(pause, now))
     }
 
     /// Ends a pause of `key`, and keeps what it has used.
-    pub fn resume<Q: AsKey<K> + ?Sized>(&self, key: &Q) {
+    pub fn resume<Q>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         let _adds_no_key =
             self.map.change(key, self.map.hash(key), |key, now| key.account.resume(now));
     }
@@ -222,7 +252,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     /// key. Its waiters keep their places, and are served from the full buckets.
     pub fn reset<Q: Hash + Eq + ?Sized>(&self, key: &Q)
     where
-        K: std::borrow::Borrow<Q>,
+        K: Borrow<Q>,
     {
         self.map.reset(key);
     }
@@ -243,7 +273,11 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     ///
     /// # Errors
     /// There is no place for a new key, or the row's time is not in nanoseconds.
-    pub fn restore<Q: AsKey<K> + ?Sized>(&self, key: &Q, usage: &Usage) -> Result<(), Denied> {
+    pub fn restore<Q>(&self, key: &Q, usage: &Usage) -> Result<(), Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         let quota = self.prepared(usage);
         usage.check_time(self.map.now())?;
         self.map
@@ -312,12 +346,16 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for `RateLimiter::acquire_async`, or there is no place for a new key.
-    pub async fn acquire_async<Q: AsKey<K> + ?Sized>(
+    pub async fn acquire_async<Q>(
         &self,
         key: &Q,
         plan: &Plan,
         permits: u64,
-    ) -> Result<Duration, Denied> {
+    ) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).acquire_async(permits, WaitOptions::new()).await
     }
 
@@ -325,13 +363,17 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     ///
     /// # Errors
     /// The wait would be longer than `max_wait`, or as for [`acquire_async`](Self::acquire_async).
-    pub async fn acquire_async_within<Q: AsKey<K> + ?Sized>(
+    pub async fn acquire_async_within<Q>(
         &self,
         key: &Q,
         plan: &Plan,
         permits: u64,
         max_wait: Duration,
-    ) -> Result<Duration, Denied> {
+    ) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).acquire_async(permits, WaitOptions::new().with_max_wait(max_wait)).await
     }
 
@@ -339,25 +381,33 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> PlanLimiter<K, C, S> {
     ///
     /// # Errors
     /// As for [`acquire_async_within`](Self::acquire_async_within).
-    pub async fn acquire_async_with<Q: AsKey<K> + ?Sized>(
+    pub async fn acquire_async_with<Q>(
         &self,
         key: &Q,
         plan: &Plan,
         permits: u64,
         options: WaitOptions,
-    ) -> Result<Duration, Denied> {
+    ) -> Result<Duration, Denied>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).acquire_async(permits, options).await
     }
 
     /// [`acquire_async_with`](Self::acquire_async_with), with a receipt as from [`spend`](Self::spend). The
     /// receipt names the plan that answered, which may be that of a later call.
-    pub async fn spend_async_with<Q: AsKey<K> + ?Sized>(
+    pub async fn spend_async_with<Q>(
         &self,
         key: &Q,
         plan: &Plan,
         permits: u64,
         options: WaitOptions,
-    ) -> Receipt {
+    ) -> Receipt
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
         self.key(key, plan).spend_async(permits, options).await
     }
 }
