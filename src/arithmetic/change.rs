@@ -138,9 +138,7 @@ impl Rules {
         };
         let least_units = if rule.is_queue { 0 } else { rule.horizon_units };
         let horizon_units = scaled(rule.horizon_units).clamp(least_units, MAX_AHEAD_UNITS);
-        let max_request = rule.max_request.min(MAX_AHEAD_UNITS / permit_units);
-        let algorithm =
-            Algorithm::Bucket(BucketRules { bucket, horizon_units, max_request, ..rule });
+        let algorithm = Algorithm::Bucket(BucketRules { bucket, horizon_units, ..rule });
         Some(Self { algorithm, ..*other })
     }
 
