@@ -134,11 +134,15 @@ impl Account {
 
         let (serial, mut both) = (old.serial, [old, new]);
         let merged = if both[0].id.is_window {
-            // Both are read in the later of their windows. Within one window, the larger allowance stands.
+            // Both are read in the later of their windows. Within one window the larger allowance stands, as it
+            // does for a debt that the smaller one could not hold.
             let last = just_before(both[0].tally.at.max(both[1].tally.at));
             let amount = both[0].rolled_to(last).amount.max(both[1].rolled_to(last).amount);
             both.sort_by_key(|count| (count.tally.at, count.allowance()));
-            Count { tally: Tally { amount, ..both[1].tally }, ..both[1].clone() }
+            let [earlier, later] = both;
+            let (tally, allowance) = (Tally { amount, ..later.tally }, later.allowance());
+            let is_owed = earlier.allowance().min(earlier.rolled_to(last).amount) > allowance;
+            Count { tally, ..if is_owed { earlier } else { later } }
         } else {
             // The slower rate stands unless the use is above its burst, as it would after a payment.
             both.sort_by(|a, b| slot_order(&a.quota.quota, &b.quota.quota));

@@ -136,3 +136,13 @@ fn windows_that_are_merged_take_no_allowance_from_one_that_has_ended() {
     clock.set(HOUR * 20);
     assert_eq!(balance(&limiter, &evening).used(), 7);
 }
+
+#[test]
+fn a_row_with_a_small_allowance_does_not_make_an_old_debt_last_longer() {
+    let ((limiter, clock), hourly) = (plans(), plan("10/h fixed"));
+    limiter.charge(&1, &hourly, 23).unwrap();
+    clock.set(HOUR);
+    restore(&limiter, quota("5/h fixed"), 3, HOUR);
+    clock.set(HOUR * 2);
+    assert_eq!(balance(&limiter, &hourly).used(), 3);
+}
