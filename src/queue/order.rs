@@ -57,6 +57,7 @@ struct Entry {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Standing {
     pub(super) is_first: bool,
+    #[cfg(feature = "async")]
     pub(super) was_woken: bool,
     /// Whether the first waiter is another of this priority, which is waiting for its turn in another line.
     pub(super) is_first_held_up: bool,
@@ -117,6 +118,7 @@ impl<C: Clock> Queue<C> {
     ) -> Standing {
         let standing = self.with_line(Some(ticket), |locked| {
             let entry = locked.line.join(ticket, cost, has_stood);
+            #[cfg(feature = "async")]
             let was_woken = entry.waker.is_none();
             locked.to_drop.extend(entry.waker.replace(waker.clone()));
             (entry.expected_at, entry.patience, entry.is_held_up) = (NEVER, patience, false);
@@ -134,6 +136,7 @@ impl<C: Clock> Queue<C> {
                     .first()
                     .is_some_and(|it| it.priority == ticket.priority)
                     && locked.first().is_some_and(|first| first.is_held_up),
+                #[cfg(feature = "async")]
                 was_woken,
                 least_ahead: least.less(Load::of(cost)),
                 most_ahead: most.less(Load::of(cost)),
