@@ -75,6 +75,10 @@ const PATHS: &[Path] = &[
         keys::plan("1000/s burst 4e9; 1G/day fixed", true)
     }),
     #[cfg(feature = "keyed")]
+    ("an IpAddr's grant under a plan of three", Some([700, 680]), || {
+        keys::plan("1000/s burst 4e9; 1G/h; 1G/day fixed", true)
+    }),
+    #[cfg(feature = "keyed")]
     ("a flooding IpAddr's refusal under a plan of two", Some([265, 245]), || {
         keys::plan("1/h; 1G/day fixed", false)
     }),

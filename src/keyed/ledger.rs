@@ -92,6 +92,14 @@ pub(crate) trait Ledger {
     }
 }
 
+impl TryTime<'_> {
+    /// `None` if the wall clock has to be read again.
+    #[inline]
+    pub(super) fn both(self) -> Option<Now> {
+        Some(Now { wall: self.wall.quick(self.now)?, ..Now::at(self.now) })
+    }
+}
+
 impl<C> Clone for OpenKey<C> {
     fn clone(&self) -> Self {
         Self {

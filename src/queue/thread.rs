@@ -31,7 +31,8 @@ pub(crate) fn block<C: Clock, L: Limit>(
     join: impl FnOnce(Duration) -> Result<Waiter<C, L>, Denied>,
 ) -> Result<Duration, Denied> {
     let (arrival, mut waited) = (clock.now(), Duration::ZERO);
-    let mut stays_outside = !join_at_once;
+    // Where a sleep moves the time, one outside the line would move it past the first waiter's turn.
+    let mut stays_outside = !join_at_once && !C::SLEEP_MOVES_TIME;
     while stays_outside {
         let attempt = Attempt { dated_back: waited.min(MAX_DATING), is_turn: false };
         let Err(denied) = take(attempt) else { return Ok(waited) };
