@@ -17,13 +17,17 @@ const CLAIM_GRACE: Duration = Duration::from_millis(20);
 /// For each late waiter, this many more are woken. So 1,000 waiters that nobody polls are passed in
 /// five rounds, and not one by one.
 const WOKEN_PER_LATE_WAITER: usize = 8;
+/// The most that are woken so if another waiter has run meanwhile. The executor may then be only busy, and
+/// each wake-up would make more waiters late.
+const MAX_WOKEN_WHILE_BUSY: usize = 128;
 
 pub(crate) struct Queue<C> {
     pub(super) clock: C,
     pub(crate) claim: Arc<Claim>,
     /// The length of the line, for callers that must not take the lock.
     waiters: AtomicU64,
-    line: Mutex<Line<Entry>>,
+    /// The line, and when a waiter last ran.
+    line: Mutex<(Line<Entry>, Timestamp)>,
     #[cfg(feature = "async")]
     pub(super) alarm: Mutex<Alarm>,
 }
@@ -74,6 +78,7 @@ struct Locked<'a, C> {
     queue: &'a Queue<C>,
     line: &'a mut Line<Entry>,
     now: Timestamp,
+    last_run_at: Timestamp,
     to_wake: Vec<Waker>,
     to_drop: Vec<Waker>,
 }
@@ -185,10 +190,11 @@ impl<C: Clock> Queue<C> {
         running: Option<Ticket>,
         work: impl FnOnce(&mut Locked<'_, C>) -> T,
     ) -> T {
-        let mut line = lock(&self.line);
-        let (old_first, now) = (line.first(), self.clock.now());
+        let mut guard = lock(&self.line);
+        let ((line, last_run_at), now) = (&mut *guard, self.clock.now());
+        let (old_first, last_run_at) = (line.first(), *last_run_at);
         let mut locked =
-            Locked { queue: self, line: &mut line, now, to_wake: vec![], to_drop: vec![] };
+            Locked { queue: self, line, now, last_run_at, to_wake: vec![], to_drop: vec![] };
         let outcome = work(&mut locked);
 
         locked.pass_late_waiters();
@@ -203,7 +209,8 @@ impl<C: Clock> Queue<C> {
         let _alarm_at = locked.first().filter(|_| needs_alarm).map(|first| first.late_at());
 
         let Locked { to_wake, to_drop, .. } = locked;
-        drop(line);
+        guard.1 = if running.is_some() { now } else { last_run_at };
+        drop(guard);
         drop(to_drop);
         to_wake.into_iter().for_each(Waker::wake);
         #[cfg(feature = "async")]
@@ -246,6 +253,7 @@ impl<C: Clock> Locked<'_, C> {
     /// Takes the late waiters at the front out of the line. Each comes back by its ticket if it is polled.
     fn pass_late_waiters(&mut self) {
         let (now, mut passed) = (self.now, 0);
+        let is_busy = self.first().map_or(NEVER, |first| first.expected_at) < self.last_run_at;
         while self.first().is_some_and(|first| first.late_at() <= now && first.late_at() < NEVER)
             && let Some(entry) = self.line.first().and_then(|first| self.line.remove(first, false))
         {
@@ -254,6 +262,7 @@ impl<C: Clock> Locked<'_, C> {
             self.to_drop.extend(entry.waker);
             passed += 1;
         }
-        self.wake_first(passed * WOKEN_PER_LATE_WAITER);
+        let most = if is_busy { MAX_WOKEN_WHILE_BUSY } else { usize::MAX };
+        self.wake_first(most.min(passed * WOKEN_PER_LATE_WAITER));
     }
 }

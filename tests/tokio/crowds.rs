@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures_util::future::{join_all, try_join_all};
-use futures_util::poll;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt, poll};
 use tickbucket::{
     Clock, Denied, KeyedLimiter, ManualClock, Plan, PlanLimiter, Timestamp, WaitOptions,
     acquire_all_async,
@@ -133,4 +134,26 @@ async fn on_the_manual_clock_a_crowd_ends_though_its_first_and_last_are_not_poll
     assert!(pending.len() > 64);
     let answers = tokio::time::timeout(ms(1000), join_all(pending)).await.unwrap();
     assert!(answers.iter().all(Result::is_ok));
+}
+
+/// Each poll takes 4 µs, so a task that is woken behind the whole crowd runs 20 ms later, and is late.
+#[tokio::test(start_paused = true)]
+async fn a_busy_executor_is_not_flooded_with_the_wake_ups_that_look_for_unpolled_waiters() {
+    const WAITERS: usize = 5000;
+    let (limiter, polls) = (limiter("20000/s burst 1"), Polls::default());
+    let wait = |_| polls.of(tokio::task::coop::unconstrained(limiter.acquire_async(1)));
+    let mut crowd: FuturesUnordered<_> = (0..WAITERS).map(wait).map(slow_to_poll).collect();
+    while let Some(granted) = crowd.next().await {
+        granted.unwrap();
+    }
+    assert!(polls.count() < WAITERS * 4, "{} polls", polls.count());
+}
+
+fn slow_to_poll<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    let mut future = Box::pin(future);
+    std::future::poll_fn(move |context| {
+        // Its first poll moves the time, and the rest only yields.
+        tokio::time::advance(Duration::from_micros(4)).now_or_never();
+        future.as_mut().poll(context)
+    })
 }
