@@ -15,15 +15,17 @@ use crate::units::{WaitInUnits, keep_as_a_branch};
 
 /// How many `pause` instructions a thread sits out after it loses a race. Each further loss in the same
 /// call doubles that, so a processor whose pauses are short still gets out of the winner's way.
-const FIRST_BACKOFF_PAUSES: u32 = 8;
+const FIRST_BACKOFF_PAUSES: u32 = 2;
+/// The same after a race for a lease. Its grants are so quick that the winner gains more from each pause.
+const LEASE_BACKOFF_PAUSES: u32 = 8;
 const MAX_BACKOFF_PAUSES: u32 = 64;
 
 enum Attempt {
     Granted,
     NotYet(WaitInUnits),
-    /// Another thread changed the word.
-    Lost,
-    /// The same, with too little stored for both. The next try will probably write nothing.
+    /// Another thread changed the word, and this one should sit out so many pauses.
+    Lost(u32),
+    /// Another thread changed the word, with too little stored for both. The next try will probably write nothing.
     LostTheLast,
     /// A pause, a claim, a warm-up, a time near the bound, or anything else that needs more of the rules.
     Rare,
@@ -47,7 +49,7 @@ impl<C: Clock> AtomicState<C> {
         match self.attempt(permits, false) {
             Attempt::Granted => return Ok(()),
             Attempt::NotYet(wait) => return Err(Denied::not_yet(wait)),
-            Attempt::Lost => back_off(FIRST_BACKOFF_PAUSES),
+            Attempt::Lost(pauses) => back_off(pauses),
             Attempt::LostTheLast | Attempt::Rare => {}
         }
         match self.finish_check(permits) {
@@ -72,7 +74,7 @@ impl<C: Clock> AtomicState<C> {
     fn attempt(&self, permits: u64, may_close_lease: bool) -> Attempt {
         let word = self.load();
         match word.spend_lease(permits) {
-            Some(next) => self.grant(word, next),
+            Some(next) => self.grant(word, next, LEASE_BACKOFF_PAUSES),
             None if may_close_lease || word.lease_left().is_none() => {
                 self.attempt_by_clock(word, permits)
             }
@@ -135,8 +137,8 @@ impl<C: Clock> AtomicState<C> {
         }
         // The swap is the second look at the word. Its Release keeps the reads above from seeing a
         // cell or a bound that was stored after it.
-        match self.grant(word, next) {
-            Attempt::Lost if cell.bucket().decide(deficit_units, permits).wait_units > 0 => {
+        match self.grant(word, next, FIRST_BACKOFF_PAUSES) {
+            Attempt::Lost(_) if cell.bucket().decide(deficit_units, permits).wait_units > 0 => {
                 Attempt::LostTheLast
             }
             attempt => attempt,
@@ -144,20 +146,20 @@ impl<C: Clock> AtomicState<C> {
     }
 
     #[inline(always)]
-    fn grant(&self, seen: Word, next: Word) -> Attempt {
-        if self.commit(seen, next) { Attempt::Granted } else { Attempt::Lost }
+    fn grant(&self, seen: Word, next: Word, pauses: u32) -> Attempt {
+        if self.commit(seen, next) { Attempt::Granted } else { Attempt::Lost(pauses) }
     }
 
     #[cold]
     #[inline(never)]
     fn finish_check(&self, permits: u64) -> ColdAnswer {
-        let mut pauses = FIRST_BACKOFF_PAUSES;
+        let mut pauses = 0;
         loop {
             match self.attempt(permits, true) {
                 Attempt::Granted => return ColdAnswer::Granted,
                 Attempt::NotYet(wait) => return ColdAnswer::Refused(Denied::not_yet(wait)),
-                Attempt::Lost => {
-                    pauses = MAX_BACKOFF_PAUSES.min(pauses * 2);
+                Attempt::Lost(first) => {
+                    pauses = MAX_BACKOFF_PAUSES.min(pauses.max(first) * 2);
                     back_off(pauses);
                 }
                 Attempt::LostTheLast => {}
