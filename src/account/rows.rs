@@ -132,7 +132,7 @@ impl Account {
         let is_same = |old: &&Count| old.is_own(new.id, &new.quota) && old.used(now) > 0;
         let Some(old) = self.counts.iter().find(is_same).cloned() else { return self.put(new) };
 
-        let (serial, mut both) = (old.serial, [old, new]);
+        let (serial, old_end, mut both) = (old.serial, old.tally.at, [old, new]);
         let merged = if both[0].id.is_window {
             // Both are read in the later of their windows. Within one window the larger allowance stands, as it
             // does for a debt that the smaller one could not hold.
@@ -144,19 +144,25 @@ impl Account {
             let is_owed = earlier.allowance().min(earlier.rolled_to(last).amount) > allowance;
             Count { tally, ..if is_owed { earlier } else { later } }
         } else {
+            // Both are read at the later of their times, so that a faster caller drains neither from before it.
+            let at = both[0].tally.at.max(both[1].tally.at);
+            for count in &mut both {
+                count.tally = Tally { at, amount: count.read(at).deficit_units() };
+            }
             // The slower rate stands unless the use is above its burst, as it would after a payment.
             both.sort_by(|a, b| slot_order(&a.quota.quota, &b.quota.quota));
             let [slower, faster] = both;
-            let at = slower.tally.at.max(faster.tally.at);
-            let faster_units = faster.read(at).deficit_in(slower.quota.rules.permit_units());
-            let raised = Count { tally: Tally { at, amount: faster_units }, ..slower.clone() };
-            match faster_units > slower.read(at).deficit_units() {
+            let amount = faster.read(at).deficit_in(slower.quota.rules.permit_units());
+            let raised = Count { tally: Tally { at, amount }, ..slower.clone() };
+            match amount > slower.tally.amount {
                 true if raised.read(at).is_in_debt() => faster,
                 true => raised,
                 false => slower,
             }
         };
-        self.put(Count { serial, ..merged });
+        // A later window is a new count, to which the old one's receipts give nothing.
+        let begins = merged.id.is_window && merged.tally.at > old_end;
+        self.put(Count { serial: serial.wrapping_add(begins.into()), ..merged });
     }
 }
 

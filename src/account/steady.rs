@@ -81,8 +81,10 @@ impl<'a> Steady<'a> {
 
         let permit_units = quota.rules.permit_units();
         let least_units = floor.map_or(0, |rules| rules.read(State::at(0), tick).deficit_units());
-        let used_units = quota.rules.read(state, tick).deficit_in(permit_units).max(least_units);
-        let amount = used_units.saturating_add(permits.saturating_mul(permit_units));
+        let used_units = quota.rules.read(state, tick).deficit_in(permit_units);
+        let fraction = if least_units > used_units { 0 } else { fraction };
+        let amount =
+            used_units.max(least_units).saturating_add(permits.saturating_mul(permit_units));
         let new = Count::begin(self.id, quota, Tally { at, amount }, self.count);
         let continued = self.count.filter(|_| seen.deficit_units() > 0);
         let (fraction, serial) = continued.map_or((0, new.serial), |it| (fraction, it.serial));

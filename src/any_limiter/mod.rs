@@ -111,7 +111,8 @@ pub trait Limiter<K>: Send + Sync + 'static {
 
     /// A dry run of [`spend_async`](Self::spend_async), which never sleeps. If `cost` would be due
     /// within `max_wait` it is charged at once, and the receipt's [`waited`](Receipt::waited) is the
-    /// wait that it would have had. So later calls are told the waits of a real run.
+    /// wait that it would have had. So later calls are told the waits of a real run. With a `max_wait` of
+    /// zero it is a plain try, which is how a layer that does not wait asks a limiter on Redis.
     ///
     /// By default the charge is a spend of nothing that is settled for `cost`.
     fn rehearse_async(
@@ -128,7 +129,7 @@ pub trait Limiter<K>: Send + Sync + 'static {
             let tried = self.spend_async(key, cost, at_once).await;
             let not_yet = tried.result().err().filter(|denied| denied.reason() == Reason::NotYet);
             match not_yet.and_then(|denied| denied.retry_after()) {
-                Some(waited) if waited <= max_wait => {
+                Some(waited) if waited <= max_wait && !max_wait.is_zero() => {
                     let free = self.spend_async(key, 0, at_once).await;
                     match free.result().and(self.settle_async(key, free, cost).await) {
                         Ok(()) => Receipt { result: Ok(()), waited, ..tried },

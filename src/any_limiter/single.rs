@@ -34,6 +34,15 @@ impl<C: Clock> RateLimiter<C> {
         LAST_QUOTA.set(Some((self.id, version, quota)));
         Receipt::lone(quota, self.id as u32, cost, result, seen)
     }
+
+    /// Charges or gives back the difference between `cost` and what `receipt` paid, and gives back `calls`.
+    fn settle(&self, receipt: &Receipt, cost: u64, calls: u64) -> Result<(), Denied> {
+        let Some(paid) = receipt.paid_by(self.id as u32) else { return Ok(()) };
+        if !receipt.has_lapsed(self.wall_time()) {
+            self.give_back(paid.saturating_sub(cost), calls, receipt.paid_at);
+        }
+        self.charge(cost.saturating_sub(paid))
+    }
 }
 
 impl<C: Clock> Limiter<Global> for RateLimiter<C> {
@@ -50,14 +59,11 @@ impl<C: Clock> Limiter<Global> for RateLimiter<C> {
     }
 
     async fn settle_async(&self, _: &Global, receipt: Receipt, cost: u64) -> Result<(), Denied> {
-        let Some(paid) = receipt.paid_by(self.id as u32) else { return Ok(()) };
-        self.give_back(paid.saturating_sub(cost), 0, receipt.paid_at);
-        self.charge(cost.saturating_sub(paid))
+        self.settle(&receipt, cost, 0)
     }
 
     async fn cancel_async(&self, _: &Global, receipt: Receipt) -> Result<(), Denied> {
-        self.give_back(receipt.paid_by(self.id as u32).unwrap_or(0), 1, receipt.paid_at);
-        Ok(())
+        self.settle(&receipt, 0, 1)
     }
 
     async fn pause_for_async(&self, _: &Global, pause: Duration) -> Result<(), Denied> {

@@ -3,6 +3,7 @@
 // Relaxed throughout: a claim only ever refuses. A try that sees it late, or sees parts of two, is
 // granted or refused a moment apart from the claim's change, and the limit holds either way.
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crate::error::{Denied, Reason};
 use crate::sync::AtomicU64;
@@ -18,6 +19,9 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
+    /// What a try is told if the waiter is due or woken, and has yet to run.
+    pub(crate) const LEAST_WAIT: Duration = Duration::from_millis(1);
+
     /// Refuses tries from `from` to `until`, for a waiter whose permits are due at `due`.
     pub(crate) fn set(&self, from: Timestamp, due: Timestamp, until: Timestamp) {
         self.from_nanos.store(from.as_nanos(), Relaxed);
@@ -36,13 +40,12 @@ impl Claim {
         Timestamp::from_nanos(self.until_nanos.load(Relaxed))
     }
 
-    /// The refusal of a try at `now`, if the claim holds. It tells the caller when the waiter is due,
-    /// and at least a millisecond, since the waiter has yet to run.
+    /// The refusal of a try at `now`, if the claim holds. It tells the caller when the waiter is due.
     #[inline]
     pub(crate) fn refusal(&self, now: Timestamp) -> Option<Denied> {
         (now < self.until() && now.as_nanos() >= self.from_nanos.load(Relaxed)).then(|| {
             let wait = now.until(Timestamp::from_nanos(self.due_nanos.load(Relaxed)));
-            Denied::new(Reason::NotYet, Some(wait.max(std::time::Duration::from_millis(1))))
+            Denied::new(Reason::NotYet, Some(wait.max(Self::LEAST_WAIT)))
         })
     }
 }

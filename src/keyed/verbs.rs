@@ -9,7 +9,7 @@ use super::ledger::{Ledger, OpenKey, out_of_line};
 use super::map::Map;
 use crate::account::{Account, Count, Now};
 use crate::clock::Clock;
-use crate::demand::Attempt;
+use crate::demand::{Attempt, Claim};
 use crate::error::Denied;
 use crate::plan::{Balance, Balances, Plan, Receipt, ReceiptPlan, Serials};
 
@@ -92,7 +92,11 @@ impl<'a, K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?S
         self.pay_with(cost, !attempt.is_turn, |key, plan, now| {
             let waiting = key.waiting.as_ref().filter(|_| !attempt.is_turn);
             match waiting.and_then(|(queue, _)| queue.claim.refusal(now.steady)) {
-                Some(claimed) => {
+                Some(mut claimed) => {
+                    // A try that brings another plan wakes the waiter, whose due time is then not known.
+                    if key.plan.as_ref() != Some(plan) {
+                        claimed = claimed.with_retry_after(Claim::LEAST_WAIT);
+                    }
                     let own = key.account.forecast(plan, Default::default(), cost, now)?.not_yet;
                     Err(own.map_or(claimed, |own| own.longer(claimed)))
                 }
@@ -177,7 +181,7 @@ impl<'a, K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher, Q: AsKey<K> + ?S
         }
         self.change(|account, plan, now| match plan.is_lone() {
             true => account.subtract(plan, paid - cost, 0, now, |_, count: &Count| {
-                count.holds(receipt.paid_at, now)
+                count.holds(receipt.paid_at, now) && !receipt.has_lapsed(now.wall)
             }),
             false => account.give_back(plan, paid - cost, calls, &receipt.serials, now),
         })

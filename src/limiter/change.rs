@@ -219,9 +219,11 @@ impl<C: Clock> RateLimiter<C> {
 /// `rules` with the pause that ends at `resume_tick`, and with nothing released before `held_tick`.
 fn held(rules: Rules, quota: &Quota, resume_tick: Option<u64>, held_tick: u64) -> Rules {
     let held_tick = if rules.keeps_count() { held_tick } else { 0 };
-    match resume_tick {
-        Some(resume_tick) => rules.paused_until(resume_tick.max(held_tick), quota),
-        None => Rules { resume_tick: held_tick, ..rules },
+    let paused = resume_tick.map_or(rules, |resume_tick| rules.paused_until(resume_tick, quota));
+    match held_tick > paused.resume_tick {
+        // What the pause takes from the burst is earned back from the pause's own end.
+        true => Rules { resume_tick: held_tick, ..paused.without_floor() }.behind(&paused),
+        false => paused,
     }
 }
 

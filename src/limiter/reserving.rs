@@ -18,7 +18,7 @@ pub struct Reservation {
     permits: u64,
     delay: Duration,
     limiter_id: u64,
-    /// `None` if nothing was charged.
+    /// `None` for a request of no permits.
     debit: Option<Debit>,
 }
 
@@ -70,8 +70,7 @@ impl<C: Clock> RateLimiter<C> {
         let decide = |reading: &Reading<'_>| {
             let taken = reading.take(permits, max_wait)?;
             self.state.claim_refusal(reading).map_or(Ok(()), Err)?;
-            let debit = reading.rules.keeps_count().then(|| reading.debit(taken.state));
-            Ok((taken.state, made(taken.wait, debit)))
+            Ok((taken.state, made(taken.wait, Some(reading.debit(taken.state)))))
         };
         let unpaused = self.update(|reading| match decide(reading) {
             Ok(_) if reading.drains_in_pause() => (None, None),
@@ -122,6 +121,7 @@ impl<C: Clock> RateLimiter<C> {
             let caught_up = || reading.rules.read(debit.after, reading.tick).caught_up();
             was_last.set(
                 reading.found == debit.after
+                    || !reading.rules.keeps_count()
                     || (was_last.get() && reading.caught_up() == caught_up()),
             );
             let before = reading.undone(debit).filter(|_| was_last.get());

@@ -5,6 +5,7 @@ use std::time::Duration;
 #[cfg(feature = "keyed")]
 use super::Plan;
 use super::{Balance, Balances, MAX_QUOTAS};
+use crate::arithmetic::Window;
 use crate::error::Denied;
 use crate::quota::Quota;
 use crate::units::Timestamp;
@@ -101,6 +102,13 @@ impl Receipt {
     pub(crate) fn paid_by(&self, owner: u32) -> Option<u64> {
         let is_own = matches!(self.plan, ReceiptPlan::Lone(_)) && self.serials[0] == owner;
         (is_own && self.result.is_ok()).then_some(self.permits)
+    }
+
+    /// Whether this receipt of a lone quota paid into a fixed window that is over at the wall time `now`. The
+    /// limiter may have another quota by then, and so cannot tell.
+    pub(crate) fn has_lapsed(&self, now: Timestamp) -> bool {
+        let window = self.quotas().first().and_then(Window::of);
+        window.is_some_and(|window| window.number_at(self.paid_at) < window.number_at(now))
     }
 
     /// Whether the permits were granted.

@@ -172,9 +172,12 @@ impl<C: Clock> Queue<C> {
     /// Says whether the claim may have changed: it has ended, or is now the next waiter's.
     pub(super) fn leave(self: &Arc<Self>, ticket: Ticket, is_granted: bool) -> bool {
         self.with_line(None, |locked| {
-            locked.to_drop.extend(locked.line.remove(ticket, is_granted).and_then(|it| it.waker));
+            let entry = locked.line.remove(ticket, is_granted);
             // The claim may be that of a waiter which was passed, and so has no entry.
-            locked.first().is_some_and(|first| first.claims_from.is_some()) || self.claim.end()
+            let ends_claim = is_granted || entry.as_ref().is_none_or(|it| it.claims_from.is_some());
+            locked.to_drop.extend(entry.and_then(|it| it.waker));
+            locked.first().is_some_and(|first| first.claims_from.is_some())
+                || (ends_claim && self.claim.end())
         })
     }
 

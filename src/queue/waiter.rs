@@ -105,10 +105,16 @@ impl<C: Clock, L: Limit> Place<C, L> {
             true => self.limit.forecast(standing.most_ahead, self.cost)?,
             false => forecast,
         };
+        // A quota that pays later may let this request pass, and leave a debt for those ahead to wait out.
+        let all = standing.most_ahead.plus(Load::of(self.cost));
+        let may_go = match is_first {
+            true => forecast.not_yet.is_none(),
+            false => behind_all.not_yet.is_none() && self.limit.forecast(all, 0)?.not_yet.is_none(),
+        };
         self.outlook = Outlook {
             standing,
             forecast: Forecast { no_room: behind_all.no_room.filter(|_| needs_room), ..forecast },
-            may_go: if is_first { forecast } else { behind_all }.not_yet.is_none(),
+            may_go,
             now: self.queue.clock.now(),
         };
         Ok(())
@@ -189,6 +195,8 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
         let Standing { is_first, next_event_at, .. } = standing;
         let (arrival, due) = (self.places[0].arrival, now.after(forecast.wait()));
         let (deadline, is_shut) = (arrival.after(self.max_wait), forecast.wait() == Duration::MAX);
+        // A copy may only seem to have enough for everyone, so a waiter that can keep its place does.
+        let may_go = may_go && (is_first || forecast.stale_after.is_none() || now >= deadline);
 
         // Behind others, a later forecast may count those who came since, and so is no ground for a refusal.
         let is_hopeless = (is_first || is_arrival) && !is_shut && due > deadline;

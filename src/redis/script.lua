@@ -136,7 +136,7 @@ while next_quota < #call do
 
   -- Take the counts of this period out of `rest`: the quota's own, and any `foreign` windows, which are those of
   -- other calendars.
-  local used, time, own_rate, own_serial = 0, window_end or paid_at, rate, 0
+  local used, time, own_rate, own_serial, own_length = 0, window_end or paid_at, rate, 0, 0
   local foreign, foreign_used, has_others = nil, 0, false
   local at = rest_first
   while at < #rest do
@@ -159,7 +159,7 @@ while next_quota < #call do
     if not is_found then
       has_others = has_others or now < kept_until
     elseif its_calendar == calendar then
-      used, time, own_rate, own_serial = its_used, its_time, its_rate, its_serial
+      used, time, own_rate, own_serial, own_length = its_used, its_time, its_rate, its_serial, its_length
     else
       local passed = math.max(floor((now - its_time) / (its_length > 0 and its_length * 1e6 or period)) + 1, 0)
       local left = its_used - passed * its_rate
@@ -198,7 +198,7 @@ while next_quota < #call do
     if verb == REFUND or own_serial == serial and passed == 0 then
       used, amount = used - math.min(amount, left), amount - left
     end
-    rate, serial = own_rate, own_serial
+    rate, serial, length = own_rate, own_serial, passed > 0 and own_length or length
   elseif window_end then
     local room = limit - left - (verb == CHARGE and 0 or foreign_used)
     is_final = is_final or room < 0
@@ -249,7 +249,8 @@ while next_quota < #call do
       rest = rest .. pack(COUNT, kind, period, its.serial, its.used, its.time, its.rate, its.calendar, its.length, check)
     end
   end
-  if used > 0 then
+  -- An empty steady count is kept for a moment, so that no waiter is dated before its last payment.
+  if used > 0 or own_serial > 0 and not window_end then
     -- Under another calendar, a debt is paid by windows of this `length`. A long debt gets the average.
     length = used > 2 * rate and 0 or length
     local check, kept_until = seal(kind, period, serial, used, time, rate, calendar, length)
@@ -285,7 +286,7 @@ if rest_first < #rest then
       error('DAMAGED')
     end
     old_expiry = math.max(old_expiry, kept_until)
-    if used > 0 and now < kept_until then
+    if (used > 0 or kind < 32) and now < kept_until then
       others[#others + 1], expiry = { at = at, kept_until = kept_until }, math.max(expiry, kept_until)
     end
   end

@@ -81,8 +81,10 @@ impl Key {
             }
 
             // A takeover is written by itself, so that it stands even if the call is then refused. If it keeps
-            // losing to other instances' grants, the quota gets a count of its own.
-            takes_over &= value.awaits_takeover(plan) && call.cost > 0 && sendings_left > 2;
+            // losing to other instances' grants, the quota gets a count of its own. A receipt makes no takeover,
+            // since it could give nothing back to the new count.
+            let needs_count = call.cost > 0 && call.verb != Verb::Return;
+            takes_over &= value.awaits_takeover(plan) && needs_count && sendings_left > 2;
             let mut account = value.account(plan, now);
             edit.map_or(Ok(()), |edit| edit(&mut account, Now::at(now)))?;
             let is_replaced = takes_over || edit.is_some();

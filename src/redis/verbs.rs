@@ -66,7 +66,7 @@ impl Key {
     pub(crate) async fn rehearse(self, cost: u64, max_wait: Duration) -> Receipt {
         let tried = self.clone().spend(cost, None).await;
         let not_yet = tried.result.err().filter(|denied| denied.reason() == Reason::NotYet);
-        let wait = not_yet.and_then(|denied| denied.retry_after());
+        let wait = not_yet.and_then(|denied| denied.retry_after()).filter(|_| !max_wait.is_zero());
         let Some(waited) = wait.filter(|wait| *wait <= max_wait) else { return tried };
         if tried.is_fallback {
             return Receipt {

@@ -59,7 +59,8 @@ impl Bill {
         is_dry_run: bool,
     ) -> Result<(), S::Error> {
         let max_wait = self.options.max_wait();
-        if is_dry_run {
+        // A dry run that may not wait is a try, which may pass waiters as it does in process.
+        if is_dry_run || max_wait.is_zero() {
             self.receipt = self.payer.rehearse(self.cost, max_wait).await;
             self.waited = self.receipt.waited();
             return Ok(());
@@ -67,7 +68,7 @@ impl Bill {
         for may_start_over in [true, false] {
             self.spend(Duration::ZERO).await;
             let is_early = self.receipt.result().is_err_and(|it| it.reason() == Reason::NotYet);
-            if !is_early || max_wait.is_zero() {
+            if !is_early {
                 break;
             }
             drop(take_ready(inner));

@@ -14,6 +14,8 @@ pub const BOTH: [Side; 2] = [LEAST, MOST];
 
 /// A key keeps its pause for this long after the end. A quota that refills in this time has a floor.
 const MINUTE: Nanos = 60_000 * MS;
+/// No script waits for this many years, and calendars do not reach much further.
+const CALENDARS_END: Nanos = 1000 * 365 * 1440 * MINUTE;
 /// A warm-up's permits cost up to this many times as much.
 const COLD_FACTOR: Parts = 3;
 
@@ -167,6 +169,9 @@ impl Books {
                     return time;
                 }
                 time = windows.iter().map(|count| count.payer.window_end(time)).min().unwrap();
+                if time > now + CALENDARS_END {
+                    return NEVER;
+                }
             }
         }
         let rate = self.of(limit).map(|count| count.rate[side]).fold(limit.rate, Parts::max);
@@ -213,8 +218,10 @@ impl Books {
                     new.began[side] = payment.number;
                 }
                 let is_cold = side == MOST && limit.policy == Policy::WarmUp;
-                new.used[side] =
-                    left.max(self.floor(limit, at)) + price * if is_cold { COLD_FACTOR } else { 1 };
+                // A debt that is held as a pause puts the floor off until its own end.
+                let is_held = side == LEAST && now < self.held_until;
+                let floor = if is_held { 0 } else { self.floor(limit, at) };
+                new.used[side] = left.max(floor) + price * if is_cold { COLD_FACTOR } else { 1 };
                 new.at[side] = at;
                 new.rate[side] = limit.rate.max(if keeps_rate { old.rate[side] } else { 0 });
             }
@@ -239,6 +246,8 @@ impl Books {
             if !limit.id.is_window {
                 count.used[MOST] += (due - now) * limit.rate;
                 self.floored_until = now + count.used[MOST] / limit.rate;
+            } else if now < self.pause_end {
+                self.floored_until = limit.window_end(due);
             }
         }
     }
@@ -335,8 +344,11 @@ impl Books {
             // A warm-up's store is not in the books.
             let unpaused = Self { pause_end: 0, ..self.clone() };
             let debt_time = unpaused.stores_at(MOST, old, 0, now) - now + 1000;
-            self.held_until = self.held_until.max(now + debt_time);
             let used = whole(self.kept(MOST, old, now)) * PERMIT;
+            // To or from a token bucket the debt is permits, which a lower rate takes longer to earn.
+            let is_permits = !(new.id.is_window || old.pays_later() && new.pays_later());
+            let earning_time = if is_permits { used / new.rate + 1000 } else { 0 };
+            self.held_until = self.held_until.max(now + debt_time.max(earning_time));
             let most =
                 new.burst + used.max(if new.id.is_window { 0 } else { debt_time * new.rate });
             return self.replace(new, [0, most], now);
@@ -407,7 +419,9 @@ impl Books {
         let Some(index) = self.counts.iter().position(|count| count.payer.id != new.id) else {
             return;
         };
-        let old = self.counts[index].payer.clone();
+        // A refused call has not given the count its rate.
+        let Count { payer, rate, .. } = &self.counts[index];
+        let old = Limit { rate: rate[LEAST].min(rate[MOST]), ..payer.clone() };
         if old.id.is_window || new.id.is_window {
             self.keep_permits(&old, new, now);
             // A steady count on Redis has no burst, beyond which it would owe.
@@ -415,6 +429,8 @@ impl Books {
                 let count = &mut self.counts[0];
                 count.rate = BOTH.map(|side| count.rate[side].max(count.used[side]));
             }
+            // The side with the least use must also pay a debt soonest.
+            self.counts[0].rate.sort_by(|a, b| b.cmp(a));
             return;
         }
         self.counts = vec![Count { payer: new.clone(), ..self.counts[index].clone() }];

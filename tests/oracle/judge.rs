@@ -22,6 +22,8 @@ use super::subject::{Answer, Call, START_MS, Verb};
 pub const ROUNDING: Nanos = 2000;
 /// An instance on Redis hears of another's calls within this time.
 pub const HEARING: Nanos = 3000 * MS;
+/// A mark on Redis outlasts its waiter by at most this much.
+const MARK_LIFE: Nanos = 3100 * MS;
 /// A waiter may be charged as of this long before its release.
 const DATING: Nanos = 3 * MS;
 
@@ -54,7 +56,7 @@ pub struct Key {
     pub line: Line,
     /// The plan that each instance's waiters follow.
     pub terms: [Arc<Terms>; 2],
-    /// When each instance last did something to the key.
+    /// When each instance last did something to the key, or when its mark will have ended.
     pub touched: [Nanos; 2],
     /// The grants, counted under the widest quotas.
     granted: Books,
@@ -142,7 +144,10 @@ impl<'a> Judge<'a> {
         }
         let is_a_try = matches!(call.verb, Verb::Try(..) | Verb::Spend(_));
         let key = &mut self.keys[index];
-        key.touched[call.instance] = time;
+        let may_leave_a_mark = matches!(call.verb, Verb::Wait(_))
+            && matches!(entry.what, What::Dropped | What::Neglected(true) | What::Answered(Err(_)));
+        let touched = time + if may_leave_a_mark { MARK_LIFE } else { 0 };
+        key.touched[call.instance] = touched.max(key.touched[call.instance]);
         if !is_a_try {
             (key.told, key.line.promised) = (None, None);
         }
@@ -367,6 +372,9 @@ impl<'a> Judge<'a> {
         }
         self.check_starving(call, false);
         let [least, most] = self.due(index, &call.terms, permits, door);
+        // A handle may hold some of the permits, from before a pause, a change or a debt.
+        let has_old_batch = door == Door::Handle && self.handle_is_behind == Some(true);
+        let least = if has_old_batch { now } else { least };
         ensure!(unless !is_plain, most > now, "a caller gets what it is owed", "{denied:?}");
         let is_back = told.zip(last).is_some_and(|(told, last)| last.0 == told.0 && last.1 <= now);
         ensure!(
@@ -433,7 +441,10 @@ impl<'a> Judge<'a> {
         if has_serial {
             key.books.give_back(&payer.terms.limits, Payment { permits, calls, ..paid }, now);
         } else if paid.number <= self.last_change {
-            // What a receipt gives back after a change of quota is not promised.
+            // After a change of quota, it is promised only that a window which is over gives nothing back.
+            if limit.id.is_window && limit.window_end(paid.at[MOST]) <= now {
+                return;
+            }
             self.refund(call, permits, LEAST);
             if limit.id != call.terms.limits[0].id {
                 self.refund(&payer, permits, LEAST);

@@ -50,7 +50,7 @@ pub struct Limit {
     pub rate: Parts,
     pub slack: Nanos,
     #[cfg(feature = "calendar")]
-    calendar: Option<Calendar>,
+    pub calendar: Option<Calendar>,
 }
 
 impl Limit {

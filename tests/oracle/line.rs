@@ -81,10 +81,12 @@ impl Waiter {
 
 impl Judge<'_> {
     /// When a waiter passes if it is first, or is failed.
-    fn turn(&self, key: usize, Waiter { wait, instance, .. }: &Waiter) -> [Nanos; 2] {
+    fn turn(&self, key: usize, waiter @ Waiter { wait, instance, .. }: &Waiter) -> [Nanos; 2] {
         let terms = &self.keys[key].terms[*instance];
         if terms.never_grants(wait.permits) {
-            return [self.now; 2];
+            // One that has stepped out hears of that when the second limiter lets it come back.
+            let back = self.other.0.due(MOST, &self.other.1, 1, self.now);
+            return [self.now, if waiter.may_step_out { back } else { self.now }];
         }
         self.due(key, terms, wait.permits, wait.door)
     }

@@ -62,6 +62,13 @@ pub fn check(
             *at = call.number;
             let has_slept = *ms > clock.now_ms();
             tokio::time::advance(Duration::from_millis(ms - clock.now_ms())).await;
+            // The permit that a row rounds may put the twin in debt, where a payment keeps a higher rate.
+            if let Some(twin) = restored.as_ref().filter(|_| script.kind.takes_plans())
+                && debts(twin, call).await != debts(&plain, call).await
+            {
+                excuse("an export and a restore change nothing");
+                restored = None;
+            }
             let expected = ask(&plain, call).await;
 
             let is_a_look = matches!(call.verb, Verb::Available | Verb::Balances);
@@ -155,12 +162,13 @@ pub fn compare_with_rust(
     };
     run::play(script, plans, &make, &mut in_rust);
     let mut has_neglected = false;
-    for Entry { ms, call, what } in record {
+    for (index, Entry { ms, call, what }) in record.iter().enumerate() {
         has_neglected |= matches!(what, What::Neglected(_));
         let What::Answered(answer) = what else { continue };
 
         *at = call.number;
-        let twin = in_rust.iter().rfind(|it| it.call.number == call.number).unwrap_or(&in_rust[0]);
+        let twin_index = in_rust.iter().rposition(|it| it.call.number == call.number).unwrap_or(0);
+        let twin = &in_rust[twin_index];
         // A claim's refusal and a waiter's name only a forecast, which need not be the same.
         let is_forecast =
             answer.is_err() && !plain_calls.iter().any(|it| it.call.number == call.number);
@@ -176,9 +184,23 @@ pub fn compare_with_rust(
         let agrees =
             |own: &Outcome| if is_in_a_crowd { own.is_ok() } else { agree(own, answer, rounding) };
         let is_same = twin.ms == *ms && matches!(&twin.what, What::Answered(own) if agrees(own));
+        // A waiter on Redis looks again at each reply, and so may see sooner that it cannot be served.
+        let own_moment = moment(record, index);
+        let is_refused_sooner = matches!(call.verb, Verb::Wait(_))
+            && answer.is_err()
+            && (record[index - 1].call.number != call.number || record[index - 1].ms < *ms)
+            && own_moment < moment(&in_rust, twin_index);
+        if is_refused_sooner {
+            return excuse("Rust and Lua agree");
+        }
         // Just when a waiter that is not polled is passed is not promised.
         ensure!(unless has_neglected, is_same, "Rust and Lua agree", "in Rust:\n{twin}");
     }
+}
+
+/// When an entry was made: its time, and the number of the last call that had begun.
+fn moment(record: &[Entry], index: usize) -> (u64, Option<usize>) {
+    (record[index].ms, record[..=index].iter().map(|entry| entry.call.number).max())
 }
 
 /// A plan limiter that stands for a `RedisLimiter`. A refused try moves a key's waiters, as `set_quota` does.
@@ -201,6 +223,14 @@ impl Subject for PlanOfOne {
 
 async fn ask(subject: &Rc<dyn Subject>, call: &Call) -> Outcome {
     Rc::clone(subject).call(call.clone()).await
+}
+
+/// Whether the key is in debt, under each quota of the call's plan.
+async fn debts(subject: &Rc<dyn Subject>, call: &Call) -> Vec<bool> {
+    match ask(subject, &call.with(Verb::Balances)).await {
+        Ok(Answer::Balances(balances)) => balances.iter().map(|it| it.debt() > 0).collect(),
+        other => panic!("{other:?} has no balances"),
+    }
 }
 
 /// The restored twin has what the plain limiter has, less at most the permit that a row rounds.

@@ -168,12 +168,16 @@ impl Run<'_> {
                 return self.note(call, What::Dropped);
             }
             Step::Reserve(permits) => Verb::Reserve(permits),
+            Step::Spend(permits)
+                if (self.script.kind, self.script.front) == (Kind::Redis, Front::WaitLayer) =>
+            {
+                Verb::Try(permits, Door::Plain)
+            }
             // On Redis the trait has no try that leaves a receipt, and only a plan limiter has its own.
             Step::Spend(permits)
                 if matches!(
                     (self.script.kind, self.script.front),
-                    (Kind::Redis, Front::Direct | Front::Trait | Front::WaitLayer)
-                        | (Kind::RedisPlans, Front::Trait)
+                    (Kind::Redis, Front::Direct | Front::Trait) | (Kind::RedisPlans, Front::Trait)
                 ) =>
             {
                 return self.start_waiter(Wait { max_wait_ms: Some(0), ..Wait::of(permits) });
@@ -209,15 +213,6 @@ impl Run<'_> {
     }
 
     async fn ask(&mut self, verb: Verb) -> Result<Answer, Denied> {
-        // On Redis a layer has no try that may pass a waiter, so beside waiters it is given a short wait.
-        if let Verb::Try(permits, _) | Verb::Spend(permits) = verb
-            && self.script.kind.is_on_redis()
-            && self.script.front == Front::RateLimitLayer
-            && self.waiters.iter().any(|waiter| waiter.call.key == self.caller.key)
-        {
-            self.start_waiter(Wait { max_wait_ms: Some(1), ..Wait::of(permits) });
-            return Ok(Answer::NoSuchVerb);
-        }
         let call = self.next_call(verb);
         self.send(call).await
     }
