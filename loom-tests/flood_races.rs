@@ -139,7 +139,7 @@ fn a_flood_of_a_key_that_is_forgotten_gets_one_burst() {
 
 #[test]
 fn a_flood_under_a_plan_follows_a_refund_and_leaves_another_plan_alone() {
-    explore(Some(2), || {
+    let model = || {
         let limiter = Arc::new(PlanLimiter::<u64, _>::with_clock(LoomClock::default()));
         let [plan, larger] = ["1/s; 9/day", "2/s"].map(|text| text.parse::<Plan>().unwrap());
         limiter.try_acquire(&1, &plan).unwrap();
@@ -151,5 +151,7 @@ fn a_flood_under_a_plan_follows_a_refund_and_leaves_another_plan_alone() {
         assert_ne!(granted_meanwhile, limiter.try_acquire(&1, &plan).is_ok());
         flood(|| limiter.try_acquire(&1, &plan).is_err());
         assert_eq!(limiter.try_acquire(&1, &larger), Ok(()));
-    });
+    };
+    // Loom's first thread has too small a stack for an account's verbs.
+    explore(Some(2), move || spawn(model).join().unwrap());
 }

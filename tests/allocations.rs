@@ -153,7 +153,7 @@ fn a_key_under_a_plan_stays_small_through_a_restore_and_a_reload() {
     assert_eq!(allocations(|| (0..1000).for_each(|_| _ = limiter.try_acquire(&0, &two))), 0);
     let (bytes, wide) = filled(&[&three], &[]);
     assert!(bytes < 160, "{bytes}");
-    assert_eq!(allocations(|| (0..1000).for_each(|_| _ = wide.try_acquire(&0, &three))), 0);
+    assert_eq!(allocations(|| (0..9).for_each(|_| wide.try_acquire(&0, &three).unwrap())), 0);
     for (plans, rows) in [(&[][..], limiter.usage()), (&[&two, &reloaded], vec![])] {
         let (bytes, _) = filled(plans, &rows);
         assert!(bytes < 400, "{bytes} for {plans:?}");

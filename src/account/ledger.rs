@@ -278,6 +278,7 @@ impl Count {
         let permit_units = self.quota.rules.permit_units();
         let units = permits.saturating_mul(permit_units).min(self.rolled_to(now.wall).amount);
         self.tally.amount -= units;
+        self.fraction = if self.tally.amount == 0 { 0 } else { self.fraction };
         units / permit_units
     }
 }

@@ -39,7 +39,11 @@ impl Windows<'_> {
         let allowance = self.window.allowance;
         let needed = u64::try_from(ahead_permits).unwrap_or(u64::MAX).saturating_add(permits);
         if needed <= allowance {
-            return self.now.until_wall(self.falls_to(allowance - needed));
+            // Beside another calendar's use, what those ahead take may come back first, as the caller's window ends.
+            let is_alone = self.alike().all(|count| count.has_calendar_of(self.caller));
+            let due = self.falls_to(allowance - needed);
+            let renewed = || self.falls_to(allowance - permits).max(self.own_tally().at);
+            return self.now.until_wall(if is_alone { due } else { due.min(renewed()) });
         }
         // Those ahead fill whole windows of the caller's calendar, as a debt would.
         let own = self.own_tally();

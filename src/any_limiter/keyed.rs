@@ -47,8 +47,8 @@ where
         Some(self.try_acquire_n(key, cost))
     }
 
-    async fn rehearse_async(&self, key: &K, cost: u64, max_wait: Duration) -> Receipt {
-        self.key(key).rehearse(cost, max_wait)
+    async fn rehearse_async(&self, key: &K, cost: u64, options: WaitOptions) -> Receipt {
+        self.key(key).rehearse(cost, options.max_wait())
     }
 }
 
@@ -103,9 +103,9 @@ where
         &self,
         (key, plan): &(K, Plan),
         cost: u64,
-        max_wait: Duration,
+        options: WaitOptions,
     ) -> Receipt {
-        self.key(key, plan).rehearse(cost, max_wait)
+        self.key(key, plan).rehearse(cost, options.max_wait())
     }
 
     fn shown_key((key, _): &(K, Plan)) -> &dyn Any {

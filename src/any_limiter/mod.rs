@@ -110,7 +110,7 @@ pub trait Limiter<K>: Send + Sync + 'static {
     }
 
     /// A dry run of [`spend_async`](Self::spend_async), which never sleeps. If `cost` would be due
-    /// within `max_wait` it is charged at once, and the receipt's [`waited`](Receipt::waited) is the
+    /// within the `max_wait` it is charged at once, and the receipt's [`waited`](Receipt::waited) is the
     /// wait that it would have had. So later calls are told the waits of a real run. With a `max_wait` of
     /// zero it is a plain try, which is how a layer that does not wait asks a limiter on Redis.
     ///
@@ -119,13 +119,13 @@ pub trait Limiter<K>: Send + Sync + 'static {
         &self,
         key: &K,
         cost: u64,
-        max_wait: Duration,
+        options: WaitOptions,
     ) -> impl Future<Output = Receipt> + Send
     where
         K: Sync,
     {
         async move {
-            let at_once = WaitOptions::new().with_max_wait(Duration::ZERO);
+            let (max_wait, at_once) = (options.max_wait(), options.with_max_wait(Duration::ZERO));
             let tried = self.spend_async(key, cost, at_once).await;
             let not_yet = tried.result().err().filter(|denied| denied.reason() == Reason::NotYet);
             match not_yet.and_then(|denied| denied.retry_after()) {

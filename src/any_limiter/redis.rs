@@ -53,9 +53,9 @@ impl<K: Display> Limiter<K> for RedisLimiter {
         &self,
         key: &K,
         cost: u64,
-        max_wait: Duration,
+        options: WaitOptions,
     ) -> impl Future<Output = Receipt> + Send {
-        self.key(key.to_string()).rehearse(cost, max_wait)
+        self.key(key.to_string()).rehearse(cost, options.max_wait())
     }
 }
 
@@ -105,9 +105,9 @@ impl<K: Display + 'static> Limiter<(K, Plan)> for RedisPlanLimiter {
         &self,
         (key, plan): &(K, Plan),
         cost: u64,
-        max_wait: Duration,
+        options: WaitOptions,
     ) -> impl Future<Output = Receipt> + Send {
-        self.key(key.to_string(), plan).rehearse(cost, max_wait)
+        self.key(key.to_string(), plan).rehearse(cost, options.max_wait())
     }
 
     fn shown_key((key, _): &(K, Plan)) -> &dyn Any {

@@ -62,12 +62,12 @@ impl<K, L: Limiter<K>> Limiter<K> for Arc<L> {
         &self,
         key: &K,
         cost: u64,
-        max_wait: Duration,
+        options: WaitOptions,
     ) -> impl Future<Output = Receipt> + Send
     where
         K: Sync,
     {
-        L::rehearse_async(self, key, cost, max_wait)
+        L::rehearse_async(self, key, cost, options)
     }
 
     fn shown_key(key: &K) -> &dyn Any

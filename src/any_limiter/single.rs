@@ -88,8 +88,9 @@ impl<C: Clock> Limiter<Global> for RateLimiter<C> {
         Some(self.try_acquire_n(cost))
     }
 
-    async fn rehearse_async(&self, _: &Global, cost: u64, max_wait: Duration) -> Receipt {
-        let reserved = self.reserve_within(cost, max_wait).map(|reservation| reservation.delay());
+    async fn rehearse_async(&self, _: &Global, cost: u64, options: WaitOptions) -> Receipt {
+        let reserved =
+            self.reserve_within(cost, options.max_wait()).map(|reservation| reservation.delay());
         let look = self.spend(0, Attempt::TRY);
         Receipt {
             result: reserved.map(drop),

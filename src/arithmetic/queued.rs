@@ -15,10 +15,12 @@ impl Reading<'_> {
         let behind = self.resumed().charged(saturate(ahead_permits).min(most_ahead));
         let wait = behind.duration_until(behind.decide(permits).0);
         let not_yet = Denied::new(Reason::NotYet, Some(wait).filter(|wait| *wait < Duration::MAX));
+        // A waiter reserves nothing, so the horizon can refuse it only when it is due.
+        let is_final = |denied: &Denied| denied.reason() == Reason::QueueFull || wait.is_zero();
         let no_room = behind.take_resumed(permits, Duration::MAX).err();
         Forecast {
             not_yet: (!wait.is_zero()).then_some(not_yet),
-            no_room: no_room.filter(|denied| denied.reason() != Reason::NotYet),
+            no_room: no_room.filter(is_final),
             window_wait: if self.rules.window.is_some() { wait } else { Duration::ZERO },
             stale_after: None,
         }

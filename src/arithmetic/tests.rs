@@ -112,7 +112,8 @@ fn a_waiter_is_charged_as_of_its_due_time_unless_a_lease_is_open() {
     assert_eq!(full_at(at_second(98), 99), Some(103));
     assert_eq!(full_at(at_second(101), 97), None);
     assert_eq!(full_at(State { lease_left: Some(1), ..at_second(98) }, 97), Some(104));
-    assert!(rules.read(at_second(0), 0).forecast(u128::MAX, 1).no_room.is_some());
+    let behind_a_crowd = rules.read(at_second(0), 0).forecast(u128::MAX, 1);
+    assert!(behind_a_crowd.not_yet.is_some() && behind_a_crowd.no_room.is_none());
 }
 
 #[test]

@@ -51,10 +51,16 @@ struct Entry {
     expected_at: Timestamp,
     /// How long after that time the waiter is late.
     patience: Duration,
-    /// When the waiter's claim begins, if the waiter has made one.
-    claims_from: Option<Timestamp>,
+    claim: Option<ClaimTimes>,
     /// Whether the waiter is waiting for its turn in another line.
     is_held_up: bool,
+}
+
+/// When a waiter's claim begins, and when the waiter is due.
+#[derive(Clone, Copy)]
+pub(super) struct ClaimTimes {
+    pub(super) from: Timestamp,
+    pub(super) due: Timestamp,
 }
 
 /// What a waiter learns when it stands in the line.
@@ -158,13 +164,13 @@ impl<C: Clock> Queue<C> {
         self: &Arc<Self>,
         ticket: Ticket,
         at: Timestamp,
-        claims_from: Option<Timestamp>,
+        claim: Option<ClaimTimes>,
         is_held_up: bool,
     ) {
         self.with_line(Some(ticket), |locked| {
             if let Some(entry) = locked.line.entry(ticket) {
                 entry.expected_at = if entry.waker.is_some() { at } else { entry.expected_at };
-                (entry.claims_from, entry.is_held_up) = (claims_from, is_held_up);
+                (entry.claim, entry.is_held_up) = (claim, is_held_up);
             }
         });
     }
@@ -174,9 +180,9 @@ impl<C: Clock> Queue<C> {
         self.with_line(None, |locked| {
             let entry = locked.line.remove(ticket, is_granted);
             // The claim may be that of a waiter which was passed, and so has no entry.
-            let ends_claim = is_granted || entry.as_ref().is_none_or(|it| it.claims_from.is_some());
+            let ends_claim = is_granted || entry.as_ref().is_none_or(|it| it.claim.is_some());
             locked.to_drop.extend(entry.and_then(|it| it.waker));
-            locked.first().is_some_and(|first| first.claims_from.is_some())
+            locked.first().is_some_and(|first| first.claim.is_some())
                 || (ends_claim && self.claim.end())
         })
     }
@@ -229,8 +235,10 @@ impl Entry {
 
     /// Makes this waiter's claim, if it has one, the queue's. One that is running has yet to give its time.
     fn publish(&self, claim: &Claim) {
-        if let Some(from) = self.claims_from.filter(|_| self.expected_at < NEVER) {
-            claim.set(from, self.expected_at, self.late_at().after(CLAIM_GRACE));
+        if let Some(ClaimTimes { from, due }) = self.claim.filter(|_| self.expected_at < NEVER) {
+            // The claim of a waiter that has been woken, or passed, counts from when it was expected.
+            let due = if self.waker.is_some() { due } else { self.expected_at };
+            claim.set(from, due, due.after(self.patience).after(CLAIM_GRACE));
         }
     }
 }
@@ -258,11 +266,11 @@ impl<C: Clock> Locked<'_, C> {
         let (now, mut passed) = (self.now, 0);
         let is_busy = self.first().map_or(NEVER, |first| first.expected_at) < self.last_run_at;
         while self.first().is_some_and(|first| first.late_at() <= now && first.late_at() < NEVER)
-            && let Some(entry) = self.line.first().and_then(|first| self.line.remove(first, false))
+            && let Some(mut entry) =
+                self.line.first().and_then(|first| self.line.remove(first, false))
         {
-            // The claim may still have the time that this waiter was due at before it was woken.
+            self.to_drop.extend(entry.waker.take());
             entry.publish(&self.queue.claim);
-            self.to_drop.extend(entry.waker);
             passed += 1;
         }
         let most = if is_busy { MAX_WOKEN_WHILE_BUSY } else { usize::MAX };

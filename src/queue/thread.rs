@@ -83,7 +83,7 @@ fn sleep<C: Clock>(
         // The first waiter may be about to move this clock, so the others leave it alone for a while. They do
         // not count on the alarm, whose runtime may be the one that this thread blocks.
         park_for(SLICE);
-        if !C::SLEEP_MOVES_TIME || until == now || until == NEVER || clock.now() != now {
+        if !C::SLEEP_MOVES_TIME || until <= now || until == NEVER || clock.now() != now {
             return Ok(());
         }
     }

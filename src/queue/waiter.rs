@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::line::Ticket;
 use super::options::WaitOptions;
-use super::order::{NEVER, Queue, Standing};
+use super::order::{ClaimTimes, NEVER, Queue, Standing};
 use crate::clock::{Clock, Ticks};
 use crate::demand::{Attempt, Forecast, Load, MAX_DATING};
 use crate::error::{Denied, Reason};
@@ -98,7 +98,8 @@ impl<C: Clock, L: Limit> Place<C, L> {
 
     /// Looks at the limit from `standing`. Only a waiter that `needs_room` is told of a full queue.
     fn look(&mut self, standing: Standing, needs_room: bool) -> Result<(), Denied> {
-        let is_first = standing.is_first;
+        let (is_first, before) =
+            (standing.is_first, C::SLEEP_MOVES_TIME.then(|| self.queue.clock.now()));
         let ahead = if is_first { Load::default() } else { standing.least_ahead };
         let forecast = self.limit.forecast(ahead, self.cost)?;
         let behind_all = match standing.most_ahead != ahead && (needs_room || !is_first) {
@@ -115,7 +116,8 @@ impl<C: Clock, L: Limit> Place<C, L> {
             standing,
             forecast: Forecast { no_room: behind_all.no_room.filter(|_| needs_room), ..forecast },
             may_go,
-            now: self.queue.clock.now(),
+            // A sleep should not end early, unless it moves the time, and would then move it too far.
+            now: before.unwrap_or_else(|| self.queue.clock.now()),
         };
         Ok(())
     }
@@ -128,15 +130,17 @@ impl<C: Clock, L: Limit> Place<C, L> {
         twice.is_ok_and(|twice| with_margin(twice.wait()) < wait)
     }
 
-    /// Tells the queue to expect a first waiter once `slowest` is due. One that is past its promised time
-    /// claims, but does not hold tries back from the present fixed window for the sake of a later one.
+    /// Tells the queue to expect a first waiter once `slowest` is due, or a copy is stale. One that is past its
+    /// promised time claims, but does not hold tries back from the present fixed window for a later one's sake.
     fn expect(&self, ticket: Ticket, slowest: &Outlook) {
         let Outlook { forecast, now, .. } = self.outlook;
         let window_wait = forecast.window_wait.max(slowest.forecast.window_wait);
-        let claims_from = (now >= self.promised_at).then(|| now.after(window_wait));
         let due = now.after(slowest.forecast.wait());
-        self.queue.expect(ticket, due, claims_from, !slowest.standing.is_first);
-        if claims_from.is_some() {
+        let claim =
+            (now >= self.promised_at).then(|| ClaimTimes { from: now.after(window_wait), due });
+        let runs_at = due.min(now.after(forecast.stale_after.unwrap_or(Duration::MAX)));
+        self.queue.expect(ticket, runs_at, claim, !slowest.standing.is_first);
+        if claim.is_some() {
             self.limit.follow_claim();
         }
     }
@@ -195,8 +199,8 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
         let Standing { is_first, next_event_at, .. } = standing;
         let (arrival, due) = (self.places[0].arrival, now.after(forecast.wait()));
         let (deadline, is_shut) = (arrival.after(self.max_wait), forecast.wait() == Duration::MAX);
-        // A copy may only seem to have enough for everyone, so a waiter that can keep its place does.
-        let may_go = may_go && (is_first || forecast.stale_after.is_none() || now >= deadline);
+        // A copy may only seem to have enough for everyone, so a waiter that has a place keeps it.
+        let may_go = may_go && (is_first || is_arrival || forecast.stale_after.is_none());
 
         // Behind others, a later forecast may count those who came since, and so is no ground for a refusal.
         let is_hopeless = (is_first || is_arrival) && !is_shut && due > deadline;

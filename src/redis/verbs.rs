@@ -98,7 +98,8 @@ impl Key {
             return Ok(());
         };
         // A lone quota that has since been left for another period must not take the key's count back.
-        let is_left = self.plan.is_lone() && self.plan.first_term().0 != plan.first_term().0;
+        let id = |plan: &Plan| plan.prepared()[0].rules.keeps_count().then(|| plan.first_term().0);
+        let is_left = self.plan.is_lone() && id(&self.plan) != id(&plan);
         let (key, serials) =
             (if is_left { self } else { Self { plan, ..self } }, Some(receipt.serials));
         match receipt.permits.saturating_sub(true_cost) {

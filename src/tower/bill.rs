@@ -29,7 +29,7 @@ pub(super) struct Bill<P: ?Sized = dyn Payer> {
 /// A limiter and a key, with their types hidden.
 pub(super) trait Payer: Send + Sync + 'static {
     fn spend(&self, cost: u64, options: WaitOptions) -> BoxFuture<'_, Receipt>;
-    fn rehearse(&self, cost: u64, max_wait: Duration) -> BoxFuture<'_, Receipt>;
+    fn rehearse(&self, cost: u64, options: WaitOptions) -> BoxFuture<'_, Receipt>;
     fn cancel(&self, receipt: Receipt) -> BoxFuture<'_, ()>;
     /// Reads the key's balances, if that needs no trip.
     fn look(&self) -> Option<Receipt>;
@@ -61,7 +61,7 @@ impl Bill {
         let max_wait = self.options.max_wait();
         // A dry run that may not wait is a try, which may pass waiters as it does in process.
         if is_dry_run || max_wait.is_zero() {
-            self.receipt = self.payer.rehearse(self.cost, max_wait).await;
+            self.receipt = self.payer.rehearse(self.cost, self.options).await;
             self.waited = self.receipt.waited();
             return Ok(());
         }
@@ -117,8 +117,8 @@ impl<K: Send + Sync + 'static, L: Limiter<K>> Payer for (Arc<L>, K) {
         Box::pin(self.0.spend_async(&self.1, cost, options))
     }
 
-    fn rehearse(&self, cost: u64, max_wait: Duration) -> BoxFuture<'_, Receipt> {
-        Box::pin(self.0.rehearse_async(&self.1, cost, max_wait))
+    fn rehearse(&self, cost: u64, options: WaitOptions) -> BoxFuture<'_, Receipt> {
+        Box::pin(self.0.rehearse_async(&self.1, cost, options))
     }
 
     fn cancel(&self, receipt: Receipt) -> BoxFuture<'_, ()> {

@@ -95,3 +95,13 @@ fn sleepers_move_the_manual_clock_to_the_latest_deadline() {
     std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| limiter.acquire().unwrap())));
     assert_eq!(clock.elapsed(), SECOND * 3);
 }
+
+#[test]
+fn a_reservation_under_no_limit_can_be_cancelled_until_the_quota_changes() {
+    let (limiter, clock) = limiter("unlimited");
+    let [first, second] = [1, 2].map(|permits| limiter.reserve(permits).unwrap());
+    clock.advance(SECOND);
+    assert!(limiter.cancel(first));
+    limiter.set_quota(quota("100/h")).unwrap();
+    assert!(!limiter.cancel(second));
+}

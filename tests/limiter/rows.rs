@@ -146,3 +146,46 @@ fn a_row_with_a_small_allowance_does_not_make_an_old_debt_last_longer() {
     clock.set(HOUR * 2);
     assert_eq!(balance(&limiter, &hourly).used(), 3);
 }
+
+#[test]
+fn a_receipt_gives_nothing_to_a_later_window_that_a_row_has_raised() {
+    let ((limiter, clock), plan) = (plans(), plan("10/min fixed"));
+    let receipt = limiter.spend(&1, &plan, 5);
+    limiter.charge(&1, &plan, 23).unwrap();
+    clock.set(SECOND * 120);
+    let row = Usage::new(plan.quotas()[0], 14, (SECOND * 120).into()).unwrap();
+    limiter.restore(&1, &row).unwrap();
+    limiter.cancel(&1, receipt);
+    assert_eq!(limiter.balances(&1, &plan)[0].used(), 14);
+}
+
+#[test]
+fn a_row_is_still_used_under_a_faster_plan_though_the_count_was_fuller() {
+    let ((limiter, clock), slow) = (plans(), plan("12/min"));
+    limiter.try_acquire_n(&1, &slow, 12).unwrap();
+    clock.set(SECOND * 30);
+    limiter.restore(&1, &Usage::new(slow.quotas()[0], 2, (SECOND * 30).into()).unwrap()).unwrap();
+    assert_eq!(limiter.balances(&1, &plan("60/min"))[0].used(), 6);
+}
+
+#[test]
+fn what_a_change_of_rate_rounded_off_does_not_outlive_a_pause_or_a_refund() {
+    let (fast, slow) = (plan("12/s"), plan("10/s"));
+    let after_both_plans = || {
+        let (limiter, clock) = plans();
+        limiter.try_acquire_n(&1, &fast, 12).unwrap();
+        clock.set(ms(700));
+        limiter.try_acquire_n(&1, &slow, 5).unwrap();
+        (limiter, clock)
+    };
+    let (limiter, clock) = after_both_plans();
+    limiter.pause_for(&1, HOUR).unwrap();
+    limiter.resume(&1);
+    clock.set(ms(1100));
+    limiter.try_acquire_n(&1, &slow, 5).unwrap();
+    assert_eq!(limiter.available(&1, &fast), 2);
+
+    let (limiter, _) = after_both_plans();
+    limiter.refund(&1, &slow, 10);
+    assert_eq!(limiter.available(&1, &fast), 12);
+}

@@ -60,3 +60,17 @@ fn the_largest_store_is_drawn_in_one_and_a_half_periods() {
     limiter.try_acquire_n(1 << 29).unwrap();
     assert_close(delay(&limiter, 1), ms(1500), MICROSECOND);
 }
+
+#[test]
+fn a_debt_that_is_held_does_not_bring_an_old_pause_back() {
+    let available_after = |pause| {
+        let (limiter, clock) = limiter("80/s warmup 1s");
+        limiter.pause_for(pause).unwrap();
+        clock.advance(SECOND * 5);
+        limiter.try_acquire_n(3).unwrap();
+        limiter.set_quota(quota("70/s")).unwrap();
+        clock.advance(ms(200));
+        limiter.available()
+    };
+    assert_eq!([SECOND, Duration::ZERO].map(available_after), [70, 70]);
+}

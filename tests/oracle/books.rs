@@ -326,6 +326,10 @@ impl Books {
         })
     }
 
+    pub fn has_windows(&self) -> bool {
+        self.counts.iter().any(|count| count.payer.id.is_window)
+    }
+
     /// Whether a limiter has a reason to hold the key.
     pub fn is_in_use(&self, side: Side, now: Nanos) -> bool {
         let is_paused = now < self.pause_end + if side == MOST { MINUTE + MS } else { 0 };
@@ -373,7 +377,9 @@ impl Books {
             // Each quota rounds to its unit of time, and a larger burst scales that up.
             let scale = new.burst / old.burst.max(PERMIT) + 1;
             let rounding = if used > 0 { 2 * (old.rate * scale + new.rate) } else { 0 };
-            (share + debt + if side == MOST { rounding } else { -rounding }).max(0)
+            // Nothing is earned while a warm-up's debt is held.
+            let held = (self.held_until - now).max(0) * new.rate;
+            (share + debt + if side == MOST { rounding + held } else { -rounding }).max(0)
         });
         self.replace(new, used, now);
     }

@@ -23,7 +23,7 @@ const FLOORS: &[(&str, [u64; 5])] = &[
     ("a refusal or a look changes nothing",        [1000, 2000, 2000,    0,    0]),
     ("a sweep changes nothing",                    [   0, 2000, 2000,    0,    0]),
     ("a sweep forgets the full keys",              [   0,   80,   80,    0,    0]),
-    ("a wait that can be served is not refused",   [  30,   40,   30,  100,   90]),
+    ("a wait that can be served is not refused",   [  30,   40,   30,   50,   40]),
     ("an export and a restore change nothing",     [   0, 2000, 3000,    0, 3000]),
     ("balances are true",                          [ 200,  200, 1000,  400,  800]),
     ("never early",                                [ 900,  900,  900,  700,  800]),

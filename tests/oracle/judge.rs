@@ -161,7 +161,10 @@ impl<'a> Judge<'a> {
                 !call.terms.never_grants(permits)
             }
             Verb::Settle(number, true_cost) => {
-                self.paid.get(&number).is_some_and(|(_, paid)| true_cost > Some(paid.permits))
+                let has_windows = call.terms.limits[0].id.is_window
+                    || self.keys[usize::from(call.key)].books.has_windows();
+                let paid = self.paid.get(&number);
+                paid.is_some_and(|(_, paid)| !has_windows || true_cost > Some(paid.permits))
             }
             verb => matches!(verb, Verb::Available | Verb::Charge(_) | Verb::Refund(_)),
         }
@@ -269,6 +272,10 @@ impl<'a> Judge<'a> {
             (Verb::Restore(usage), Ok(_)) => {
                 self.payments += 1;
                 self.keys[index].books.restore(&limits[0], usage.permits(), self.payments, now);
+                // While new keys start empty, a row that says no more than that adds no key.
+                if self.unused.is_in_use(MOST, now) {
+                    self.keys[index].books.refund(LEAST, limits, usage.permits(), 0, now);
+                }
             }
             (_, Err(denied)) => {
                 let is_a_charge = matches!(call.verb, Verb::Charge(_) | Verb::Settle(..));

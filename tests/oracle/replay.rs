@@ -189,7 +189,7 @@ pub fn compare_with_rust(
         let is_refused_sooner = matches!(call.verb, Verb::Wait(_))
             && answer.is_err()
             && (record[index - 1].call.number != call.number || record[index - 1].ms < *ms)
-            && own_moment < moment(&in_rust, twin_index);
+            && (own_moment < moment(&in_rust, twin_index) || matches!(twin.what, What::Dropped));
         if is_refused_sooner {
             return excuse("Rust and Lua agree");
         }

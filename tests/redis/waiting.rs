@@ -42,6 +42,8 @@ async fn callers_that_give_up_leave_the_rate_to_the_rest() {
         };
         join_all((0..callers).map(call_until_the_end)).await;
         assert!(granted.get() as f64 >= rate * 9.5, "{text}, up to {most_permits}: {granted:?}");
+        // The last trips must end before the next case starts the server's time again.
+        sleep(SECOND).await;
     }
 }
 

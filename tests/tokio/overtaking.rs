@@ -173,3 +173,22 @@ async fn an_overtaken_waiter_counts_in_full_in_the_fixed_window_that_releases_it
     limiter.set_quota("10/s fixed".parse().unwrap()).unwrap();
     assert_eq!((waiter.await, limiter.available()), (1000, 7));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_later_waiter_that_would_leave_a_debt_does_not_pass_one_that_is_due() {
+    let limiter = limiter("4/s smooth burst 8");
+    limiter.charge(1).unwrap();
+    let first = crate::unpolled(limiter.acquire_async(5));
+    limiter.refund(9);
+    let _second = crate::unpolled(limiter.acquire_async(21));
+    assert_eq!(first.await, Ok(ms(0)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_queue_for_a_warm_up_is_not_beyond_the_horizon() {
+    let limiter = limiter("80/s warmup 1s");
+    limiter.pause_for(ms(1600)).unwrap();
+    let _reserved = [5, 27].map(|permits| limiter.reserve(permits).unwrap());
+    let waits = [2, 5, 26, 2].map(|permits| limiter.acquire_async(permits));
+    assert!(futures_util::future::join_all(waits).await.iter().all(Result::is_ok));
+}

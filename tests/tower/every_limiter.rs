@@ -84,7 +84,8 @@ async fn bans<K>(limiter: &impl Limiter<K>, key: &K) {
 async fn rehearses<K: Sync>(limiter: &impl Limiter<K>, key: &K) {
     let (start, mut waits) = (Instant::now(), Vec::new());
     for cost in [10, 2, 2, 2] {
-        let receipt = limiter.rehearse_async(key, cost, SECOND * 5).await;
+        let receipt =
+            limiter.rehearse_async(key, cost, WaitOptions::new().with_max_wait(SECOND * 5)).await;
         waits.push(receipt.result().ok().map(|()| receipt.waited().as_secs()));
     }
     assert_eq!((waits, start.elapsed()), (vec![Some(0), Some(2), Some(4), None], Duration::ZERO));
@@ -161,4 +162,27 @@ async fn a_redis_limiter() {
 async fn a_redis_plan_limiter() {
     let server = Server::start();
     check(|| MockTime::new(&server).plan_limiter(), (7, plan(QUOTA))).await;
+}
+
+#[tokio::test]
+async fn a_receipt_from_a_window_that_is_over_gives_nothing_to_a_longer_one() {
+    async fn check<K>(
+        limiter: &impl Limiter<K>,
+        key: &K,
+        clock: &ManualClock,
+        lengthen: impl Fn(),
+    ) {
+        let receipt = limiter.spend_async(key, 3, WaitOptions::new()).await;
+        clock.advance(SECOND * 60);
+        limiter.spend_async(key, 7, WaitOptions::new()).await.result().unwrap();
+        lengthen();
+        limiter.cancel_async(key, receipt).await.unwrap();
+        assert_eq!(limiter.spend_async(key, 0, WaitOptions::new()).await.balances()[0].used(), 7);
+    }
+    let [minute, day] = ["10/min fixed", "1000/day fixed"].map(|text| text.parse().unwrap());
+    let clock = ManualClock::new();
+    let single = RateLimiter::with_clock(minute, clock.clone());
+    check(&single, &Global, &clock, || single.set_quota(day).unwrap()).await;
+    let keyed = KeyedLimiter::with_clock(minute, clock.clone()).unwrap();
+    check(&keyed, &1, &clock, || keyed.set_quota(day).unwrap()).await;
 }
