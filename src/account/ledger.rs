@@ -123,8 +123,8 @@ impl Account {
             let permits = if quota.meter.counts_calls { calls } else { cost };
             let paid = match self.view(id, quota, now) {
                 View::Steady(steady) if permits > 0 => {
-                    let at = steady.payment_time(paid_at.max(self.rested_at), now.steady);
-                    steady.pay(permits, at, self.floor_of(quota))
+                    let since = paid_at.max(self.rested_at);
+                    steady.pay(permits, since, now.steady, self.floor_of(quota))
                 }
                 View::Windows(windows) if permits > 0 && windows.are_too_many() => {
                     let merged = windows.merge_and_pay(permits);

@@ -153,7 +153,7 @@ impl Account {
             both.sort_by(|a, b| slot_order(&a.quota.quota, &b.quota.quota));
             let [slower, faster] = both;
             let amount = faster.read(at).deficit_in(slower.quota.rules.permit_units());
-            let raised = Count { tally: Tally { at, amount }, ..slower.clone() };
+            let raised = Count { tally: Tally { at, amount }, fraction: 0, ..slower.clone() };
             match amount > slower.tally.amount {
                 true if raised.read(at).is_in_debt() => faster,
                 true => raised,

@@ -61,19 +61,26 @@ impl<'a> Steady<'a> {
     /// The time of a payment that is to be dated `since`. It is not before the last payment. Nor is it before
     /// `now` if the count was still draining at a higher rate than the caller's: a waiter's request fits only
     /// from when it is due, and any earlier it would look like a debt, which keeps that rate.
-    pub(super) fn payment_time(&self, since: Timestamp, now: Timestamp) -> Timestamp {
+    fn payment_time(&self, since: Timestamp, now: Timestamp) -> Timestamp {
         let Some(count) = self.count else { return since };
         let lowers_rate =
             !Arc::ptr_eq(self.drain, self.caller) && count.read(since).deficit_units() > 0;
         count.tally.at.max(if lowers_rate { now } else { since })
     }
 
-    /// The count after a payment of `permits` as of `at`. It is first raised to what a pause has left used,
-    /// which is how an unused bucket reads under the rules `floor`.
+    /// The count after a payment of `permits` that is dated `since`. It is first raised to what a pause has left
+    /// used, which is how an unused bucket reads under the rules `floor`. If it is empty `now`, a new count begins.
     ///
     /// The count takes the caller's rate, unless it is above the caller's burst. Otherwise one charge
     /// after a downgrade would leave the whole count to be earned back at the lower rate.
-    pub(super) fn pay(&self, permits: u64, at: Timestamp, floor: Option<Rules>) -> Count {
+    pub(super) fn pay(
+        &self,
+        permits: u64,
+        since: Timestamp,
+        now: Timestamp,
+        floor: Option<Rules>,
+    ) -> Count {
+        let at = self.payment_time(since, now);
         let (tick, seen) = (at.as_nanos(), self.rules.read(self.state, at.as_nanos()));
         let (quota, floor) =
             if seen.is_in_debt() { (self.drain, None) } else { (self.caller, floor) };
@@ -82,12 +89,13 @@ impl<'a> Steady<'a> {
         let permit_units = quota.rules.permit_units();
         let least_units = floor.map_or(0, |rules| rules.read(State::at(0), tick).deficit_units());
         let used_units = quota.rules.read(state, tick).deficit_in(permit_units);
-        let fraction = if least_units > used_units { 0 } else { fraction };
+        let fraction =
+            if least_units > used_units || seen.deficit_units() == 0 { 0 } else { fraction };
         let amount =
             used_units.max(least_units).saturating_add(permits.saturating_mul(permit_units));
         let new = Count::begin(self.id, quota, Tally { at, amount }, self.count);
-        let continued = self.count.filter(|_| seen.deficit_units() > 0);
-        let (fraction, serial) = continued.map_or((0, new.serial), |it| (fraction, it.serial));
+        let is_in_use = self.rules.read(self.state, now.as_nanos()).deficit_units() > 0;
+        let serial = self.count.filter(|_| is_in_use).map_or(new.serial, |it| it.serial);
         Count { fraction, serial, ..new }
     }
 }

@@ -199,8 +199,9 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
         let Standing { is_first, next_event_at, .. } = standing;
         let (arrival, due) = (self.places[0].arrival, now.after(forecast.wait()));
         let (deadline, is_shut) = (arrival.after(self.max_wait), forecast.wait() == Duration::MAX);
-        // A copy may only seem to have enough for everyone, so a waiter that has a place keeps it.
-        let may_go = may_go && (is_first || is_arrival || forecast.stale_after.is_none());
+        // A copy may only seem to have enough for everyone, so a waiter that has a place and can wait keeps it.
+        let keeps_place = forecast.stale_after.is_some() && !is_arrival && now < deadline;
+        let may_go = may_go && (is_first || !keeps_place);
 
         // Behind others, a later forecast may count those who came since, and so is no ground for a refusal.
         let is_hopeless = (is_first || is_arrival) && !is_shut && due > deadline;

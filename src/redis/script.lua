@@ -234,7 +234,7 @@ while next_quota < #call do
     local dated = own_rate > rate and used > (paid_at - time) * own_rate and now or paid_at
     dated = dated > time and dated or time
     seen, least_now = used - (dated - time) * drain, dated >= pause_end and least - (dated - pause_end) * rate or 0
-    rate, serial = seen > burst and drain or rate, seen > 0 and own_serial or serial
+    rate, serial = seen > burst and drain or rate, used > (now - time) * drain and own_serial or serial
     seen = seen > least_now and seen or least_now
     used, time = (seen > 0 and seen or 0) + amount + batch * unit, dated
   end

@@ -79,7 +79,10 @@ impl Key {
             let wait = denied.retry_after().unwrap_or_default();
             if arrival.until(memory.now()) >= options.max_wait() {
                 return (receipt, waited);
-            } else if is_guess && let Err(denied) = memory.note_first_refusal(cost, wait) {
+            } else if is_guess
+                && wait <= options.max_wait()
+                && let Err(denied) = memory.note_first_refusal(cost, wait)
+            {
                 return (Ok(memory.refuse_waiter(cost, denied)), waited);
             } else if wait == MICROSECOND {
                 // The copy counts nanoseconds, and may have the permits a moment before the server does.

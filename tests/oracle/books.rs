@@ -300,6 +300,11 @@ impl Books {
         }
     }
 
+    /// Takes `permits` off the count of `limit` alone, and not off other calendars' windows.
+    pub fn lower_own(&mut self, side: Side, limit: &Limit, permits: u64, now: Nanos) {
+        self.own(limit).lower(side, now, limit.price(permits, 0));
+    }
+
     /// Gives some of a payment back, to the counts that it paid into and to no later ones. The least use
     /// gets it unless a later count surely began, and the most use unless one may have.
     pub fn give_back(&mut self, limits: &[Limit], paid: Payment, now: Nanos) {

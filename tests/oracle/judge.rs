@@ -253,6 +253,12 @@ impl<'a> Judge<'a> {
             }
             (Verb::Unreserve(_), Ok(_)) => {}
             (Verb::Charge(permits), Ok(_)) => self.charge(call, permits),
+            // While new keys start empty, a refund to one needs a place under the cap.
+            (Verb::Refund(permits), Ok(_))
+                if self.may_lack_room(index) && self.unused.is_in_use(MOST, now) =>
+            {
+                self.refund(call, permits, LEAST)
+            }
             (Verb::Refund(permits), Ok(_)) => _ = BOTH.map(|side| self.refund(call, permits, side)),
             (Verb::Pause(length), Ok(_)) => {
                 pause(&mut self.keys[index].books, length, now);
@@ -459,7 +465,12 @@ impl<'a> Judge<'a> {
         } else if self.script.kind == Kind::Redis {
             key.books.give_back(&payer.terms.limits, Payment { permits, calls, ..paid }, now);
         } else if !limit.id.is_window || now < limit.window_end(paid.at[MOST]) {
-            _ = BOTH.map(|side| self.refund(call, permits, side));
+            if limit.id.is_window && self.script.kind == Kind::Keyed {
+                key.books.lower_own(MOST, limit, permits, now);
+            } else {
+                self.refund(call, permits, MOST);
+            }
+            self.refund(call, permits, LEAST);
         }
     }
 

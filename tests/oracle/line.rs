@@ -137,7 +137,8 @@ impl Judge<'_> {
         let granted = &line.waiters[line.index_of(call)];
         for other in line.waiters.iter().filter(|it| !it.is_neglected && it.number != call.number) {
             let is_passed = other.goes_before(granted) && self.turn(key, other)[LEAST] > self.now;
-            ensure!(unless is_passed && other.may_step_out, !is_passed, "waiters go in order", "#{} is passed", other.number);
+            let is_misled = granted.began == self.now && self.may_be_stale(call);
+            ensure!(unless is_passed && (other.may_step_out || is_misled), !is_passed, "waiters go in order", "#{} is passed", other.number);
         }
     }
 
