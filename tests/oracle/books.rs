@@ -399,6 +399,11 @@ impl Books {
         self.counts.push(lapsing);
     }
 
+    /// After a change to a window, makes the side with the least use also pay a debt soonest.
+    pub fn order_allowances(&mut self) {
+        self.counts[0].rate.sort_by(|a, b| b.cmp(a));
+    }
+
     /// A key keeps its windows through a change to another of the same period.
     pub fn keep_windows(&mut self, new: &Limit, now: Nanos) {
         self.counts.retain(|count| count.left(MOST, now, 0) > 0);
@@ -440,9 +445,7 @@ impl Books {
                 let count = &mut self.counts[0];
                 count.rate = BOTH.map(|side| count.rate[side].max(count.used[side]));
             }
-            // The side with the least use must also pay a debt soonest.
-            self.counts[0].rate.sort_by(|a, b| b.cmp(a));
-            return;
+            return self.order_allowances();
         }
         self.counts = vec![Count { payer: new.clone(), ..self.counts[index].clone() }];
     }

@@ -496,6 +496,8 @@ impl<'a> Judge<'a> {
                 }
                 if new.id.is_window && self.script.kind == Kind::Single {
                     books.keep_one_window(new);
+                } else if new.id.is_window {
+                    books.order_allowances();
                 }
             }
         }
