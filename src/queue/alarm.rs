@@ -20,6 +20,7 @@ const OS_MARGIN: Duration = Duration::from_micros(100);
 /// its waker from inside `poll` cannot make the alarm set itself again and again.
 struct Bell<C> {
     queue: Weak<Queue<C>>,
+    at: Timestamp,
     /// Relaxed: it publishes nothing, and only decides who rings.
     state: AtomicU8,
 }
@@ -46,7 +47,7 @@ impl<C: Clock> Queue<C> {
 
     /// Makes `sleep` the alarm, unless it is over already. Says whether the alarm is set.
     fn start(self: &Arc<Self>, mut sleep: Sleep, at: Timestamp, now: Timestamp) -> bool {
-        let bell = Arc::new(Bell { queue: Arc::downgrade(self), state: STARTING.into() });
+        let bell = Arc::new(Bell { queue: Arc::downgrade(self), at, state: STARTING.into() });
         let waker = Waker::from(Arc::clone(&bell));
         if sleep.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
             return false;
@@ -103,7 +104,8 @@ impl<C: Clock> Wake for Bell<C> {
         if self.state.swap(WOKEN, Relaxed) == SET
             && let Some(queue) = self.queue.upgrade()
         {
-            let _dropped_after_the_lock = lock(&queue.alarm).set.take();
+            // A sleep that was replaced may wake as it is dropped, as JavaScript's do. Its successor must stay.
+            let _dropped_after_the_lock = lock(&queue.alarm).set.take_if(|(at, _)| *at == self.at);
             queue.pass_late_waiters();
         }
     }

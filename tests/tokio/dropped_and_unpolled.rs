@@ -3,7 +3,8 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Poll, Waker};
 
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, poll, stream};
@@ -275,4 +276,44 @@ fn an_unpolled_waiter_is_passed_after_the_runtime_that_set_the_alarm_is_gone() {
         });
         assert!(is_served || futures_executor::block_on(third).is_ok());
     });
+}
+
+/// It stands still, and counts its sleeps. Each wakes its waker when it is dropped, as JavaScript's timers do.
+#[derive(Clone, Debug, Default)]
+struct WakesOnDrop(Arc<AtomicUsize>);
+
+struct Farewell(Option<Waker>);
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Clock for WakesOnDrop {
+    fn now(&self) -> Timestamp {
+        Timestamp::default()
+    }
+
+    fn sleep_until_async(
+        &self,
+        _: Timestamp,
+    ) -> Option<std::pin::Pin<Box<dyn Future<Output = ()> + Send>>> {
+        // Past this, the sleeps are silent, so that a fault fails the test and does not overflow the stack.
+        let (is_silent, mut farewell) = (self.0.fetch_add(1, Relaxed) > 20, Farewell(None));
+        Some(Box::pin(poll_fn(move |context| {
+            let Farewell(waker) = &mut farewell;
+            *waker = Some(context.waker().clone()).filter(|_| !is_silent);
+            Poll::Pending
+        })))
+    }
+}
+
+#[test]
+fn an_alarm_that_is_replaced_does_not_set_off_its_successor() {
+    let clock = WakesOnDrop::default();
+    let limiter = RateLimiter::with_clock("1/s burst 1 initial 0".parse().unwrap(), clock.clone());
+    let _kept = [(); 2].map(|()| unpolled(limiter.acquire_async(1)));
+    limiter.set_rate(2.0).unwrap();
+    assert_eq!(clock.0.load(Relaxed), 3, "the first waiter's sleep, and two alarms");
 }
