@@ -15,7 +15,7 @@ use crate::units::{WaitInUnits, keep_as_a_branch};
 
 /// How many `pause` instructions a thread sits out after it loses a race. Each further loss in the same
 /// call doubles that, so a processor whose pauses are short still gets out of the winner's way.
-const FIRST_BACKOFF_PAUSES: u32 = 2;
+const FIRST_BACKOFF_PAUSES: u32 = 3;
 /// The same after a race for a lease. Its grants are so quick that the winner gains more from each pause.
 const LEASE_BACKOFF_PAUSES: u32 = 8;
 const MAX_BACKOFF_PAUSES: u32 = 64;
