@@ -234,8 +234,8 @@ impl Bucket {
 }
 
 impl PreparedQuota {
-    /// A bucket as the quota starts at `now`: empty for [`Quota::smooth`], with the permits of
-    /// [`Quota::with_initial`], or else full.
+    /// A bucket as the quota starts at `now`: empty for [`Quota::smooth`](crate::Quota::smooth), with the permits of
+    /// [`with_initial`](crate::Quota::with_initial), or else full.
     ///
     /// ```
     /// use tickbucket::{Quota, Timestamp};

@@ -46,7 +46,7 @@ pub(crate) type Sleep = Pin<Box<dyn Future<Output = ()> + Send>>;
 /// | `TokioClock` | tokio's clock, which a test can pause | none |
 ///
 /// For a clock of your own, [`now`](Self::now) is enough for every call that does not wait. One
-/// that has to wait is refused with [`Reason::CannotWait`] until the clock also has a sleep.
+/// that has to wait is refused with [`CannotWait`](crate::Reason::CannotWait) until the clock also has a sleep.
 ///
 /// ```
 /// use std::sync::Arc;
