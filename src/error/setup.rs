@@ -11,7 +11,9 @@ pub struct SetupError {
 }
 
 impl SetupError {
-    pub(crate) fn new(message: String) -> Self {
+    /// An error with this message, for an adapter of your own.
+    #[must_use]
+    pub fn new(message: String) -> Self {
         Self { message }
     }
 }

@@ -194,24 +194,23 @@ impl<C> KeyLedger<C> {
         mut visit: impl FnMut(&OpenKey<C>),
     ) {
         let old = std::mem::replace(self, Self::new(Arc::clone(timeline)));
-        let is_to_window = timeline.counted_rules().window.is_some();
+        let Timeline { rules, counted, plan, .. } = &*old.timeline;
+        // What every key lacks after a rate of zero is not use, so a fixed window does not take that over.
+        let absent = old.open_at(old.absent_offset, now.steady, now).account;
+        let lack = absent.counts.first().filter(|_| timeline.rules.window.is_some());
+        let unused_permits = lack.map_or(0, |count| count.used(now));
         let converted = |entry| {
-            let (mut key, Timeline { rules, counted, .. }) =
-                (old.open_at(entry, now.steady, now), &*old.timeline);
-            if timeline.rules.keeps_count() && !timeline.plan.is_clone_of(&old.timeline.plan) {
+            let mut key = old.open_at(entry, now.steady, now);
+            if timeline.rules.keeps_count() && !timeline.plan.is_clone_of(plan) {
+                key.account.subtract(counted, unused_permits, 0, now, |_, _| true);
                 key.account.change_quota(counted, rules, &timeline.plan, now);
             }
             key.account.counts.retain(|count| count.tally.amount > 0);
             key
         };
-        // Under a fixed window a key that is not held has used nothing, and nor has one that is no different.
-        self.absent_offset = timeline
-            .offset(&converted(old.absent_offset).account)
-            .filter(|_| !is_to_window)
-            .unwrap_or(0);
+        self.absent_offset = timeline.offset(&converted(old.absent_offset).account).unwrap_or(0);
         for entry in entries {
-            let key =
-                converted(if is_to_window && *entry == old.absent_offset { 0 } else { *entry });
+            let key = converted(*entry);
             visit(&key);
             *entry = self.close(key, now);
         }

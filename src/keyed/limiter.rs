@@ -248,7 +248,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     }
 
     /// Forgets what `key` has used, and any pause, so that it starts again as a new key. Its
-    /// waiters keep their places, and are served from the full bucket.
+    /// waiters keep their places.
     pub fn reset<Q: Hash + Eq + ?Sized>(&self, key: &Q)
     where
         K: Borrow<Q>,

@@ -384,8 +384,8 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
         let Shard { table, ledger, .. } = &mut *changing.shard;
         let Ok(mut held) = table.find_entry(hash, |(held, _)| held.borrow() == key) else { return };
 
-        let fresh =
-            OpenKey { account: Default::default(), ..ledger.open(Some(&held.get().1), now) };
+        let account = ledger.open(None, now).account;
+        let fresh = OpenKey { account, ..ledger.open(Some(&held.get().1), now) };
         ledger.forget(&held.get().1);
         let Some((queue, _)) = fresh.waiting.clone() else { return drop(held.remove()) };
         held.get_mut().1 = ledger.close(fresh, now);

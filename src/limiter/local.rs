@@ -35,7 +35,8 @@ const SEAT_GROWTH: u64 = 8;
 ///   requests for a packet's bytes are batched too. Without one, a handle makes the
 ///   shared check: at the default slack, below about 2.9 million permits a second, with a burst
 ///   under 64, under any policy but the token bucket, or when other handles have all there is.
-/// - A handle follows a change of quota or a pause once its batch is spent, however long that takes.
+/// - A handle follows a change of quota or a pause once its batch is spent, however long that takes. After a
+///   pause it makes the shared check for as long as the burst takes to refill.
 /// - Dropping it gives back its batch, unless the quota has changed or paused since it was taken.
 ///   That takes the lock that changes of quota use. A check never waits for it.
 ///
@@ -261,8 +262,12 @@ fn offered_seat(reading: &Reading<'_>, permits: u64) -> Option<(u64, bool)> {
     (1..=rule.lendable_permits).contains(&seat).then_some((seat, seat == rule.max_batch_permits))
 }
 
-/// The state after taking `permits` and a batch, if all of them are stored.
+/// The state after taking `permits` and a batch, if all of them are stored. There is no batch until the burst
+/// that a pause took is earned back: a refund could fill the bucket up to that floor beside the batch.
 fn take_stored(reading: &Reading<'_>, permits: u64, batch_permits: u64) -> Option<State> {
+    if reading.tick < reading.rules.unpaused_tick() {
+        return None;
+    }
     let total = permits.checked_add(batch_permits).filter(|total| *total <= reading.available())?;
     reading.take(total, Duration::ZERO).ok().map(|grant| grant.state)
 }

@@ -193,7 +193,7 @@ impl<C: Clock> Queue<C> {
     }
 
     /// Runs `work` under the lock, on behalf of the waiter that is `running`, if any. Then passes late
-    /// waiters, wakes a waiter that has become first, and brings the claim and the alarm up to date.
+    /// waiters, wakes one that has become first or no longer is, and brings the claim and the alarm up to date.
     fn with_line<T>(
         self: &Arc<Self>,
         running: Option<Ticket>,
@@ -209,6 +209,10 @@ impl<C: Clock> Queue<C> {
         locked.pass_late_waiters();
         if ![old_first, running].contains(&locked.line.first()) {
             locked.wake_first(1);
+        }
+        // One that has lost the front may still be first in another line, which must learn that it is held up.
+        if let Some(old_first) = old_first.filter(|it| Some(*it) != locked.line.first()) {
+            locked.wake(old_first);
         }
         locked.first().inspect(|first| first.publish(&self.claim));
         // Relaxed: the lock orders the stores.
@@ -252,12 +256,16 @@ impl<C: Clock> Locked<'_, C> {
         // Where a sleep moves the time there is no alarm, so every waiter has to watch the first.
         let count = if C::SLEEP_MOVES_TIME && count > 0 { usize::MAX } else { count };
         for ticket in self.line.front().take(count).collect::<Vec<_>>() {
-            if let Some(entry) = self.line.entry(ticket)
-                && let Some(waker) = entry.waker.take()
-            {
-                entry.expected_at = entry.expected_at.min(self.now);
-                self.to_wake.push(waker);
-            }
+            self.wake(ticket);
+        }
+    }
+
+    fn wake(&mut self, ticket: Ticket) {
+        if let Some(entry) = self.line.entry(ticket)
+            && let Some(waker) = entry.waker.take()
+        {
+            entry.expected_at = entry.expected_at.min(self.now);
+            self.to_wake.push(waker);
         }
     }
 

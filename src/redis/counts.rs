@@ -1,6 +1,6 @@
 //! From a value's records to the counts of an [`Account`], and back.
 //!
-//! A count points to a quota, and a record holds only a rate or an allowance. So a record is read with the
+//! A count points to a quota, and a record holds only a rate and a burst, or an allowance. So a record is read with the
 //! caller's quota where that fits, and with one that is made up for it otherwise.
 
 use std::sync::Arc;
@@ -101,6 +101,7 @@ impl Record {
             used: 0.0,
             time: 0.0,
             rate: if id.is_window { quota.permits.0 } else { rounded_up(quota.permits.0 * share) },
+            burst: if id.is_window { 0.0 } else { rounded_up(quota.burst() * period.ceil()) },
             calendar: quota.calendar().map_or(0, Calendar::fingerprint),
             next_seconds: 0,
         }
@@ -135,8 +136,9 @@ impl Record {
     fn count(&self, plan: &Plan) -> Option<Count> {
         let terms = plan.terms().map(|(id, quota)| (Self::empty(id, &quota.quota), quota));
         let alike = terms.filter(|(empty, _)| self.is_alike(empty));
-        let closest =
-            alike.max_by_key(|(it, _)| (it.calendar == self.calendar, it.rate == self.rate));
+        let closest = alike.max_by_key(|(it, _)| {
+            (it.calendar == self.calendar, it.rate == self.rate, it.burst == self.burst)
+        });
         let length = Duration::from_nanos((self.period * 1e3).round() as u64);
         let period = match closest {
             Some((_, quota)) => quota.meter.period,
@@ -150,10 +152,12 @@ impl Record {
         let meter = Meter { period, counts_calls: self.kind & COUNTS_CALLS > 0 };
 
         let quota = match closest.filter(|(it, _)| it.calendar == self.calendar) {
-            Some((it, quota)) if it.rate == self.rate => Arc::clone(quota),
+            Some((it, quota)) if (it.rate, it.burst) == (self.rate, self.burst) => {
+                Arc::clone(quota)
+            }
             Some((_, own)) if self.is_window() => Arc::new(self.window_quota(own.quota)?),
             _ if self.is_window() => Arc::new(self.foreign_window_quota(length)?),
-            _ => Arc::new(self.steady_quota()?),
+            same => Arc::new(self.steady_quota(same.filter(|(it, _)| it.rate == self.rate))?),
         };
         // Ten more bits keep the fraction of a unit that a rate such as 0.3 a second leaves.
         let scaled =
@@ -174,11 +178,20 @@ impl Record {
         Some(Count { id, quota, tally: Tally { at, amount }, fraction: 0, serial: self.serial })
     }
 
-    /// The burst is not stored. It is taken to be a period's permits, or what is used if that is more.
-    fn steady_quota(&self) -> Option<PreparedQuota> {
-        let quota = Quota::from_rate((self.rate / self.unit() * 1e6).clamp(1e-8, 1e12)).ok()?;
-        let burst = self.rate.max(self.used / self.unit()).ceil() as u64;
-        quota.try_with_burst(burst).unwrap_or(quota).prepare_for_plan().ok()
+    /// It pays later, since only that policy can have any burst. It has the very rate of a caller's quota that
+    /// has the `same_rate`, so that neither looks higher.
+    fn steady_quota(
+        &self,
+        same_rate: Option<(Self, &Arc<PreparedQuota>)>,
+    ) -> Option<PreparedQuota> {
+        let per_second = (self.rate / self.unit() * 1e6).clamp(1e-8, 1e12);
+        let quota = Quota::smooth(same_rate.map_or(per_second, |(_, it)| it.quota.rate())).ok()?;
+        let (permits, window) = (self.burst / self.unit(), self.burst / self.rate / 1e6);
+        let stored = match permits.fract() {
+            0.0 => quota.try_with_burst(permits as u64),
+            _ => quota.with_burst_window(Duration::try_from_secs_f64(window).ok()?),
+        };
+        stored.unwrap_or(quota).prepare_for_plan().ok()
     }
 
     fn window_quota(&self, boundaries: Quota) -> Option<PreparedQuota> {

@@ -22,8 +22,6 @@ const BUCKET_BYTES: usize = TERMS_BYTES + 8;
 #[derive(Clone, Copy)]
 struct Bucket {
     record: Record,
-    /// In the record's units.
-    burst: f64,
     /// A window's start, and the end of the window after it.
     start: f64,
     next_end: f64,
@@ -41,8 +39,9 @@ pub(super) fn convert(stored: &[u8], plan: &Plan, now: f64, serial: u32) -> Opti
 
     // The plan's buckets take a slot each, in the order of a plan's quotas. A remembered one joins every slot.
     let remembered = buckets.split_off(planned.min(buckets.len()).min(MAX_QUOTAS));
-    buckets
-        .sort_by(|a, b| a.record.rate.total_cmp(&b.record.rate).then(a.burst.total_cmp(&b.burst)));
+    buckets.sort_by(|Bucket { record: a, .. }, Bucket { record: b, .. }| {
+        a.rate.total_cmp(&b.rate).then(a.burst.total_cmp(&b.burst))
+    });
     let mut alike = BTreeMap::<_, Vec<Vec<Bucket>>>::new();
     let id = |bucket: &Bucket| (bucket.record.kind, bucket.record.period.to_bits());
     for bucket in buckets {
@@ -76,7 +75,11 @@ fn read_text(text: &[u8]) -> Option<Bucket> {
     let plain = (cost / 1000.001).round() * 1e3;
     let is_stretched =
         cost.fract() > 0.0 && (plain * 1.000_001 + 0.002 - cost).abs() <= cost * 1e-15;
-    Bucket::new(0, [if is_stretched { plain } else { cost }, cost, rate, cost], used, at)
+    let mut bucket =
+        Bucket::new(0, [if is_stretched { plain } else { cost }, cost, rate, 0.0], used, at)?;
+    // It has no burst, so none of its use is known to be owed.
+    bucket.record.burst = bucket.record.used;
+    Some(bucket)
 }
 
 /// The buckets, how many of them are the plan's, and the end of the pause.
@@ -111,16 +114,25 @@ impl Bucket {
     fn new(flags: u8, [period, cost, rate, burst]: [f64; 4], used: f64, at: f64) -> Option<Self> {
         let flag = |old: u8, new: u8| if flags & old > 0 { new } else { 0 };
         let kind = flag(2, WINDOW) + flag(4, COUNTS_CALLS) + flag(16, MONTHS);
-        let mut record =
-            Record { kind, period, serial: 1, used, time: at, rate, calendar: 0, next_seconds: 0 };
+        let mut record = Record {
+            kind,
+            period,
+            serial: 1,
+            used,
+            time: at,
+            rate,
+            burst,
+            calendar: 0,
+            next_seconds: 0,
+        };
         let (scale, start) = (record.unit() / cost, (at / period).floor() * period);
         // A cost with a fraction left each sum a hair off.
         let (permits, whole) = (used / cost, (used / cost).round());
         let is_whole = (permits - whole).abs() <= (permits * 1e-12).min(1e-6);
         record.used = if is_whole { whole * record.unit() } else { used * scale };
-        record.rate = rounded_up(rate * scale);
+        (record.rate, record.burst) = (rounded_up(rate * scale), rounded_up(burst * scale));
         if record.is_window() {
-            (record.rate, record.time) = (burst, start + period);
+            (record.rate, record.burst, record.time) = (burst, 0.0, start + period);
         }
 
         let is_sound = flags < 32
@@ -132,7 +144,7 @@ impl Bucket {
             && (0.0..FOREVER_MICROS).contains(&(burst / cost))
             && cost > 0.0
             && (!record.is_window() || cost == 1.0 && (burst / period / rate - 1.0).abs() < 1e-9);
-        is_sound.then_some(Self { record, burst: burst * scale, start, next_end: record.time })
+        is_sound.then_some(Self { record, start, next_end: record.time })
     }
 
     /// Gives a calendar's window the calendar of the quota in `plan` that has the same window, if there is one.
@@ -156,8 +168,8 @@ impl Bucket {
         };
         // As after a payment, a steady count has the earlier plan's rate only while it is above the burst.
         let (new, old) = (self.record, &mut same.record);
-        if new.is_window() || new.used > old.used.max(same.burst) {
-            old.rate = old.rate.max(new.rate);
+        if new.rate > old.rate && (new.is_window() || new.used > old.used.max(old.burst)) {
+            (old.rate, old.burst) = (new.rate, new.burst);
         }
         old.used = old.used.max(new.used);
     }

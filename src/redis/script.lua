@@ -13,7 +13,7 @@ local pack, unpack, sub = struct.pack, struct.unpack, string.sub
 
 local TAKE, LOOK, CHARGE, REFUND, RETURN, PAUSE, RESUME, REPLACE, PLAIN_TRY = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local DONE, REFUSED, NEEDS_CONVERSION, WRONG_WINDOW = 0, 1, 2, 3
-local REPLY, COUNT, COUNT_BYTES, CALL_BYTES, QUOTA_BYTES = '<Bdd', '<BdI4dddI4I4d', 53, 38, 57
+local REPLY, COUNT, COUNT_BYTES, CALL_BYTES, QUOTA_BYTES = '<Bdd', '<BdI4ddddI4I4d', 61, 38, 57
 
 local call, clock = ARGV[1], redis.call('TIME')
 local now, stored = clock[1] * 1e6 + clock[2], redis.call('GET', KEYS[1]) or 'tb4 \0'
@@ -25,22 +25,24 @@ local quotas = (#call - CALL_BYTES) / QUOTA_BYTES
 if string.byte(call) == PLAIN_TRY and head == 'tb4 \0' and #stored == 5 + quotas * COUNT_BYTES then
   local value, expiry, old_expiry, has_steady = head, 0, 0, false
   for index = 0, quotas - 1 do
-    local kind, period, rate, amount, limit = unpack('<Bdddd', call, CALL_BYTES + 1 + index * QUOTA_BYTES)
+    local kind, period, rate, amount, limit, burst = unpack('<Bddddd', call, CALL_BYTES + 1 + index * QUOTA_BYTES)
     -- With no calendar, the two numbers of four bytes are zero, and are quicker to pass as one double.
-    local its_kind, its_period, serial, used, time, its_rate, _, check =
-      unpack('<BdI4ddddd', stored, 6 + index * COUNT_BYTES)
-    local id, left, new_time, old_end, new_end = (kind + 1) * period * (period % 1 + 1) * serial, used, time, time, time
+    local its_kind, its_period, serial, used, time, its_rate, its_burst, _, check =
+      unpack('<BdI4dddddd', stored, 6 + index * COUNT_BYTES)
+    local id = (kind + 1) * period * (period % 1 + 1) * serial * (burst + 1)
+    local left, new_time, old_end, new_end = used, time, time, time
     if kind < 32 then
       left, new_time, has_steady = used - (now - time) * rate, now, true
       old_end, new_end = time + used / rate + 3e3, now + (left + amount) / rate + 3e3
     end
-    if its_kind ~= kind or its_period ~= period or its_rate ~= rate or check ~= id * (used + 1) * time * rate
-      or (now < time) == (kind < 32) or left <= 0 or left > limit then
+    if its_kind ~= kind or its_period ~= period or its_rate ~= rate or its_burst ~= burst
+      or check ~= id * (used + 1) * time * rate or (now < time) == (kind < 32) or left <= 0 or left > limit then
       expiry = -1
       break
     end
     used = left + amount
-    value = value .. pack('<BdI4ddddd', kind, period, serial, used, new_time, rate, 0, id * (used + 1) * new_time * rate)
+    check = id * (used + 1) * new_time * rate
+    value = value .. pack('<BdI4dddddd', kind, period, serial, used, new_time, rate, burst, 0, check)
     expiry, old_expiry = new_end > expiry and new_end or expiry, old_end > old_expiry and old_end or old_expiry
   end
   if expiry > 0 and expiry - expiry % 1e6 == old_expiry - old_expiry % 1e6 then
@@ -56,8 +58,9 @@ local MAX_DATING, PAUSE_MEMORY, MARK_GRACE, MAX_MARK_LIFE = 3e3, 60e6, 20e3, 3.1
 
 -- Gives a count's check, and the time until which the count must be kept. The check is a product, so that a
 -- change to any one field shows, however small that field is beside the others.
-local function seal(kind, period, serial, used, time, rate, calendar, length)
-  local check = (kind + 1) * period * (period % 1 + 1) * serial * (used + 1) * time * rate * (calendar + length + 1)
+local function seal(kind, period, serial, used, time, rate, burst, calendar, length)
+  local id = (kind + 1) * period * (period % 1 + 1) * serial * (burst + 1)
+  local check = id * (used + 1) * time * rate * (calendar + length + 1)
   if kind < 32 then
     return check, time + used / rate + 3e3
   end
@@ -117,8 +120,9 @@ paid_at = paid_at < now and math.min(math.max(paid_at, now - MAX_DATING, pause_e
 local rest, rest_first, counts, expiry, batch = value, first, '', 0, 0
 local is_final, is_refused, wait = verb <= LOOK and now < pause_end, false, 0
 while next_quota < #call do
-  -- `rate` is a window's allowance. `amount` is what to pay or give back, which may be paid only if the count
-  -- is at most `limit`. `least` is what a pause leaves used. `serial` is that of a new count, or of a receipt.
+  -- `rate` is a window's allowance, whose `burst` is 0. `amount` is what to pay or give back, which may
+  -- be paid only if the count is at most `limit`. `least` is what a pause leaves used. `serial` is that of a new
+  -- count, or of a receipt.
   local kind, period, rate, amount, limit, burst, least, serial, calendar
   kind, period, rate, amount, limit, burst, least, serial, calendar, next_quota =
     unpack('<BddddddI4I4', call, next_quota)
@@ -136,14 +140,14 @@ while next_quota < #call do
 
   -- Take the counts of this period out of `rest`: the quota's own, and any `foreign` windows, which are those of
   -- other calendars.
-  local used, time, own_rate, own_serial, own_length = 0, window_end or paid_at, rate, 0, 0
+  local used, time, own_rate, own_burst, own_serial, own_length = 0, window_end or paid_at, rate, burst, 0, 0
   local foreign, foreign_used, has_others = nil, 0, false
   local at = rest_first
   while at < #rest do
-    local its_kind, its_period, its_serial, its_used, its_time, its_rate, its_calendar, its_length, check, after =
-      unpack(COUNT, rest, at)
+    local its_kind, its_period, its_serial, its_used, its_time, its_rate, its_burst, its_calendar, its_length,
+      check, after = unpack(COUNT, rest, at)
     local right_check, kept_until =
-      seal(its_kind, its_period, its_serial, its_used, its_time, its_rate, its_calendar, its_length)
+      seal(its_kind, its_period, its_serial, its_used, its_time, its_rate, its_burst, its_calendar, its_length)
     if check ~= right_check then
       error('DAMAGED')
     end
@@ -152,6 +156,7 @@ while next_quota < #call do
     -- A lone steady quota takes over the key's only count, whatever its period.
     if its_period ~= period and is_lone == 1 and kind + its_kind == 0 and #rest - rest_first < COUNT_BYTES then
       its_used, its_rate = its_used * ceil(period) / ceil(its_period), its_rate * ceil(period) / ceil(its_period)
+      its_burst = its_burst * ceil(period) / ceil(its_period)
       its_period, its_rate = period, its_rate % 1 == 0 and its_rate or its_rate * (1 + 2 ^ -40)
     end
 
@@ -159,7 +164,8 @@ while next_quota < #call do
     if not is_found then
       has_others = has_others or now < kept_until
     elseif its_calendar == calendar then
-      used, time, own_rate, own_serial, own_length = its_used, its_time, its_rate, its_serial, its_length
+      used, time, own_rate, own_burst = its_used, its_time, its_rate, its_burst
+      own_serial, own_length = its_serial, its_length
     else
       local passed = math.max(floor((now - its_time) / (its_length > 0 and its_length * 1e6 or period)) + 1, 0)
       local left = its_used - passed * its_rate
@@ -198,7 +204,7 @@ while next_quota < #call do
     if verb == REFUND or own_serial == serial and passed == 0 then
       used, amount = used - math.min(amount, left), amount - left
     end
-    rate, serial, length = own_rate, own_serial, passed > 0 and own_length or length
+    rate, burst, serial, length = own_rate, own_burst, own_serial, passed > 0 and own_length or length
   elseif window_end then
     local room = limit - left - (verb == CHARGE and 0 or foreign_used)
     is_final = is_final or room < 0
@@ -229,12 +235,15 @@ while next_quota < #call do
     end
     batch = verb == TAKE and extra > 0 and math.min(extra, floor(room / unit)) or 0
 
-    -- The payment gives the count the caller's rate, unless the count is above the caller's burst. It is dated,
+    -- The payment gives the count the caller's rate and burst, unless the count is above that burst. It is dated,
     -- unless it lowers the rate, and never before the last one.
     local dated = own_rate > rate and used > (paid_at - time) * own_rate and now or paid_at
     dated = dated > time and dated or time
     seen, least_now = used - (dated - time) * drain, dated >= pause_end and least - (dated - pause_end) * rate or 0
-    rate, serial = seen > burst and drain or rate, used > (now - time) * drain and own_serial or serial
+    serial = used > (now - time) * drain and own_serial or serial
+    if seen > burst and own_rate > rate then
+      rate, burst = own_rate, own_burst
+    end
     seen = seen > least_now and seen or least_now
     used, time = (seen > 0 and seen or 0) + amount + batch * unit, dated
   end
@@ -245,16 +254,17 @@ while next_quota < #call do
     for _, its in ipairs(foreign) do
       local given = verb == REFUND and math.max(math.min(amount, its.left), 0) or 0
       its.used, amount = its.used - given, amount - given
-      local check = seal(kind, period, its.serial, its.used, its.time, its.rate, its.calendar, its.length)
-      rest = rest .. pack(COUNT, kind, period, its.serial, its.used, its.time, its.rate, its.calendar, its.length, check)
+      local check = seal(kind, period, its.serial, its.used, its.time, its.rate, 0, its.calendar, its.length)
+      rest = rest
+        .. pack(COUNT, kind, period, its.serial, its.used, its.time, its.rate, 0, its.calendar, its.length, check)
     end
   end
   -- An empty steady count is kept for a moment, so that no waiter is dated before its last payment.
   if used > 0 or own_serial > 0 and not window_end then
     -- Under another calendar, a debt is paid by windows of this `length`. A long debt gets the average.
     length = used > 2 * rate and 0 or length
-    local check, kept_until = seal(kind, period, serial, used, time, rate, calendar, length)
-    counts = counts .. pack(COUNT, kind, period, serial, used, time, rate, calendar, length, check)
+    local check, kept_until = seal(kind, period, serial, used, time, rate, burst, calendar, length)
+    counts = counts .. pack(COUNT, kind, period, serial, used, time, rate, burst, calendar, length, check)
     expiry = kept_until > expiry and kept_until or expiry
   end
 end
@@ -280,8 +290,8 @@ end
 if rest_first < #rest then
   local others = {}
   for at = rest_first, #rest, COUNT_BYTES do
-    local kind, period, serial, used, time, rate, calendar, length, check = unpack(COUNT, rest, at)
-    local right_check, kept_until = seal(kind, period, serial, used, time, rate, calendar, length)
+    local kind, period, serial, used, time, rate, burst, calendar, length, check = unpack(COUNT, rest, at)
+    local right_check, kept_until = seal(kind, period, serial, used, time, rate, burst, calendar, length)
     if check ~= right_check then
       error('DAMAGED')
     end

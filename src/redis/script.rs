@@ -127,7 +127,7 @@ impl Call {
             bytes.push(record.kind);
             put(
                 &mut bytes,
-                &[record.period, record.rate, amount, limit, burst, least],
+                &[record.period, record.rate, amount, limit, record.burst, least],
                 &[serial, record.calendar],
             );
 

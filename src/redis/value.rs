@@ -44,6 +44,8 @@ pub(super) struct Record {
     pub(super) time: f64,
     /// The units that a steady count earns in a microsecond, or a window's allowance.
     pub(super) rate: f64,
+    /// In units, the burst of the quota that has that rate. Zero for a window.
+    pub(super) burst: f64,
     /// The fingerprint of a window's calendar, or zero.
     pub(super) calendar: u32,
     /// The length of the windows after this one, for callers who do not know its calendar. Zero is `period`.
@@ -64,9 +66,10 @@ impl Value {
         }
         while !bytes.0.is_empty() {
             let (kind, period, serial) = (bytes.u8()?, bytes.f64()?, bytes.u32()?);
-            let ([used, time, rate], calendar) = (bytes.f64s()?, bytes.u32()?);
+            let ([used, time, rate, burst], calendar) = (bytes.f64s()?, bytes.u32()?);
             let next_seconds = bytes.u32()?;
-            let record = Record { kind, period, serial, used, time, rate, calendar, next_seconds };
+            let record =
+                Record { kind, period, serial, used, time, rate, burst, calendar, next_seconds };
             bytes.f64().filter(|check| *check == record.check())?;
             value.records.push(record);
         }
@@ -81,7 +84,11 @@ impl Value {
         for it in &self.records {
             bytes.push(it.kind);
             put(&mut bytes, &[it.period], &[it.serial]);
-            put(&mut bytes, &[it.used, it.time, it.rate], &[it.calendar, it.next_seconds]);
+            put(
+                &mut bytes,
+                &[it.used, it.time, it.rate, it.burst],
+                &[it.calendar, it.next_seconds],
+            );
             put(&mut bytes, &[it.check()], &[]);
         }
         bytes
@@ -103,10 +110,10 @@ impl Record {
 
     /// The factors are in the order of `seal` in the script, so that both round alike.
     fn check(&self) -> f64 {
-        let Self { period, used, time, rate, .. } = *self;
+        let Self { period, used, time, rate, burst, .. } = *self;
         let [kind, serial, calendar, next] =
             [self.kind.into(), self.serial, self.calendar, self.next_seconds].map(f64::from);
-        let id = (kind + 1.0) * period * (period.fract() + 1.0) * serial;
+        let id = (kind + 1.0) * period * (period.fract() + 1.0) * serial * (burst + 1.0);
         id * (used + 1.0) * time * rate * (calendar + next + 1.0)
     }
 }

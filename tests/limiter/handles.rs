@@ -27,6 +27,23 @@ fn a_handle_takes_a_batch_and_gives_back_what_is_left() {
 }
 
 #[test]
+fn a_batch_and_a_refund_bring_back_nothing_that_a_pause_took() {
+    let (limiter, clock) = limiter(LENDING);
+    limiter.pause_for(SECOND).unwrap();
+    clock.advance(SECOND + ms(99));
+    let mut local = limiter.local();
+    local.try_acquire_n(4).unwrap();
+    limiter.refund(50);
+    assert_eq!(passes(&limiter, 200) + drain(&mut local), 100);
+
+    clock.advance(HOUR);
+    limiter.local().try_acquire().unwrap();
+    let mut local = limiter.local();
+    local.try_acquire().unwrap();
+    assert_eq!(limiter.available(), 1600 - 2 - 25);
+}
+
+#[test]
 fn a_handle_gets_the_whole_burst_and_no_more() {
     for (text, expected) in [
         (LENDING, 1600),

@@ -29,7 +29,7 @@ fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes()
         let mut random = fastrand::Rng::with_seed(seed);
         let (keyed, clock) = keyed::<u64>(random.choice(quotas).unwrap());
         let single = RateLimiter::with_clock(keyed.quota(), clock.clone());
-        let mut was_closed = false;
+        let mut has_started_empty = false;
         for step in 0..100 {
             let (permits, context) =
                 (random.u64(..5), format!("seed {seed}, step {step}, {}", keyed.quota()));
@@ -52,12 +52,12 @@ fn a_key_follows_changes_charges_and_pauses_as_a_limiter_does_whatever_it_owes()
                 3 => _ = (keyed.refund(&1, permits * 5), single.refund(permits * 5)),
                 4 | 5 => {
                     let next = quota(random.choice(quotas).unwrap());
-                    // After a rate of zero a steady bucket is empty. For a key that is not held, that is no use.
+                    // After a burst of zero a steady bucket is empty. A key's window does not count that as use.
                     let is_window = |quota: Quota| quota.to_string().contains("fixed");
-                    if was_closed && is_window(next) {
+                    if has_started_empty && is_window(next) {
                         break;
                     }
-                    was_closed |= keyed.quota().rate() == 0.0 && !is_window(next);
+                    has_started_empty |= keyed.quota().burst() == 0.0 && !is_window(next);
                     keyed.set_quota(next).unwrap();
                     if single.set_quota(next).is_err() {
                         break;
@@ -131,6 +131,19 @@ fn a_ban_holds_until_it_is_lifted_and_keeps_what_was_used() {
         limiter.resume(&1);
         assert_eq!(limiter.available(&1), left, "{text}");
     }
+}
+
+#[test]
+fn a_window_takes_over_what_a_key_took_and_not_the_empty_start_after_a_rate_of_zero() {
+    let (limiter, clock) = keyed::<u64>("0/s");
+    limiter.set_quota(quota("50/s burst 20")).unwrap();
+    clock.advance(ms(110));
+    limiter.try_acquire(&1).and(limiter.charge(&2, 7)).unwrap();
+    limiter.pause_for(&2, ms(1)).unwrap();
+    assert_eq!([1, 2, 3].map(|key| limiter.available(&key)), [4, 0, 5]);
+    limiter.set_quota(quota("8/day fixed")).unwrap();
+    clock.advance(ms(1));
+    assert_eq!([1, 2, 3].map(|key| limiter.available(&key)), [7, 1, 8]);
 }
 
 #[test]

@@ -38,6 +38,8 @@ struct Count {
     at: [Nanos; 2],
     /// What pays it off: a steady rate, or an allowance for each window.
     rate: [Parts; 2],
+    /// The burst of the quota that has that steady rate.
+    burst: [Parts; 2],
     /// The number of the last payment that may have found it empty, and of the last that surely did.
     began: [usize; 2],
 }
@@ -55,7 +57,8 @@ pub struct Payment {
 
 impl Count {
     fn new(payer: &Limit) -> Self {
-        Self { payer: payer.clone(), used: [0; 2], at: [0; 2], rate: [0; 2], began: [0; 2] }
+        let (payer, burst) = (payer.clone(), [payer.burst; 2]);
+        Self { payer, used: [0; 2], at: [0; 2], rate: [0; 2], burst, began: [0; 2] }
     }
 
     /// What is still used at `now`, for a caller with that rate.
@@ -224,6 +227,8 @@ impl Books {
                 new.used[side] = left.max(floor) + price * if is_cold { COLD_FACTOR } else { 1 };
                 new.at[side] = at;
                 new.rate[side] = limit.rate.max(if keeps_rate { old.rate[side] } else { 0 });
+                new.burst[side] =
+                    if new.rate[side] > limit.rate { old.burst[side] } else { limit.burst };
             }
             *self.own(limit) = new;
         }
@@ -264,6 +269,9 @@ impl Books {
             if side == MOST || limit.id.is_window || left < Parts::from(permits) * PERMIT {
                 (count.used[side], count.at[side]) = (left.max(Parts::from(permits) * PERMIT), now);
             }
+            let either = if side == LEAST { Parts::max } else { Parts::min };
+            count.burst[side] =
+                if left == 0 { limit.burst } else { either(count.burst[side], limit.burst) };
             if left == 0 {
                 (count.began[side], count.rate[side]) = (number, limit.rate);
             } else if is_small_debt {
@@ -363,7 +371,8 @@ impl Books {
             return self.replace(new, [0, most], now);
         }
         if old.id.is_window || new.id.is_window {
-            return self.keep_permits(old, new, now);
+            let owed = BOTH.map(|side| self.owed(side, old, now));
+            return self.keep_permits(old, owed, new, now);
         }
         let used = BOTH.map(|side| {
             let used = self.kept(side, old, now);
@@ -399,6 +408,14 @@ impl Books {
         self.counts.push(lapsing);
     }
 
+    /// Takes off what the key lacks only because `unused` keys do, since a window takes over only use.
+    pub fn leave_out(&mut self, unused: &Self, limit: &Limit, now: Nanos) {
+        for side in BOTH {
+            let lack = whole(unused.used(1 - side, limit, now)) * PERMIT;
+            self.own(limit).lower(side, now, lack);
+        }
+    }
+
     /// After a change to a window, makes the side with the least use also pay a debt soonest.
     pub fn order_allowances(&mut self) {
         self.counts[0].rate.sort_by(|a, b| b.cmp(a));
@@ -417,9 +434,9 @@ impl Books {
     }
 
     /// What the old quota allowed is not owed, so a new window's end pays all of that.
-    fn keep_permits(&mut self, old: &Limit, new: &Limit, now: Nanos) {
+    fn keep_permits(&mut self, old: &Limit, owed: [Parts; 2], new: &Limit, now: Nanos) {
         let used = BOTH.map(|side| whole(self.kept(side, old, now)) * PERMIT);
-        let owed = BOTH.map(|side| whole(self.owed(side, old, now)) * PERMIT);
+        let owed = owed.map(|owed| whole(owed) * PERMIT);
         self.replace(new, used, now);
         if new.id.is_window {
             self.counts[0].rate = BOTH.map(|side| new.burst.max(used[side] - owed[side]));
@@ -435,16 +452,15 @@ impl Books {
         let Some(index) = self.counts.iter().position(|count| count.payer.id != new.id) else {
             return;
         };
-        // A refused call has not given the count its rate.
-        let Count { payer, rate, .. } = &self.counts[index];
+        // A refused call has not given the count its rate and its burst.
+        let Count { payer, rate, burst, .. } = &self.counts[index];
         let old = Limit { rate: rate[LEAST].min(rate[MOST]), ..payer.clone() };
         if old.id.is_window || new.id.is_window {
-            self.keep_permits(&old, new, now);
-            // A steady count on Redis has no burst, beyond which it would owe.
-            if !old.id.is_window {
-                let count = &mut self.counts[0];
-                count.rate = BOTH.map(|side| count.rate[side].max(count.used[side]));
-            }
+            let owed = BOTH.map(|side| match old.id.is_window {
+                true => self.owed(side, &old, now),
+                false => self.used(side, &old, now) - burst[side],
+            });
+            self.keep_permits(&old, owed, new, now);
             return self.order_allowances();
         }
         self.counts = vec![Count { payer: new.clone(), ..self.counts[index].clone() }];

@@ -480,20 +480,17 @@ impl<'a> Judge<'a> {
         let last = std::mem::replace(&mut self.lone[1], new.clone());
         if self.script.kind != Kind::Redis && new.counts() {
             let old = std::mem::replace(&mut self.lone[0], new.clone());
+            let unused = self.unused.clone();
             let books = self.keys.iter_mut().map(|key| &mut key.books).chain([&mut self.unused]);
             for books in books {
                 if new.id.is_window && old.id == new.id && self.script.kind == Kind::Keyed {
                     books.keep_windows(new, self.now);
                     continue;
                 }
-                books.change_quota(&old, &last, new, self.now);
-                if self.script.kind == Kind::Keyed
-                    && last.burst == 0
-                    && !(new.id.is_window || old.id.is_window)
-                {
-                    // Keys that start empty need not be held, and a reset fills one.
-                    books.refund(LEAST, std::slice::from_ref(new), u32::MAX.into(), 0, self.now);
+                if new.id.is_window && !old.id.is_window && self.script.kind == Kind::Keyed {
+                    books.leave_out(&unused, &old, self.now);
                 }
+                books.change_quota(&old, &last, new, self.now);
                 if new.id.is_window && self.script.kind == Kind::Single {
                     books.keep_one_window(new);
                 } else if new.id.is_window {

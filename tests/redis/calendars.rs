@@ -150,9 +150,9 @@ fn move_the_end(server: &Server, hours: f64) {
     let whole = |at: usize| f64::from(u32::from_le_bytes(value[at..at + 4].try_into().unwrap()));
     let end = number(26) + hours * 3600e6;
     let id = (f64::from(value[5]) + 1.0) * number(6) * whole(14);
-    let check = id * (number(18) + 1.0) * end * number(34) * (whole(42) + whole(46) + 1.0);
+    let check = id * (number(18) + 1.0) * end * number(34) * (whole(50) + whole(54) + 1.0);
     value[26..34].copy_from_slice(&end.to_le_bytes());
-    value[50..].copy_from_slice(&check.to_le_bytes());
+    value[58..].copy_from_slice(&check.to_le_bytes());
     store(server, &value);
 }
 
@@ -193,7 +193,7 @@ async fn a_new_billing_date_with_each_call_mints_nothing_and_leaves_few_counts()
         let plan =
             plan(&format!("100/month fixed from 2027-01-{:02}T{:02}:00", 2 + call % 25, call / 25));
         granted += u32::from(time.plan_limiter().try_acquire("k", &plan).await.is_ok());
-        assert!(stored(&server).len() <= 5 + 8 * 53);
+        assert!(stored(&server).len() <= 5 + 8 * 61);
     }
     assert_eq!(granted, 100);
 }

@@ -53,7 +53,7 @@ async fn a_value_stays_small_whatever_plans_the_key_comes_with() {
             .unwrap();
         limiter.try_acquire("periods", &plan(&format!("1/{n}h"))).await.unwrap();
     }
-    assert_eq!([bytes("allowances"), bytes("periods")], [5 + 53, 5 + 72 * 53]);
+    assert_eq!([bytes("allowances"), bytes("periods")], [5 + 61, 5 + 72 * 61]);
     // Those that are full soonest are the ones forgotten.
     assert_eq!(limiter.available("periods", &plan("1/128h")).await, Ok(1));
     assert_eq!(limiter.available("periods", &plan("1/129h")).await, Ok(0));

@@ -69,3 +69,36 @@ async fn a_lone_quota_takes_over_a_row_of_another_period_and_a_row_never_lowers_
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_row_above_the_burst_of_the_keys_slower_quota_drains_at_its_own_rate() {
+    let (server, slow) = (Server::start(), plan("60/min burst 10"));
+    let remote = MockTime::new(&server).plan_limiter();
+    for (key, permits, full_after_ms) in [("within", 10, 10_000), ("above", 16, 9600)] {
+        remote.try_acquire(key, &slow).await.unwrap();
+        let row = Usage::new(quota("100/min burst 5"), permits, START.into()).unwrap();
+        remote.restore(key, &row).await.unwrap();
+        let balance = remote.balances(key, &slow).await.unwrap()[0];
+        assert_eq!((balance.used(), balance.full_after().as_millis()), (permits, full_after_ms));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_steady_debt_is_still_owed_after_the_window_that_takes_it_over() {
+    let server = Server::start();
+    let remote = MockTime::new(&server).limiter("100/h burst 10");
+    remote.charge("k", 17).await.unwrap();
+    remote.set_quota(quota("20/day fixed")).unwrap();
+    remote.charge("k", 8).await.unwrap();
+    advance(HOUR * 24).await;
+    assert_eq!(remote.available("k").await, Ok(15));
+
+    remote.set_quota(quota("100/h burst 10")).unwrap();
+    remote.charge("large", 50).await.unwrap();
+    remote.set_quota(quota("20/day fixed")).unwrap();
+    remote.charge("large", 1).await.unwrap();
+    advance(HOUR * 48).await;
+    assert_eq!(remote.available("large").await, Ok(9));
+}

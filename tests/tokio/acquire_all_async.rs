@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use futures_util::{FutureExt, poll};
-use tickbucket::{ManualClock, Quota, RateLimiter, Reason, acquire_all_async};
+use tickbucket::{ManualClock, Quota, RateLimiter, Reason, WaitOptions};
+use tickbucket::{acquire_all_async, acquire_all_async_with};
 use tokio::time::{Instant, sleep};
 
 use crate::{Limiter, limiter, ms, start, timed_wait};
@@ -182,4 +183,23 @@ async fn a_pause_lets_no_plain_waiter_pass_the_callers_ahead_of_it() {
     shared.pause_for(ms(50)).unwrap();
     assert!(plain.await >= 150);
     assert!(callers.iter().all(|caller| caller.is_finished()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_that_are_each_first_in_one_line_follow_a_refund_at_once() {
+    let (tokens, calls) = (limiter("50/s smooth"), limiter("8/s burst 2"));
+    let begin = |permits, priority, tenant| {
+        let (tokens, calls) = (Arc::clone(&tokens), Arc::clone(&calls));
+        let options = WaitOptions::new().with_priority(priority).with_tenant(tenant);
+        start(async move {
+            let wait = acquire_all_async_with([(&calls, 1), (&tokens, permits)], options);
+            wait.await.unwrap().as_millis()
+        })
+    };
+    tokens.try_acquire_n(15).unwrap();
+    let (large, urgent) = (begin(4, 0, 0).await, begin(5, 1, 1).await);
+    assert_eq!(urgent.await.unwrap(), 300);
+    let small = begin(2, 0, 1).await;
+    tokens.refund(2);
+    assert_eq!((small.await.unwrap(), large.await.unwrap()), (60, 422));
 }
