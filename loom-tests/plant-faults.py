@@ -75,7 +75,7 @@ FAULTS = [
     ("a claim lost in a change of rules", "carried_over",
      [(SHELL, "store(&rules, &codec, self.hold_tick(&rules))", "store(&rules, &codec, rules.unpaused_tick())")]),
     ("a claim lifted while its waiter runs", "claim_races",
-     [(ORDER, "locked.to_drop.extend(entry.waker.replace(", "entry.claims_from = None;\nlocked.to_drop.extend(entry.waker.replace(")]),
+     [(ORDER, "locked.to_drop.extend(entry.waker.replace(", "self.claim.end();\nlocked.to_drop.extend(entry.waker.replace(")]),
     ("a claim left behind by its waiter", "a_claim_ends", [(ORDER, "|| (ends_claim && self.claim.end())", "")]),
     ("a blocked thread released after its sleep without a try", "blocking_races",
      [("src/queue/thread.rs", "waited = arrival.until(clock.now());",

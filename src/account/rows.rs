@@ -132,38 +132,43 @@ impl Account {
         let is_same = |old: &&Count| old.is_own(new.id, &new.quota) && old.used(now) > 0;
         let Some(old) = self.counts.iter().find(is_same).cloned() else { return self.put(new) };
 
-        let (serial, old_end, mut both) = (old.serial, old.tally.at, [old, new]);
-        let merged = if both[0].id.is_window {
-            // Both are read in the later of their windows. Within one window the larger allowance stands, as it
-            // does for a debt that the smaller one could not hold.
-            let last = just_before(both[0].tally.at.max(both[1].tally.at));
-            let amount = both[0].rolled_to(last).amount.max(both[1].rolled_to(last).amount);
-            both.sort_by_key(|count| (count.tally.at, count.allowance()));
-            let [earlier, later] = both;
-            let (tally, allowance) = (Tally { amount, ..later.tally }, later.allowance());
-            let is_owed = earlier.allowance().min(earlier.rolled_to(last).amount) > allowance;
-            Count { tally, ..if is_owed { earlier } else { later } }
-        } else {
-            // Both are read at the later of their times, so that a faster caller drains neither from before it.
-            let at = both[0].tally.at.max(both[1].tally.at);
-            for count in &mut both {
-                count.tally = Tally { at, amount: count.read(at).deficit_units() };
-            }
-            // The slower rate stands unless the use is above its burst, as it would after a payment.
-            both.sort_by(|a, b| slot_order(&a.quota.quota, &b.quota.quota));
-            let [slower, faster] = both;
-            let amount = faster.read(at).deficit_in(slower.quota.rules.permit_units());
-            let raised = Count { tally: Tally { at, amount }, fraction: 0, ..slower.clone() };
-            match amount > slower.tally.amount {
-                true if raised.read(at).is_in_debt() => faster,
-                true => raised,
-                false => slower,
-            }
-        };
+        let (serial, old_end) = (old.serial, old.tally.at);
+        let fuller = if old.id.is_window { fuller_window } else { fuller_steady_count }([old, new]);
         // A later window is a new count, to which the old one's receipts give nothing.
-        let begins = merged.id.is_window && merged.tally.at > old_end;
-        self.put(Count { serial: serial.wrapping_add(begins.into()), ..merged });
+        let begins = fuller.id.is_window && fuller.tally.at > old_end;
+        self.put(Count { serial: serial.wrapping_add(begins.into()), ..fuller });
     }
+}
+
+/// The larger use of two windows of one calendar, when both are read in the later window.
+///
+/// It has the allowance of the later window, or the larger allowance if they are the same window. But a debt from
+/// the earlier window keeps its own allowance, if the later one's is too small to pay it.
+fn fuller_window(mut both: [Count; 2]) -> Count {
+    both.sort_by_key(|count| (count.tally.at, count.allowance()));
+    let [earlier, later] = both;
+    let carried = earlier.rolled_to(just_before(later.tally.at)).amount;
+    let tally = Tally { amount: carried.max(later.tally.amount), ..later.tally };
+    let keeps_allowance = earlier.allowance().min(carried) > later.allowance();
+    Count { tally, ..if keeps_allowance { earlier } else { later } }
+}
+
+/// The larger use of two steady counts. As after a payment, it drains at the slower rate, unless it is above
+/// the slower quota's burst.
+fn fuller_steady_count(mut both: [Count; 2]) -> Count {
+    // Both are read at the later of their times, so that a faster caller drains neither from before it.
+    let at = both[0].tally.at.max(both[1].tally.at);
+    for count in &mut both {
+        count.tally = Tally { at, amount: count.read(at).deficit_units() };
+    }
+    both.sort_by(|a, b| slot_order(&a.quota.quota, &b.quota.quota));
+    let [slower, faster] = both;
+    let amount = faster.read(at).deficit_in(slower.quota.rules.permit_units());
+    if amount <= slower.tally.amount {
+        return slower;
+    }
+    let raised = Count { tally: Tally { at, amount }, fraction: 0, ..slower };
+    if raised.read(at).is_in_debt() { faster } else { raised }
 }
 
 impl Usage {

@@ -46,34 +46,25 @@ impl Timeline {
     pub(super) fn new(plan: Plan, counted: Option<&Plan>, now: Now) -> Arc<Self> {
         let rules = plan.first_term().1.rules;
         let counted = counted.filter(|_| !rules.keeps_count()).unwrap_or(&plan).clone();
-        Arc::new(
-            Self {
-                rules,
-                costs: rules.bucket_for(1).copied().unwrap_or_default(),
-                max_steady_request: rules.max_steady_request(),
-                origin_units: 0,
-                plan,
-                counted,
-            }
-            .reaching(now),
-        )
+        let costs = rules.bucket_for(1).copied().unwrap_or_default();
+        let max_steady_request = rules.max_steady_request();
+        let mut timeline =
+            Self { rules, costs, max_steady_request, origin_units: 0, plan, counted };
+        timeline.origin_units = timeline.next_origin(now).unwrap_or(0);
+        Arc::new(timeline)
     }
 
-    /// This timeline if it can hold times near `now`, or else one that counts from a little before.
-    fn reaching(self, now: Now) -> Self {
-        let now_units = self.counted_rules().moment(self.time(now).as_nanos()).units;
-        match now_units.saturating_sub(self.origin_units) < MAX_NOW_OFFSET.into() {
-            true => self,
-            false => Self { origin_units: now_units - u128::from(MAX_NOW_OFFSET / 2), ..self },
-        }
+    /// A later origin, if `now` is too far past this one.
+    fn next_origin(&self, now: Now) -> Option<u128> {
+        let rules = self.counted_rules();
+        let time = if rules.window.is_some() { now.wall } else { now.steady };
+        let now_units = rules.moment(time.as_nanos()).units;
+        let is_far = now_units.saturating_sub(self.origin_units) >= MAX_NOW_OFFSET.into();
+        is_far.then(|| now_units - u128::from(MAX_NOW_OFFSET / 2))
     }
 
     fn counted_rules(&self) -> &Rules {
         &self.counted.first_term().1.rules
-    }
-
-    fn time(&self, now: Now) -> Timestamp {
-        if self.counted_rules().window.is_some() { now.wall } else { now.steady }
     }
 
     /// The key with this offset. A steady count is dated `at`, which must not be after a later payment.
@@ -104,11 +95,8 @@ impl Timeline {
             }
             _ => return None,
         };
-        let at = if id.is_window {
-            count.tally.at.as_nanos().saturating_sub(1)
-        } else {
-            count.tally.at.as_nanos()
-        };
+        // A window's tally has its end, which is in the next window.
+        let at = count.tally.at.as_nanos().saturating_sub(id.is_window.into());
         let full_units = quota.rules.moment(at).units + u128::from(count.tally.amount);
         full_units
             .saturating_sub(self.origin_units)
@@ -319,17 +307,9 @@ impl<C> Ledger for KeyLedger<C> {
     }
 
     fn make_current<'a>(&mut self, entries: impl Iterator<Item = &'a mut u64>, now: Now) -> bool {
-        let now_units =
-            self.timeline.counted_rules().moment(self.timeline.time(now).as_nanos()).units;
-        let is_far = now_units.saturating_sub(self.timeline.origin_units) >= MAX_NOW_OFFSET.into();
-        if is_far {
-            self.change_timeline(
-                &Arc::new(Timeline::clone(&self.timeline).reaching(now)),
-                entries,
-                now,
-                |_| (),
-            );
-        }
-        is_far
+        let Some(origin_units) = self.timeline.next_origin(now) else { return false };
+        let moved = Timeline { origin_units, ..Timeline::clone(&self.timeline) };
+        self.change_timeline(&Arc::new(moved), entries, now, |_| ());
+        true
     }
 }

@@ -328,8 +328,8 @@ impl<K: Hash + Eq, L: Ledger<Clock: Clock>, S: BuildHasher> Map<K, L, S> {
             self.changing(shard, index).shard.rearrange(now, |_, _| ());
         }
         let slot = shard.table.find_bucket_index(hash, |(held, _)| key.names(held));
-        let mut open = shard
-            .open(slot.and_then(|slot| shard.table.get_bucket(slot)).map(|(_, entry)| entry), now);
+        let found = slot.and_then(|slot| shard.table.get_bucket(slot));
+        let mut open = shard.open(found.map(|(_, entry)| entry), now);
         let outcome = work(&mut open, now);
         let entry = shard.ledger.close(open, now);
 

@@ -26,10 +26,16 @@ pub(crate) struct Queue<C> {
     pub(crate) claim: Arc<Claim>,
     /// The length of the line, for callers that must not take the lock.
     waiters: AtomicU64,
-    /// The line, and when a waiter last ran.
-    line: Mutex<(Line<Entry>, Timestamp)>,
+    order: Mutex<Order>,
     #[cfg(feature = "async")]
     pub(super) alarm: Mutex<Alarm>,
+}
+
+#[derive(Default)]
+struct Order {
+    line: Line<Entry>,
+    /// When any waiter last ran. That tells a busy executor from waiters that nobody polls.
+    last_run_at: Timestamp,
 }
 
 #[cfg(feature = "async")]
@@ -95,7 +101,7 @@ impl<C: Clock> Queue<C> {
             clock,
             claim: Arc::default(),
             waiters: AtomicU64::default(),
-            line: Mutex::default(),
+            order: Mutex::default(),
             #[cfg(feature = "async")]
             alarm: Mutex::default(),
         })
@@ -140,13 +146,11 @@ impl<C: Clock> Queue<C> {
                 true => first.expected_at,
                 false => first.late_at(),
             };
+            let is_first_a_peer =
+                locked.line.first().is_some_and(|it| it.priority == ticket.priority);
             Standing {
                 is_first: locked.line.first() == Some(ticket),
-                is_first_held_up: locked
-                    .line
-                    .first()
-                    .is_some_and(|it| it.priority == ticket.priority)
-                    && locked.first().is_some_and(|first| first.is_held_up),
+                is_first_held_up: is_first_a_peer && locked.first().is_some_and(|it| it.is_held_up),
                 #[cfg(feature = "async")]
                 was_woken,
                 least_ahead: least.less(Load::of(cost)),
@@ -199,9 +203,9 @@ impl<C: Clock> Queue<C> {
         running: Option<Ticket>,
         work: impl FnOnce(&mut Locked<'_, C>) -> T,
     ) -> T {
-        let mut guard = lock(&self.line);
-        let ((line, last_run_at), now) = (&mut *guard, self.clock.now());
-        let (old_first, last_run_at) = (line.first(), *last_run_at);
+        let (mut guard, now) = (lock(&self.order), self.clock.now());
+        let (old_first, last_run_at, line) =
+            (guard.line.first(), guard.last_run_at, &mut guard.line);
         let mut locked =
             Locked { queue: self, line, now, last_run_at, to_wake: vec![], to_drop: vec![] };
         let outcome = work(&mut locked);
@@ -222,7 +226,7 @@ impl<C: Clock> Queue<C> {
         let _alarm_at = locked.first().filter(|_| needs_alarm).map(|first| first.late_at());
 
         let Locked { to_wake, to_drop, .. } = locked;
-        guard.1 = if running.is_some() { now } else { last_run_at };
+        guard.last_run_at = if running.is_some() { now } else { last_run_at };
         drop(guard);
         drop(to_drop);
         to_wake.into_iter().for_each(Waker::wake);
