@@ -214,9 +214,11 @@ impl<C: Clock> Queue<C> {
         if ![old_first, running].contains(&locked.line.first()) {
             locked.wake_first(1);
         }
-        // One that has lost the front may still be first in another line, which must learn that it is held up.
+        // One that has lost the front looks again, since it may be first in another line and now be held up.
+        // Its claim runs out as a passed waiter's does.
         if let Some(old_first) = old_first.filter(|it| Some(*it) != locked.line.first()) {
             locked.wake(old_first);
+            locked.line.entry(old_first).inspect(|entry| entry.publish(&self.claim));
         }
         locked.first().inspect(|first| first.publish(&self.claim));
         // Relaxed: the lock orders the stores.

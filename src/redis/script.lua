@@ -13,7 +13,7 @@ local pack, unpack, sub = struct.pack, struct.unpack, string.sub
 
 local TAKE, LOOK, CHARGE, REFUND, RETURN, PAUSE, RESUME, REPLACE, PLAIN_TRY = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local DONE, REFUSED, NEEDS_CONVERSION, WRONG_WINDOW = 0, 1, 2, 3
-local REPLY, COUNT, COUNT_BYTES, CALL_BYTES, QUOTA_BYTES = '<Bdd', '<BdI4ddddI4I4d', 61, 38, 57
+local REPLY, COUNT, COUNT_BYTES, CALL_BYTES, QUOTA_BYTES = '<Bdd', '<BdI4ddddI4I4d', 61, 46, 57
 
 local call, clock = ARGV[1], redis.call('TIME')
 local now, stored = clock[1] * 1e6 + clock[2], redis.call('GET', KEYS[1]) or 'tb4 \0'
@@ -52,7 +52,7 @@ if string.byte(call) == PLAIN_TRY and head == 'tb4 \0' and #stored == 5 + quotas
   end
 end
 
-local floor, ceil, HOLD, FOREVER = math.floor, math.ceil, '<dI4dddd', 2 ^ 53
+local floor, ceil, HOLD, FOREVER = math.floor, math.ceil, '<dI4ddddd', 2 ^ 53
 local MAX_COUNTS, MAX_CALENDARS, MAX_VALUE_BYTES = 72, 8, 2 ^ 20
 local MAX_DATING, PAUSE_MEMORY, MARK_GRACE, MAX_MARK_LIFE = 3e3, 60e6, 20e3, 3.1e6
 
@@ -73,8 +73,9 @@ end
 -- 1. Read the call and the key. -------------------------------------------------------------------------------
 
 -- `extra` is a pause's length, or how many permits a take would like for a batch. A waiter gives the time as
--- of which it pays, and its `age`. It gives its `claim`, which is its cost, if it may mark the key.
-local verb, is_lone, instance, extra, paid_at, age, claim, next_quota = unpack('<BBI4dddd', call)
+-- of which it pays, and its `age`. It gives its `claim`, which is its cost, if it may mark the key. `pace` is
+-- the sum of the plan's steady rates.
+local verb, is_lone, instance, extra, paid_at, age, claim, pace, next_quota = unpack('<BBI4ddddd', call)
 verb = verb == PLAIN_TRY and TAKE or verb
 
 local value = stored
@@ -89,18 +90,23 @@ elseif verb == LOOK and claim == 0 then
   return pack(REPLY, DONE, now, 0) .. value
 end
 
--- The hold is a pause, a mark, or both. A mark keeps a waiter's cost from the younger callers of other instances.
+-- The hold is a pause, a mark, or both. A mark keeps a waiter's cost from the younger callers of other instances,
+-- if they have its pace. Under another plan that cost could be out of their reach for hours.
 local first, old_expiry, held_cost = 6, 0, 0
-local pause_end, marker, mark_cost, mark_since, mark_end = 0, 0, 0, 0, 0
+local pause_end, marker, mark_cost, mark_pace, mark_since, mark_end = 0, 0, 0, 0, 0, 0
+local function hold_check()
+  return (pause_end + 1) * (marker + 1) * (mark_cost + 1) * (mark_pace + 1) * (mark_since + 1) * (mark_end + 1)
+end
 if head == 'tb4 \1' then
   local check
-  pause_end, marker, mark_cost, mark_since, mark_end, check, first = unpack(HOLD, value .. string.rep('\0', 44), 6)
-  if check ~= (pause_end + 1) * (marker + 1) * (mark_cost + 1) * (mark_since + 1) * (mark_end + 1) then
+  pause_end, marker, mark_cost, mark_pace, mark_since, mark_end, check, first =
+    unpack(HOLD, value .. string.rep('\0', 52), 6)
+  if check ~= hold_check() then
     error('DAMAGED')
   end
   old_expiry = math.max(pause_end + PAUSE_MEMORY, mark_end)
   pause_end = now < pause_end + PAUSE_MEMORY and pause_end or 0
-  held_cost = now < mark_end and marker ~= instance and mark_since <= now - age and mark_cost or 0
+  held_cost = now < mark_end and marker ~= instance and mark_pace == pace and mark_since <= now - age and mark_cost or 0
 end
 if first > #value + 1 or (#value + 1 - first) % COUNT_BYTES ~= 0 then
   error('DAMAGED')
@@ -277,7 +283,7 @@ if is_unpaid then
   if claim == 0 or is_final or not is_refused or held_cost > 0 then
     return pack(REPLY, REFUSED, now, 0) .. value
   end
-  marker, mark_cost, mark_since = instance, claim, now - age
+  marker, mark_cost, mark_pace, mark_since = instance, claim, pace, now - age
   mark_end = now + math.min(ceil(wait) + MARK_GRACE, MAX_MARK_LIFE)
   rest, rest_first, counts, expiry, batch = value, first, '', 0, 0
 elseif verb == TAKE and marker == instance then
@@ -311,8 +317,7 @@ end
 
 head = 'tb4 \0'
 if pause_end > 0 or now < mark_end then
-  local check = (pause_end + 1) * (marker + 1) * (mark_cost + 1) * (mark_since + 1) * (mark_end + 1)
-  head = 'tb4 \1' .. pack(HOLD, pause_end, marker, mark_cost, mark_since, mark_end, check)
+  head = 'tb4 \1' .. pack(HOLD, pause_end, marker, mark_cost, mark_pace, mark_since, mark_end, hold_check())
   expiry = math.max(expiry, pause_end + PAUSE_MEMORY, mark_end)
 end
 

@@ -96,11 +96,8 @@ impl Call {
         bytes.extend([if is_plain { PLAIN_TRY } else { self.verb as u8 }, takes_over.into()]);
         put(&mut bytes, &[], &[instance]);
         let claim = if self.claims { self.cost as f64 } else { 0.0 };
-        put(
-            &mut bytes,
-            &[self.extra, self.paid_at.map_or(FOREVER_MICROS, micros), micros(self.age), claim],
-            &[],
-        );
+        let paid_at = self.paid_at.map_or(FOREVER_MICROS, micros);
+        put(&mut bytes, &[self.extra, paid_at, micros(self.age), claim, pace(plan)], &[]);
 
         // Steady quotas go first, so that the value's first count can tell the time.
         let terms = |is_window| {
@@ -151,7 +148,7 @@ impl Reply {
     pub(super) fn expected_account(&self, plan: &Plan, instance: u32) -> Account {
         let (mut account, mark, now) =
             (self.value.account(plan, self.now), self.value.mark, Now::at(self.now));
-        if mark.instance != instance && self.now < timestamp(mark.end) {
+        if mark.instance != instance && mark.pace == pace(plan) && self.now < timestamp(mark.end) {
             account.pay(plan, mark.cost as u64, 1, self.now, now);
             account.subtract(plan, mark.cost as u64, 1, now, |_, count| count.id.is_window);
         }
@@ -169,6 +166,12 @@ impl Reply {
         let balances = self.value.account(plan, self.now).balances(plan, now);
         Receipt { balances, serials: self.value.serials(plan), ..bare_receipt(plan, cost, result) }
     }
+}
+
+/// The sum of the plan's steady rates, by which a mark tells the callers that wait for the same permits.
+fn pace(plan: &Plan) -> f64 {
+    let steady = plan.terms().filter(|(id, quota)| !id.is_window && quota.rules.keeps_count());
+    steady.map(|(_, it)| it.quota.rate()).sum()
 }
 
 /// What a try would be told, with the wait rounded up to a step of the server's clock.

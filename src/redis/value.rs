@@ -23,11 +23,12 @@ pub(super) struct Value {
     pub(super) records: Vec<Record>,
 }
 
-/// Keeps a waiter's `cost` from the callers of other instances that came after `since`.
+/// Keeps a waiter's `cost` from the callers of other instances that came after `since`, and whose plans have its `pace`.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Mark {
     pub(super) instance: u32,
     pub(super) cost: f64,
+    pub(super) pace: f64,
     since: f64,
     pub(super) end: f64,
 }
@@ -61,7 +62,7 @@ impl Value {
         let (mut bytes, mut value) = (Reader(bytes.strip_prefix(VERSION)?), Self::default());
         if bytes.u8().filter(|has_hold| *has_hold <= 1)? == 1 {
             (value.pause_end, value.mark.instance) = (bytes.f64()?, bytes.u32()?);
-            [value.mark.cost, value.mark.since, value.mark.end] = bytes.f64s()?;
+            [value.mark.cost, value.mark.pace, value.mark.since, value.mark.end] = bytes.f64s()?;
             bytes.f64().filter(|check| *check == value.hold_check())?;
         }
         while !bytes.0.is_empty() {
@@ -77,10 +78,10 @@ impl Value {
     }
 
     pub(super) fn to_bytes(&self) -> Vec<u8> {
-        let Mark { instance, cost, since, end } = self.mark;
+        let Mark { instance, cost, pace, since, end } = self.mark;
         let mut bytes = [VERSION, &[1]].concat();
         put(&mut bytes, &[self.pause_end], &[instance]);
-        put(&mut bytes, &[cost, since, end, self.hold_check()], &[]);
+        put(&mut bytes, &[cost, pace, since, end, self.hold_check()], &[]);
         for it in &self.records {
             bytes.push(it.kind);
             put(&mut bytes, &[it.period], &[it.serial]);
@@ -95,8 +96,8 @@ impl Value {
     }
 
     fn hold_check(&self) -> f64 {
-        let Mark { instance, cost, since, end } = self.mark;
-        [self.pause_end, instance.into(), cost, since, end]
+        let Mark { instance, cost, pace, since, end } = self.mark;
+        [self.pause_end, instance.into(), cost, pace, since, end]
             .iter()
             .map(|field| field + 1.0)
             .product()

@@ -98,6 +98,29 @@ async fn the_mark_of_a_waiter_that_has_gone_lapses_and_none_is_made_for_a_later_
 
 #[tokio::test(start_paused = true)]
 #[ignore = "needs redis-server"]
+async fn a_mark_holds_back_no_caller_under_other_rates() {
+    let server = Server::start();
+    let (time, slow, fast) = (MockTime::new(&server), plan("5/h"), plan("2000/s burst 5"));
+    let (marker, other) = (time.plan_limiter(), time.plan_limiter());
+    marker.try_acquire_n("k", &slow, 5).await.unwrap();
+    let large = async {
+        let mut wait = std::pin::pin!(marker.acquire_async("k", &slow, 5));
+        assert!(tokio::time::timeout(SECOND * 10, &mut wait).await.is_err());
+        // It is past its time now, and marks the key.
+        other.charge("k", &slow, 5).await.unwrap();
+        wait.await
+    };
+    let small = async {
+        sleep(HOUR + SECOND * 10).await;
+        assert_eq!(stored(&server)[4], 1, "the key has no hold");
+        other.acquire_async_within("k", &fast, 1, SECOND).await
+    };
+    let (large, small) = join(large, small).await;
+    assert_eq!((large.is_ok(), small.map(|grant| grant.waited())), (true, Ok(Duration::ZERO)));
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
 async fn a_waiter_that_other_instances_delay_is_refused_within_its_limit() {
     let server = Server::start();
     let time = MockTime::new(&server);

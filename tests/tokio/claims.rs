@@ -86,6 +86,21 @@ async fn the_claim_of_an_unpolled_waiter_does_not_outlast_a_refund_or_a_resume()
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_claim_of_a_waiter_that_has_lost_the_front_runs_out() {
+    for subject in every("10/s") {
+        subject.take(10).unwrap();
+        let _overdue = subject.start(1, PLAIN).await;
+        subject.pause_for(ms(3_600_000));
+        sleep(ms(200)).await;
+        let urgent = subject.start(5, PLAIN.with_priority(1)).await;
+        subject.resume();
+        sleep(ms(22)).await;
+        subject.take(1).unwrap();
+        assert_eq!(urgent.await, Ok(500));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_claim_leaves_the_present_window_to_tries_and_holds_them_back_from_the_next() {
     for subject in every("10/s fixed") {
         subject.take(5).unwrap();
