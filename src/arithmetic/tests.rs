@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::widths::{BUCKET_HORIZON_UNITS, WARM_UP_HORIZON_UNITS};
+use super::widths::{BUCKET_HORIZON_UNITS, MAX_WARM_UP_PERIOD_UNITS, WARM_UP_HORIZON_UNITS};
 use super::{Algorithm, BucketRules, Rules, State};
 use crate::units::TickLength;
 
@@ -154,4 +154,49 @@ fn a_count_that_goes_to_and_fro_between_rates_neither_grows_nor_shrinks() {
         (state, fraction) = quick.restate(state, fraction, &slow, 12_345);
     }
     assert_eq!(state, first);
+}
+
+#[test]
+fn the_longest_warm_up_is_a_prime_number_of_units_under_a_quarter_of_the_field() {
+    let mut divisors = 2..=MAX_WARM_UP_PERIOD_UNITS.isqrt();
+    assert!(!divisors.any(|divisor| MAX_WARM_UP_PERIOD_UNITS.is_multiple_of(divisor)));
+    assert_eq!(MAX_WARM_UP_PERIOD_UNITS.ilog2(), 29);
+}
+
+#[test]
+fn a_debt_keeps_its_time_between_policies_that_pay_later() {
+    let (old, new) = (rules("1/s smooth burst 0", 0), rules("2/s smooth burst 0", 0));
+    let converted = old.read(at_second(105), 100 * SECOND).converted(&old, &new, 0);
+    assert_eq!(converted.state, at_second(105));
+}
+
+#[cfg(feature = "keyed")]
+#[test]
+fn a_burst_is_restated_at_another_rate_only_while_it_is_under_half_of_the_deepest_deficit() {
+    // A permit is 2³⁰ units here, so a burst of 2²⁷ is 2⁵⁷.
+    let other = rules("1/1073741824ns", 0);
+    let fits = |burst: u64| rules(&format!("1e6/s burst {burst}"), 0).at_rate_of(&other).is_some();
+    assert_eq!([(1 << 27) - 1, 1 << 27].map(fits), [true, false]);
+}
+
+#[test]
+fn a_forecast_names_no_time_under_a_pause_with_no_end() {
+    let paused = Rules { resume_tick: u64::MAX, ..rules("1/s", 0) };
+    let not_yet = paused.read(at_second(0), 0).forecast(0, 1).not_yet;
+    assert_eq!(not_yet.map(|denied| denied.retry_after()), Some(None));
+}
+
+#[cfg(feature = "keyed")]
+#[test]
+fn only_a_fixed_window_has_an_end() {
+    let end = |quota| rules(quota, 0).read(State::at(0), 100 * SECOND).until_window_ends();
+    assert_eq!(["5/min fixed", "5/min"].map(end), [Some(Duration::from_secs(20)), None]);
+}
+
+#[cfg(feature = "calendar")]
+#[test]
+fn only_a_calendar_leaves_the_short_way_and_an_unused_cell_is_safe_to_divide_by() {
+    let quotas = ["5/month fixed", "5/min fixed", "5/min"];
+    assert_eq!(quotas.map(|quota| rules(quota, 0).has_calendar()), [true, false, false]);
+    assert_eq!(super::Boundaries(0).average_nanos(), 1);
 }
