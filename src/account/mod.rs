@@ -13,6 +13,8 @@ mod ledger;
 mod lone;
 mod rows;
 mod steady;
+#[cfg(test)]
+mod tests;
 mod usage;
 mod window;
 

@@ -222,3 +222,22 @@ fn usage_of_a_paused_key_is_not_lost() {
     old.usage().iter().for_each(|(key, used)| new.restore(key, used).unwrap());
     assert_eq!(new.available(&1), 0);
 }
+
+#[cfg(feature = "async")]
+#[test]
+fn a_receipt_of_a_steady_quota_gives_back_to_the_window_that_took_it_over_and_to_no_later_one() {
+    use futures_util::FutureExt;
+    use tickbucket::{Limiter, WaitOptions};
+
+    for (is_paused, wait_seconds, left) in [(false, 59, 2), (false, 60, 8), (true, 60, 8)] {
+        let (limiter, clock) = keyed::<u64>("10/day");
+        let receipt = limiter.spend_async(&1, 4, WaitOptions::new().with_max_wait(ms(0)));
+        let receipt = receipt.now_or_never().unwrap();
+        limiter.set_quota(quota("10/min fixed")).unwrap();
+        limiter.charge(&1, 8).unwrap();
+        limiter.pause_for(&1, ms(is_paused.into())).unwrap();
+        clock.advance(SECOND * wait_seconds);
+        limiter.cancel_async(&1, receipt).now_or_never().unwrap().unwrap();
+        assert_eq!(limiter.available(&1), left, "{is_paused}, {wait_seconds}");
+    }
+}
