@@ -39,10 +39,11 @@ fn a_payment_drops_the_counts_that_are_empty() {
 
 #[test]
 fn a_debt_that_a_rows_window_can_pay_gets_the_rows_allowance() {
-    for (used, quota) in [(15, "5/day fixed"), (16, "10/day fixed")] {
+    const MARKED: &str = "5/day fixed slack 1ns";
+    for (used, quota) in [(15, MARKED), (16, "10/day fixed")] {
         let (mut account, now) = (charged("10/day fixed", used), Now::at(second(DAY_SECONDS)));
-        assert!(restore(&mut account, "5/day fixed", 1, now.wall, now));
-        let count = account.counts.iter().find(|count| count.id.slot == 0).unwrap();
+        assert!(restore(&mut account, MARKED, 1, now.wall, now));
+        let count = &account.counts[0];
         assert_eq!((count.quota.quota, count.used(now)), (quota.parse().unwrap(), used - 10));
     }
 }
@@ -51,7 +52,7 @@ fn a_debt_that_a_rows_window_can_pay_gets_the_rows_allowance() {
 fn a_row_that_raises_a_steady_count_leaves_no_fraction_of_a_unit() {
     let (mut account, now) = (charged("10/min", 1), Now::at(second(0)));
     account.counts[0].fraction = 1;
-    assert!(restore(&mut account, "100/min", 5, now.wall, now));
+    assert!(restore(&mut account, "100/min slack 1ns", 5, now.wall, now));
     assert_eq!((account.counts[0].used(now), account.counts[0].fraction), (5, 0));
 }
 
