@@ -46,7 +46,7 @@ pub(crate) struct Place<C, L> {
     limit: L,
     cost: u64,
     arrival: Timestamp,
-    /// The earliest time at which the waiter has been told that it will be served.
+    /// When the waiter was told that it would be served: on arrival, or sooner once it was first.
     promised_at: Timestamp,
     is_standing: bool,
     /// What the waiter saw when it last stood here.
@@ -278,7 +278,10 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
     fn keep_needed_places(&mut self) {
         let (slowest, wait) = (self.places[0].outlook, self.places[0].outlook.forecast.wait());
         for (index, place) in self.places.iter_mut().enumerate().filter(|(_, it)| it.is_standing) {
-            place.promised_at = place.promised_at.min(place.outlook.now.after(wait));
+            // Behind others it is polled only by chance, which must not decide when it claims.
+            if place.outlook.standing.is_first || place.promised_at == NEVER {
+                place.promised_at = place.promised_at.min(place.outlook.now.after(wait));
+            }
             if index > 0 && place.can_spare(wait, self.switches) {
                 place.leave(self.ticket, false);
             } else if place.outlook.standing.is_first {

@@ -39,6 +39,23 @@ async fn a_waiter_that_becomes_first_claims_at_the_time_that_it_was_promised() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_poll_behind_the_first_waiter_does_not_bring_a_claim_nearer() {
+    for subject in every("1/min burst 5") {
+        subject.take(5).unwrap();
+        let first = subject.start(5, PLAIN.with_priority(1)).await;
+        let mut second = Box::pin(subject.wait(4, PLAIN));
+        assert!(poll!(&mut second).is_pending());
+        subject.change("600/min burst 5");
+        assert!(poll!(&mut second).is_pending());
+        subject.charge(5);
+        assert_eq!(first.await, Ok(1000));
+        assert!(poll!(&mut second).is_pending());
+        sleep(ms(100)).await;
+        assert_eq!(subject.take(1), Ok(()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_claim_ends_when_its_waiter_is_dropped_or_20_ms_after_it_is_late() {
     for is_dropped in [true, false] {
         for subject in every("10/s") {
