@@ -19,7 +19,7 @@ const TAG_FRACTION_BITS: u32 = 32;
 
 type Priority = Reverse<i8>;
 
-/// A waiter's identity. Its number counts arrivals at all queues, so queues agree on who came first.
+/// A waiter's identity. Its number counts arrivals at all queues from 1, so queues agree on who came first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket {
     pub(super) priority: Priority,
@@ -57,7 +57,7 @@ struct Lane {
 
 impl Ticket {
     pub(super) fn next(WaitOptions { priority, tenant, weight, .. }: WaitOptions) -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
+        static NEXT: AtomicU64 = AtomicU64::new(1);
         // Relaxed: if one call happens before another, it gets the lower number, as with any one atomic.
         Self { priority: Reverse(priority), tenant, number: NEXT.fetch_add(1, Relaxed), weight }
     }
@@ -152,7 +152,7 @@ impl<Entry: Default> Line<Entry> {
 
     /// The tickets and costs of `ticket`'s tenant, in order.
     fn of_tenant(&self, ticket: Ticket) -> impl Iterator<Item = (Ticket, u64)> {
-        let numbered = |number| Ticket { number, weight: 0, ..ticket };
+        let numbered = |number| Ticket { number, ..ticket };
         let entries = self.entries.range(numbered(0)..numbered(u64::MAX));
         entries.map(|(ticket, (cost, _))| (*ticket, *cost))
     }

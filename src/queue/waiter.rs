@@ -102,19 +102,15 @@ impl<C: Clock, L: Limit> Place<C, L> {
             (standing.is_first, C::SLEEP_MOVES_TIME.then(|| self.queue.clock.now()));
         let ahead = if is_first { Load::default() } else { standing.least_ahead };
         let forecast = self.limit.forecast(ahead, self.cost)?;
-        let behind_all = match standing.most_ahead != ahead && (needs_room || !is_first) {
-            true => self.limit.forecast(standing.most_ahead, self.cost)?,
-            false => forecast,
-        };
-        // A quota that pays later may let this request pass, and leave a debt for those ahead to wait out.
+        let behind_all = needs_room.then(|| self.limit.forecast(standing.most_ahead, self.cost));
+        let no_room = behind_all.transpose()?.and_then(|it| it.no_room);
+        // Any but the first may go only if everyone's cost is stored, so that it leaves no debt for those ahead.
         let all = standing.most_ahead.plus(Load::of(self.cost));
-        let may_go = match is_first {
-            true => forecast.not_yet.is_none(),
-            false => behind_all.not_yet.is_none() && self.limit.forecast(all, 0)?.not_yet.is_none(),
-        };
+        let may_go = forecast.not_yet.is_none()
+            && (is_first || self.limit.forecast(all, 0)?.not_yet.is_none());
         self.outlook = Outlook {
             standing,
-            forecast: Forecast { no_room: behind_all.no_room.filter(|_| needs_room), ..forecast },
+            forecast: Forecast { no_room, ..forecast },
             may_go,
             // A sleep should not end early, unless it moves the time, and would then move it too far.
             now: before.unwrap_or_else(|| self.queue.clock.now()),
@@ -183,7 +179,7 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
     /// Looks at the limits, and says what to do. `waker` is woken when it is time to step again.
     pub(super) fn step(&mut self, waker: &Waker) -> Result<Step, Denied> {
         let is_arrival = std::mem::take(&mut self.is_arrival);
-        let has_missed_a_turn = std::mem::replace(&mut self.late_at, NEVER) < self.clock().now();
+        let has_missed_a_turn = std::mem::replace(&mut self.late_at, NEVER) <= self.clock().now();
         if has_missed_a_turn && self.patience < MAX_PATIENCE {
             self.patience *= 2;
         }

@@ -99,6 +99,28 @@ impl Clock for Watched {
         *longest = length.max(*longest);
         self.0.sleep_until(deadline)
     }
+
+    fn sleep_until_async(&self, _: Timestamp) -> Option<Sleep> {
+        Some(Box::pin(std::future::pending()))
+    }
+}
+
+#[test]
+fn a_threads_short_wait_passes_the_line_unless_it_must_count_in_a_queue_or_would_move_the_clock() {
+    let quota = "1000/s burst 100 initial 0".parse().unwrap();
+    let limiter = RateLimiter::with_clock(quota, Watched::default());
+    let _large = unpolled(limiter.acquire_async(100));
+    assert_eq!(limiter.acquire_within(5, ms(50)), Ok(ms(5)));
+
+    let limiter = RateLimiter::with_clock(quota, ManualClock::new());
+    let _large = unpolled(limiter.acquire_async(100));
+    assert_eq!(limiter.acquire_within(5, ms(50)).unwrap_err().reason(), Reason::NotYet);
+
+    let leaky =
+        RateLimiter::with_clock("1000/s leaky queue 1".parse().unwrap(), Watched::default());
+    leaky.try_acquire().unwrap();
+    let _queued = unpolled(leaky.acquire_async(1));
+    assert_eq!(leaky.acquire().unwrap_err().reason(), Reason::QueueFull);
 }
 
 #[test]
@@ -118,8 +140,10 @@ impl Clock for Sleepless {
 }
 
 #[test]
-fn a_thread_that_cannot_wait_is_told_the_wait_unless_it_has_no_end() {
+fn a_caller_that_cannot_wait_is_told_the_wait_unless_it_has_no_end() {
     let limiter = empty_limiter(Sleepless);
+    let denied = block_on(limiter.acquire_async(3)).unwrap_err();
+    assert_eq!((denied.reason(), denied.retry_after()), (Reason::CannotWait, Some(ms(3000))));
     for (pause, told) in [(ms(2000), Some(ms(2000))), (Duration::MAX, None)] {
         limiter.pause_for(pause).unwrap();
         let denied = limiter.acquire().unwrap_err();
@@ -145,4 +169,47 @@ impl Clock for Stopped {
 fn a_threads_short_wait_fails_on_a_clock_that_has_stopped() {
     let limiter = RateLimiter::with_clock("1000/s initial 0".parse().unwrap(), Stopped);
     assert_eq!(limiter.acquire().unwrap_err().reason(), Reason::CannotWait);
+}
+
+#[test]
+fn a_wait_with_no_limit_cannot_be_made_at_the_clocks_last_moment() {
+    let clock = ManualClock::new();
+    let limiter = empty_limiter(clock.clone());
+    clock.set(Duration::from_nanos(u64::MAX));
+    limiter.try_acquire_n(5).unwrap();
+    assert_eq!(block_on(limiter.acquire_async(1)).unwrap_err().reason(), Reason::CannotWait);
+}
+
+/// Tokio's clock, with a count of the sleeps that were begun.
+#[derive(Clone, Debug)]
+struct Counted(TokioClock, Arc<AtomicUsize>);
+
+impl Clock for Counted {
+    fn now(&self) -> Timestamp {
+        self.0.now()
+    }
+
+    fn sleep_until_async(&self, deadline: Timestamp) -> Option<Sleep> {
+        self.1.fetch_add(1, Relaxed);
+        self.0.sleep_until_async(deadline)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_waiter_sets_one_timer_and_no_alarm() {
+    let clock = Counted(TokioClock::new(), Arc::default());
+    assert_eq!(empty_limiter(clock.clone()).acquire_async(1).await, Ok(ms(1000)));
+    assert_eq!(clock.1.load(Relaxed), 1);
+}
+
+#[test]
+fn a_wait_with_no_end_names_no_time_when_its_runtime_is_dropped() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let (handle, limiter) = (runtime.handle().clone(), limiter("1/s"));
+    limiter.pause_for(Duration::MAX).unwrap();
+    let _inside = handle.enter();
+    let wait = unpolled(limiter.acquire_async(1));
+    drop(runtime);
+    let denied = block_on(wait).unwrap_err();
+    assert_eq!((denied.reason(), denied.retry_after()), (Reason::CannotWait, None));
 }
