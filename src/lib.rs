@@ -127,6 +127,10 @@ mod keyed;
 mod limiter;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
 mod queue;
+// Declared here, since the loom models compile `queue` with locks that work only inside a model.
+#[cfg(all(test, feature = "async"))]
+#[path = "queue/tests.rs"]
+mod queue_tests;
 #[cfg(feature = "redis")]
 pub mod redis;
 #[cfg(all(not(target_os = "none"), target_has_atomic = "64"))]
