@@ -19,6 +19,7 @@ mod budget;
 mod line;
 mod options;
 mod order;
+mod relay;
 #[cfg(feature = "async")]
 mod task;
 mod thread;

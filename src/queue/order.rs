@@ -123,6 +123,11 @@ impl<C: Clock> Queue<C> {
         }
     }
 
+    /// Wakes one waiter, if it stands here and is asleep.
+    pub(super) fn wake(self: &Arc<Self>, ticket: Ticket) {
+        self.with_line(None, |locked| locked.wake(ticket));
+    }
+
     /// Puts a running waiter in the line, unless it is there already. The waiter looks at the limit after
     /// this, and if it is first it must then leave or call [`Self::expect`].
     pub(super) fn stand(

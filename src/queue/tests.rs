@@ -221,3 +221,15 @@ fn a_thread_behind_the_first_waiter_leaves_a_clock_of_the_users_own_alone() {
         assert_eq!(*thread.join().unwrap().unwrap().deadlines.lock().unwrap(), []);
     });
 }
+
+#[test]
+fn a_waiter_in_two_lines_steps_out_of_one_whose_limit_comes_to_spare_its_cost() {
+    let clock = Still::default();
+    let [slow, quick] = [(); 2].map(|()| Scene::new(&clock, Stock::default()));
+    let places = slow.places(10).into_iter().chain(quick.places(8)).collect();
+    let mut waiter = TaskWaiter::new(places, PLAIN);
+    assert_eq!((step(&mut waiter), quick.queue.waiters()), (Does::Sleep, 1));
+    slow.stock.set(5);
+    quick.stock.set(16);
+    assert_eq!((step(&mut waiter), quick.queue.waiters()), (Does::Sleep, 0));
+}

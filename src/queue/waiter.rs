@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::line::Ticket;
 use super::options::WaitOptions;
 use super::order::{ClaimTimes, NEVER, Queue, Standing};
+use super::relay::Relay;
 use crate::clock::{Clock, Ticks};
 use crate::demand::{Attempt, Forecast, Load, MAX_DATING};
 use crate::error::{Denied, Reason};
@@ -183,6 +184,8 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
         if has_missed_a_turn && self.patience < MAX_PATIENCE {
             self.patience *= 2;
         }
+        let relay = (self.places.len() > 1).then(|| self.relay_to(waker));
+        let waker = relay.as_ref().unwrap_or(waker);
         self.look(waker, is_arrival, false)?;
         // Tenants take turns in each line apart, so two waiters can each be first where the other is not. The
         // one that finds this out counts as first in both.
@@ -233,6 +236,11 @@ impl<C: Clock, L: Limit> Waiter<C, L> {
             None => NEVER,
         };
         Ok(Step::Sleep { now, until: until.min(deadline), standing })
+    }
+
+    fn relay_to(&self, task: &Waker) -> Waker {
+        let queues = self.places.iter().map(|place| Arc::downgrade(&place.queue)).collect();
+        Arc::new(Relay { task: task.clone(), ticket: self.ticket, queues }).into()
     }
 
     /// Stands in each line that the waiter needs, and puts the slowest place first.

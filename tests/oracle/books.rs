@@ -119,9 +119,14 @@ impl Books {
 
     /// What is used beyond the burst. A window owes only what its end will not pay.
     pub fn owed(&self, side: Side, limit: &Limit, now: Nanos) -> Parts {
-        let beyond = (self.used(side, limit, now) - limit.burst).max(0);
+        (self.used(side, limit, now) - limit.burst).clamp(0, self.carried(side, limit, now))
+    }
+
+    /// The debt that a change of quota carries over. Each window's is beyond its own allowance.
+    fn carried(&self, side: Side, limit: &Limit, now: Nanos) -> Parts {
         let unpaid = |count: &Count| (count.left(side, now, 0) - count.rate[side]).max(0);
-        if limit.id.is_window { beyond.min(self.of(limit).map(unpaid).sum()) } else { beyond }
+        let beyond = (self.used(side, limit, now) - limit.burst).max(0);
+        if limit.id.is_window { self.of(limit).map(unpaid).sum() } else { beyond }
     }
 
     /// What a pause leaves used at the least, so that no burst follows it.
@@ -371,7 +376,7 @@ impl Books {
             return self.replace(new, [0, most], now);
         }
         if old.id.is_window || new.id.is_window {
-            let owed = BOTH.map(|side| self.owed(side, old, now));
+            let owed = BOTH.map(|side| self.carried(side, old, now));
             return self.keep_permits(old, owed, new, now);
         }
         let used = BOTH.map(|side| {
@@ -457,7 +462,7 @@ impl Books {
         let old = Limit { rate: rate[LEAST].min(rate[MOST]), ..payer.clone() };
         if old.id.is_window || new.id.is_window {
             let owed = BOTH.map(|side| match old.id.is_window {
-                true => self.owed(side, &old, now),
+                true => self.carried(side, &old, now),
                 false => self.used(side, &old, now) - burst[side],
             });
             self.keep_permits(&old, owed, new, now);

@@ -13,9 +13,10 @@ pub type Nanos = i128;
 pub const MS: Nanos = 1_000_000;
 pub const NEVER: Nanos = 1 << 66;
 
-/// An amount of permits, in parts so small that one permit a day is a million parts a nanosecond.
+/// An amount of permits, in parts so small that one permit a day is 10⁸ parts a nanosecond. The rate of
+/// an `at most` quota is not whole, and its rounding must stay under a microsecond after a change to a daily quota.
 pub type Parts = i128;
-pub const PERMIT: Parts = 86_400_000 * MS * 1_000_000;
+pub const PERMIT: Parts = 86_400_000 * MS * 100_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Policy {
@@ -76,7 +77,7 @@ impl Limit {
         let burst = if stores { quota.burst() as Parts * PERMIT } else { 0 };
         let rate = match policy {
             Policy::Fixed | Policy::Unlimited => burst,
-            _ => (quota.rate() * 86_400e6).round() as Parts,
+            _ => (quota.rate() * 86_400e8).round() as Parts,
         };
         let slack = text.split_once("slack ").map(|(_, slack)| slack.trim_end_matches("ms"));
         Self {

@@ -10,7 +10,7 @@ use tickbucket::{ManualClock, Quota, RateLimiter, Reason, WaitOptions};
 use tickbucket::{acquire_all_async, acquire_all_async_with};
 use tokio::time::{Instant, sleep};
 
-use crate::{Limiter, limiter, ms, start, timed_wait};
+use crate::{Limiter, limiter, ms, start, timed_wait, unpolled};
 
 /// Starts a caller, which ends with the milliseconds that it took and how often it was polled.
 async fn caller(costs: [(&Limiter, u64); 2]) -> impl Future<Output = (u128, u32)> + use<> {
@@ -202,4 +202,14 @@ async fn callers_that_are_each_first_in_one_line_follow_a_refund_at_once() {
     let small = begin(2, 0, 1).await;
     tokens.refund(2);
     assert_eq!((small.await.unwrap(), large.await.unwrap()), (60, 422));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unpolled_caller_that_one_limiter_wakes_is_passed_on_all_of_them() {
+    let (tokens, calls) = (limiter("20/s burst 5"), limiter("8/s burst 2"));
+    tokens.try_acquire().and(calls.try_acquire()).unwrap();
+    let _unpolled = unpolled(acquire_all_async([(&calls, 1), (&tokens, 5)]));
+    let behind = timed_wait(&calls, 1).await;
+    tokens.set_rate(2000.0).unwrap();
+    assert_eq!(behind.await, 2);
 }
