@@ -93,7 +93,7 @@ impl<K: Hash + Eq, C: Clock, S: BuildHasher> KeyedLimiter<K, C, S> {
     }
 
     /// Forgets every key that is full now, and says how many that was. Ordinary calls do this a little
-    /// at a time, so it is needed only to free memory when the calls have stopped.
+    /// at a time, so it is needed only to free memory when the calls have stopped. It locks one shard at a time.
     pub fn sweep(&self) -> usize {
         self.map.sweep()
     }
