@@ -181,10 +181,14 @@ impl<C: Clock> RateLimiter<C> {
             if is_same_window { kept.excess_permits } else { 0 },
         );
 
-        let Converted { state, fits, excess_permits, .. } = converted;
+        let Converted { mut state, fits, excess_permits, .. } = converted;
         let held_tick =
             converted.held_tick.max(if held_tick > reading.tick { held_tick } else { 0 });
         let window_units = rules.moment(reading.tick).units;
+        if rules.window.is_some() {
+            // The use belongs to the present window, even if a held debt lasts into a later one.
+            state.time_units -= rules.moment(before.tick).units - window_units;
+        }
         let kept = Kept { dormant: None, held_tick, excess_permits, window_units };
         fits.then_some((state, kept)).ok_or_else(|| before.forecast(0, 0).wait())
     }

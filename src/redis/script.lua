@@ -162,6 +162,8 @@ while next_quota < #call do
     -- A lone steady quota takes over the key's only count, whatever its period.
     if its_period ~= period and is_lone == 1 and kind + its_kind == 0 and #rest - rest_first < COUNT_BYTES then
       its_used, its_rate = its_used * ceil(period) / ceil(its_period), its_rate * ceil(period) / ceil(its_period)
+      -- A fraction is rounded down, so that a caller who comes back on time is not refused for it.
+      its_used = its_used % 1 == 0 and its_used or its_used * (1 - 2 ^ -48)
       its_burst = its_burst * ceil(period) / ceil(its_period)
       its_period, its_rate = period, its_rate % 1 == 0 and its_rate or its_rate * (1 + 2 ^ -40)
     end

@@ -74,3 +74,15 @@ fn a_debt_that_is_held_does_not_bring_an_old_pause_back() {
     };
     assert_eq!([SECOND, Duration::ZERO].map(available_after), [70, 70]);
 }
+
+#[test]
+fn a_debt_that_is_held_into_the_next_window_takes_nothing_from_that_window() {
+    let (limiter, clock) = limiter("80/s warmup 1s");
+    clock.set(ms(900));
+    limiter.try_acquire_n(10).unwrap();
+    limiter.set_quota(quota("50/s smooth")).unwrap();
+    limiter.set_quota(quota("60/s fixed")).unwrap();
+    assert_eq!(limiter.available(), 0);
+    clock.set(ms(1900));
+    assert_eq!(limiter.available(), 60);
+}

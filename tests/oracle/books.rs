@@ -262,16 +262,30 @@ impl Books {
         }
     }
 
-    /// A row raises a count to the row's permits. A window's allowance changes as at a payment, and a
-    /// steady count keeps either rate.
+    /// A row raises a count to the row's permits. A window's allowance changes as at a payment. A steady count
+    /// keeps the slower rate, unless the faster one's use is more, and is above the slower one's burst.
     pub fn restore(&mut self, limit: &Limit, permits: u64, number: usize, now: Nanos) {
         let count = self.own(limit);
+        let steady_rates = BOTH.map(|side| {
+            let held = (count.rate[side], count.burst[side], count.left(side, now, 0));
+            let row = (limit.rate, limit.burst, Parts::from(permits) * PERMIT);
+            let ((slow, burst, slow_use), (fast, _, fast_use)) = (held.min(row), held.max(row));
+            if held.2 == 0 {
+                limit.rate
+            } else if fast_use > slow_use.max(burst) {
+                fast
+            } else {
+                slow
+            }
+        });
+        let is_rate_known = !limit.id.is_window && steady_rates[LEAST] == steady_rates[MOST];
         for side in BOTH {
             let (left, old) = (count.left(side, now, 0), count.rate[side]);
             let is_small_debt = limit.id.is_window
                 && limit.window_end(count.at[side]) <= now
                 && left <= limit.burst;
-            if side == MOST || limit.id.is_window || left < Parts::from(permits) * PERMIT {
+            let is_changed = left < Parts::from(permits) * PERMIT || steady_rates[side] != old;
+            if side == MOST || limit.id.is_window || is_changed {
                 (count.used[side], count.at[side]) = (left.max(Parts::from(permits) * PERMIT), now);
             }
             let either = if side == LEAST { Parts::max } else { Parts::min };
@@ -279,6 +293,8 @@ impl Books {
                 if left == 0 { limit.burst } else { either(count.burst[side], limit.burst) };
             if left == 0 {
                 (count.began[side], count.rate[side]) = (number, limit.rate);
+            } else if is_rate_known {
+                count.rate[side] = steady_rates[side];
             } else if is_small_debt {
                 count.rate[side] = limit.rate;
             } else if side == LEAST || limit.id.is_window {

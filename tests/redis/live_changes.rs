@@ -100,3 +100,21 @@ async fn a_downgrade_shuts_a_key_out_until_the_old_rate_has_made_room() {
     assert_eq!(timed(limiter.acquire_async("k", &small, 1)).await, (48_600, None));
     assert_eq!(timed(limiter.acquire_async("k", &small, 1)).await, (6000, None));
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn retry_after_is_true_after_a_fraction_of_a_permit_has_gone_to_another_period_and_back() {
+    let server = Server::start();
+    let limiter = super::mock_time::MockTime::new(&server).limiter("12/day");
+    limiter.try_acquire_n("k", 12).await.unwrap();
+    tokio::time::advance(HOUR * 12 + millis(6)).await;
+    limiter.try_acquire("k").await.unwrap();
+    limiter.set_quota(quota("2000/s burst 5")).unwrap();
+    limiter.acquire_async("k", 2).await.unwrap();
+    limiter.set_quota(quota("12/day")).unwrap();
+    limiter.try_acquire_n("k", 7).await.unwrap();
+    let wait = limiter.try_acquire_n("k", 4).await.unwrap_err().retry_after().unwrap();
+    assert_eq!(wait, HOUR * 8 - millis(6));
+    tokio::time::advance(wait).await;
+    limiter.try_acquire_n("k", 4).await.unwrap();
+}
