@@ -159,10 +159,11 @@ impl Record {
             _ if self.is_window() => Arc::new(self.foreign_window_quota(length)?),
             same => Arc::new(self.steady_quota(same.filter(|(it, _)| it.rate == self.rate))?),
         };
-        // Ten more bits keep the fraction of a unit that a rate such as 0.3 a second leaves.
-        let scaled =
-            ((self.used * 1024.0) as u128).saturating_mul(quota.rules.permit_units().into());
-        let amount = u64::try_from((scaled >> 10) / self.unit() as u128).unwrap_or(u64::MAX);
+        // The fraction of a unit, which a change of period leaves, may be microseconds under a slow quota.
+        let permit_units = quota.rules.permit_units();
+        let whole = (self.used as u128).saturating_mul(permit_units.into());
+        let scaled = whole.saturating_add((self.used.fract() * permit_units as f64) as u128);
+        let amount = u64::try_from(scaled / self.unit() as u128).unwrap_or(u64::MAX);
         let at = match quota.rules.window {
             // This process may place the window's end a little apart from the one that wrote it.
             Some(window) if window.origin_nanos == 0 => {

@@ -266,25 +266,25 @@ impl Books {
     /// keeps the slower rate, unless the faster one's use is more, and is above the slower one's burst.
     pub fn restore(&mut self, limit: &Limit, permits: u64, number: usize, now: Nanos) {
         let count = self.own(limit);
-        let steady_rates = BOTH.map(|side| {
-            let held = (count.rate[side], count.burst[side], count.left(side, now, 0));
-            let row = (limit.rate, limit.burst, Parts::from(permits) * PERMIT);
-            let ((slow, burst, slow_use), (fast, _, fast_use)) = (held.min(row), held.max(row));
-            if held.2 == 0 {
-                limit.rate
-            } else if fast_use > slow_use.max(burst) {
-                fast
-            } else {
-                slow
+        // The rate and the burst of the steady count that stands.
+        let kept = BOTH.map(|side| {
+            let held = ((count.rate[side], count.burst[side]), count.left(side, now, 0));
+            let row = ((limit.rate, limit.burst), Parts::from(permits) * PERMIT);
+            let ((slow, slow_use), (fast, fast_use)) = (held.min(row), held.max(row));
+            match held.1 {
+                0 => row.0,
+                _ if fast_use > slow_use.max(slow.1) => fast,
+                _ => slow,
             }
         });
-        let is_rate_known = !limit.id.is_window && steady_rates[LEAST] == steady_rates[MOST];
+        let was_known = count.rate[LEAST] == count.rate[MOST];
+        let is_rate_known = !limit.id.is_window && was_known && kept[LEAST] == kept[MOST];
         for side in BOTH {
             let (left, old) = (count.left(side, now, 0), count.rate[side]);
             let is_small_debt = limit.id.is_window
                 && limit.window_end(count.at[side]) <= now
                 && left <= limit.burst;
-            let is_changed = left < Parts::from(permits) * PERMIT || steady_rates[side] != old;
+            let is_changed = left < Parts::from(permits) * PERMIT || kept[side].0 != old;
             if side == MOST || limit.id.is_window || is_changed {
                 (count.used[side], count.at[side]) = (left.max(Parts::from(permits) * PERMIT), now);
             }
@@ -294,7 +294,7 @@ impl Books {
             if left == 0 {
                 (count.began[side], count.rate[side]) = (number, limit.rate);
             } else if is_rate_known {
-                count.rate[side] = steady_rates[side];
+                (count.rate[side], count.burst[side]) = kept[side];
             } else if is_small_debt {
                 count.rate[side] = limit.rate;
             } else if side == LEAST || limit.id.is_window {
@@ -451,6 +451,13 @@ impl Books {
         {
             let used = BOTH.map(|side| count.left(side, now, 0));
             self.replace(new, used, now);
+        } else if let [count] = &mut self.counts[..]
+            && count.is_paid_by(new)
+            && count.left(LEAST, now, 0) <= new.burst
+        {
+            // The new allowance holds only the least use.
+            (count.used[LEAST], count.at[LEAST]) = (count.left(LEAST, now, 0), now);
+            count.rate[LEAST] = count.rate[LEAST].max(new.burst);
         }
     }
 

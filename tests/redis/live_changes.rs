@@ -118,3 +118,18 @@ async fn retry_after_is_true_after_a_fraction_of_a_permit_has_gone_to_another_pe
     tokio::time::advance(wait).await;
     limiter.try_acquire_n("k", 4).await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs redis-server"]
+async fn a_refusal_reads_the_whole_fraction_of_a_count_of_another_period() {
+    let server = Server::start();
+    let limiter = super::mock_time::MockTime::new(&server).limiter("12/day");
+    limiter.try_acquire_n("k", 4).await.unwrap();
+    tokio::time::advance(millis(18)).await;
+    limiter.try_acquire_n("k", 5).await.unwrap();
+    limiter.set_quota(quota("50/s burst 20")).unwrap();
+    limiter.refund("k", 1).await.unwrap();
+    limiter.set_quota(quota("12/day")).unwrap();
+    let wait = limiter.try_acquire_n("k", 5).await.unwrap_err().retry_after();
+    assert_eq!(wait, Some(HOUR * 2 - millis(18)));
+}
