@@ -292,7 +292,10 @@ impl Books {
             count.burst[side] =
                 if left == 0 { limit.burst } else { either(count.burst[side], limit.burst) };
             if left == 0 {
-                (count.began[side], count.rate[side]) = (number, limit.rate);
+                // The least use may be nothing while the true count stands with a higher rate.
+                let is_in_doubt = side == LEAST && !limit.id.is_window && kept[LEAST] != kept[MOST];
+                let rate = if is_in_doubt { old.max(limit.rate) } else { limit.rate };
+                (count.began[side], count.rate[side]) = (number, rate);
             } else if is_rate_known {
                 (count.rate[side], count.burst[side]) = kept[side];
             } else if is_small_debt {
